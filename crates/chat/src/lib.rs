@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: conversations, templates and the tokenizer.

@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: safetensors, MLX and GGUF files as named tensors and a config.

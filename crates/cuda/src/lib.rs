@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: the CUDA back end.

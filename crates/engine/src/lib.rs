@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: the scheduler: tokens in, tokens out.

@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: model downloads and the standard hub cache.

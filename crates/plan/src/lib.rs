@@ -1,0 +1,20 @@
+//! Internal to Dalsegno: what model families, back ends and the engine agree on.
+//!
+//! A family describes a model as a [`Plan`]: a flat list of coarse operations over named buffers. A [`Backend`]
+//! compiles the plan and runs batches of [`Window`]s. Every operation has one order of arithmetic, which never
+//! depends on the rows beside it; `docs/arithmetic.md` states it, and [`math`] and [`sampling`] are its scalar form.
+
+mod backend;
+pub mod math;
+mod matrix;
+mod op;
+mod plan;
+pub mod sampling;
+
+pub use backend::{Backend, BackendError, Limits, PAGE_TOKENS, PageId, Window};
+pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
+pub use op::{Activation, Attention, Norm, Op, Rope, Write};
+pub use plan::{Buffer, BufferId, KvId, KvLayer, MAX_HEAD_SIZE, MatrixId, Plan, RopeId};
+
+/// An index into a model's vocabulary.
+pub type Token = u32;

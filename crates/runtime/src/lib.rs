@@ -1,0 +1,1 @@
+//! Internal to Dalsegno: a loaded model: conversations in, reply events out.
