@@ -1,0 +1,34 @@
+//! Where Dalsegno keeps its own files: under `$DALSEGNO_HOME`, or else in the platform's data and cache folders.
+
+use std::env;
+use std::path::PathBuf;
+
+use directories::ProjectDirs;
+
+/// Dalsegno's folders, which need not exist yet.
+#[derive(Clone, Debug)]
+pub struct Home {
+    data: PathBuf,
+    cache: PathBuf,
+}
+
+impl Home {
+    /// `None` for a user who has neither `$DALSEGNO_HOME` nor a home folder.
+    pub fn find() -> Option<Self> {
+        if let Some(root) = env::var_os("DALSEGNO_HOME").filter(|root| !root.is_empty()).map(PathBuf::from) {
+            return Some(Self { cache: root.join("cache"), data: root });
+        }
+        let folders = ProjectDirs::from("", "", "dalsegno")?;
+        Some(Self { data: folders.data_dir().into(), cache: folders.cache_dir().into() })
+    }
+
+    /// The settings of `serve`.
+    pub fn settings_file(&self) -> PathBuf {
+        self.data.join("settings.toml")
+    }
+
+    /// Compiled CUDA kernels.
+    pub fn kernel_cache(&self) -> PathBuf {
+        self.cache.join("kernels")
+    }
+}
