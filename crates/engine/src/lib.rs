@@ -1,1 +1,19 @@
-//! Internal to Dalsegno: the scheduler: tokens in, tokens out.
+//! Internal to Dalsegno: the scheduler. Tokens go in and tokens come out.
+//!
+//! An [`Engine`] owns a back end on a thread of its own. [`Engine::submit`] checks a [`Request`] and returns a
+//! [`Reply`], which yields [`Event`]s to a blocking or an async caller and cancels the request when it is dropped.
+//! Scheduling changes when a token is computed, never which token it is.
+
+mod engine;
+mod pace;
+mod penalties;
+mod reply;
+mod request;
+mod scheduler;
+mod stream;
+
+pub use dalsegno_plan::Token;
+pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
+pub use engine::{Engine, Options, SubmitError};
+pub use reply::{EngineError, Event, Finish, Reply, Usage};
+pub use request::{Penalties, Request, RequestError};

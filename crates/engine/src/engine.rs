@@ -1,0 +1,164 @@
+//! The engine's thread: it takes in requests, steps the scheduler, and sleeps when there is nothing to run.
+//!
+//! After a back end has failed, its pages and its device are in an unknown state. So the failure is final: it ends
+//! every stream, refuses later requests, and shows in [`Engine::health`].
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use dalsegno_plan::{Backend, BackendError, Plan};
+
+use crate::pace::Pace;
+use crate::scheduler::{Capacity, Scheduler};
+use crate::stream::Stream;
+use crate::{EngineError, Reply, Request, RequestError};
+
+/// How an [`Engine`] runs a model. None of it changes a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Tokens that the model scores.
+    pub vocabulary: usize,
+    /// Tokens in a prompt and its reply together: at most the plan's context.
+    pub context: usize,
+    /// Streams that run at once, as far as a batch has rows for them. The rest wait in order.
+    pub max_streams: usize,
+    /// The longest gap that reading prompts should cause between a running stream's tokens.
+    pub max_stall: Duration,
+}
+
+impl Options {
+    /// The default of `max_streams`.
+    pub const MAX_STREAMS: usize = 64;
+
+    /// The defaults for a model.
+    pub fn new(plan: &Plan) -> Self {
+        Self::sized(plan.vocabulary(), plan.context)
+    }
+
+    /// The defaults for a model of this vocabulary and context.
+    pub fn sized(vocabulary: usize, context: usize) -> Self {
+        Self { vocabulary, context, max_streams: Self::MAX_STREAMS, max_stall: Duration::from_millis(300) }
+    }
+}
+
+/// Why a request was not taken.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SubmitError {
+    /// The caller's fault.
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    /// The engine had failed before.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+}
+
+/// A model being served. Dropping it ends its replies with [`EngineError::Stopped`] and waits for the current step.
+#[derive(Debug)]
+pub struct Engine {
+    /// Declared before `_thread`: closing the queue is what ends the thread.
+    queue: mpsc::Sender<Stream>,
+    _thread: Joined,
+    failure: Arc<OnceLock<EngineError>>,
+    capacity: Capacity,
+    device: String,
+}
+
+impl Engine {
+    /// Moves the back end to a new thread.
+    ///
+    /// # Panics
+    /// If the system has no thread to give.
+    pub fn start(mut backend: Box<dyn Backend>, options: Options) -> Self {
+        let capacity = Capacity::new(&options, backend.limits());
+        let device = backend.describe();
+        if capacity.context < options.context {
+            tracing::info!("memory limits the context to {} of {} tokens", capacity.context, options.context);
+        }
+        let (queue, arrivals) = mpsc::channel();
+        let failure = Arc::<OnceLock<EngineError>>::default();
+        let report = Arc::clone(&failure);
+        let work = move || {
+            let mut scheduler = Scheduler::new(&mut *backend, capacity);
+            let pace = Pace::new(options.max_stall);
+            let cause = match panic::catch_unwind(AssertUnwindSafe(|| serve(&mut scheduler, pace, &arrivals))) {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) => error.to_string(),
+                Err(payload) => panic_message(&*payload).to_owned(),
+            };
+            let error = report.get_or_init(|| EngineError::Backend(cause));
+            tracing::error!("{error}");
+            scheduler.abort(error);
+            // A request may have passed the health check just before the failure.
+            arrivals.iter().for_each(|mut stream| stream.fail(error.clone()));
+        };
+        let thread = thread::Builder::new().name("engine".into()).spawn(work).expect("a thread for the engine");
+        Self { queue, _thread: Joined(Some(thread)), failure, capacity, device }
+    }
+
+    /// Checks a request and queues it, without waiting for the engine.
+    pub fn submit(&self, request: Request) -> Result<Reply, SubmitError> {
+        self.health()?;
+        let (stream, reply) = Stream::open(request, &self.capacity)?;
+        self.queue.send(stream).map_err(|_| EngineError::Stopped)?;
+        Ok(reply)
+    }
+
+    /// The failure that stopped the engine, if there was one.
+    pub fn health(&self) -> Result<(), EngineError> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Tokens in a prompt and its reply together: the option, or less if the pages cannot hold that many.
+    pub fn context(&self) -> usize {
+        self.capacity.context
+    }
+
+    /// Tokens that the model scores.
+    pub fn vocabulary(&self) -> usize {
+        self.capacity.vocabulary
+    }
+
+    /// The back end's description of itself.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+}
+
+/// Runs until the queue is closed.
+fn serve(scheduler: &mut Scheduler<'_>, mut pace: Pace, arrivals: &Receiver<Stream>) -> Result<(), BackendError> {
+    loop {
+        let arrival = if scheduler.is_idle() { arrivals.recv().map_err(Into::into) } else { arrivals.try_recv() };
+        match arrival {
+            Ok(stream) => scheduler.add(stream),
+            Err(TryRecvError::Disconnected) => return Ok(()),
+            Err(TryRecvError::Empty) => {
+                let start = Instant::now();
+                let step = scheduler.step(|decoding| pace.prompt_rows(decoding))?;
+                let elapsed = start.elapsed();
+                pace.record(step.rows, step.decoded, elapsed);
+                tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?elapsed);
+            }
+        }
+    }
+}
+
+fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    formatted.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("it panicked")
+}
+
+/// Waits for a thread when dropped, so that the back end's memory is free once the engine is gone.
+#[derive(Debug)]
+struct Joined(Option<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if self.0.take().is_some_and(|thread| thread.join().is_err()) {
+            tracing::error!("the back end panicked while it was being unloaded");
+        }
+    }
+}

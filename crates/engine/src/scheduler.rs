@@ -1,0 +1,196 @@
+//! Continuous batching: which windows make up the next batch, and who holds the pages.
+//!
+//! The scheduler has no thread and no clock in its decisions: the same calls give the same batches. Running streams
+//! are older than waiting ones, and a stream only ever loses its pages to an older one, so the oldest always ends.
+
+use std::collections::VecDeque;
+
+use dalsegno_plan::{Backend, BackendError, Limits, PAGE_TOKENS};
+
+use crate::stream::Stream;
+use crate::{EngineError, Options};
+
+/// Short prompts go first, except in one of this many steps, so that they cannot starve a long one.
+const OLDEST_FIRST_PERIOD: u64 = 4;
+
+/// What a model on a back end has room for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub(crate) vocabulary: usize,
+    /// Tokens in one stream. They always fit in the pages.
+    pub(crate) context: usize,
+    /// Streams that run at once. One row of each always fits in a batch.
+    pub(crate) streams: usize,
+    pub(crate) limits: Limits,
+}
+
+impl Capacity {
+    pub(crate) fn new(options: &Options, limits: Limits) -> Self {
+        Self {
+            vocabulary: options.vocabulary,
+            context: options.context.min(limits.pages.saturating_mul(PAGE_TOKENS)),
+            streams: options.max_streams.min(limits.rows).min(limits.outputs).max(1),
+            limits,
+        }
+    }
+}
+
+/// What one step ran.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Step {
+    pub(crate) rows: usize,
+    pub(crate) windows: usize,
+    /// Windows that held only a stream's newest token.
+    pub(crate) decoded: usize,
+    /// Streams that lost computed positions to make room.
+    pub(crate) paused: usize,
+}
+
+pub(crate) struct Scheduler<'a> {
+    backend: &'a mut dyn Backend,
+    capacity: Capacity,
+    /// Oldest first.
+    running: Vec<Stream>,
+    /// Oldest first, so paused streams lead.
+    waiting: VecDeque<Stream>,
+    held_pages: usize,
+    /// The pages to count on: fewer than the limit from when the back end refuses one until a stream ends.
+    usable_pages: usize,
+    steps: u64,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(crate) fn new(backend: &'a mut dyn Backend, capacity: Capacity) -> Self {
+        let usable_pages = capacity.limits.pages;
+        Self { backend, capacity, running: Vec::new(), waiting: VecDeque::new(), held_pages: 0, usable_pages, steps: 0 }
+    }
+
+    pub(crate) fn add(&mut self, stream: Stream) {
+        self.waiting.push_back(stream);
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Runs one batch. Given how many streams are decoding, `prompt_rows` says how many rows prompts may add.
+    pub(crate) fn step(&mut self, prompt_rows: impl FnOnce(usize) -> usize) -> Result<Step, BackendError> {
+        self.retire();
+        self.admit();
+        let mut shares = self.share_rows(prompt_rows);
+        let paused = self.take_pages(&shares);
+        shares.truncate(self.running.len());
+        let step = self.run(&shares)?;
+        self.retire();
+        self.steps += 1;
+        Ok(Step { paused, ..step })
+    }
+
+    /// Ends every stream with `error`, without another call to the back end.
+    pub(crate) fn abort(self, error: &EngineError) {
+        for mut stream in self.running.into_iter().chain(self.waiting) {
+            stream.fail(error.clone());
+        }
+    }
+
+    /// Drops the streams that have ended or been cancelled.
+    fn retire(&mut self) {
+        self.waiting.retain(|stream| !stream.is_over());
+        while let Some(index) = self.running.iter().position(Stream::is_over) {
+            self.evict(index);
+            self.usable_pages = self.capacity.limits.pages;
+        }
+    }
+
+    /// Starts waiting streams in order, while the tokens known so far all fit. Those of a stream that was just paused
+    /// do not, so it waits for another to end instead of being computed and paused over and over.
+    fn admit(&mut self) {
+        let demand = |stream: &Stream| stream.pages_for(stream.pending());
+        let mut wanted: usize = self.running.iter().map(demand).sum();
+        while self.running.len() < self.capacity.streams {
+            let fits = |next: &mut Stream| self.running.is_empty() || wanted + demand(next) <= self.usable_pages;
+            let Some(mut stream) = self.waiting.pop_front_if(fits) else { break };
+            wanted += demand(&stream);
+            stream.start();
+            self.running.push(stream);
+        }
+    }
+
+    /// The rows of each running stream in the next batch: one for each that decodes, then chunks of prompts.
+    fn share_rows(&self, prompt_rows: impl FnOnce(usize) -> usize) -> Vec<usize> {
+        let mut shares: Vec<usize> = self.running.iter().map(|stream| usize::from(stream.is_decoding())).collect();
+        let decoding = shares.iter().sum();
+        let mut rows = prompt_rows(decoding).min(self.capacity.limits.rows - decoding);
+        let mut outputs = self.capacity.limits.outputs - decoding;
+
+        let mut prefilling: Vec<usize> = (0..shares.len()).filter(|&index| shares[index] == 0).collect();
+        if !self.steps.is_multiple_of(OLDEST_FIRST_PERIOD) {
+            prefilling.sort_by_key(|&index| self.running[index].pending());
+        }
+        for index in prefilling {
+            let stream = &self.running[index];
+            shares[index] = stream.rows_within(outputs).min(rows);
+            rows -= shares[index];
+            outputs -= stream.outputs(shares[index]);
+        }
+        shares
+    }
+
+    /// Gives each stream the pages for its share, pausing the newest while there are none. Returns how many lost work.
+    fn take_pages(&mut self, shares: &[usize]) -> usize {
+        let mut paused = 0;
+        for (index, &rows) in shares.iter().enumerate() {
+            while self.running.get(index).is_some_and(|stream| stream.pages.len() < stream.pages_for(rows)) {
+                if self.held_pages < self.usable_pages
+                    && let Some(page) = self.backend.take_page()
+                {
+                    self.held_pages += 1;
+                    self.running[index].pages.push(page);
+                    continue;
+                }
+                let newest = self.running.len() - 1;
+                let tokens = self.running[newest].pages.len() * PAGE_TOKENS;
+                self.usable_pages = if newest == 0 { self.capacity.limits.pages } else { self.held_pages };
+                let mut stream = self.evict(newest);
+                if newest == 0 {
+                    stream.fail(EngineError::OutOfMemory { tokens });
+                } else {
+                    paused += usize::from(tokens > 0);
+                    self.waiting.push_front(stream);
+                }
+            }
+        }
+        paused
+    }
+
+    /// Takes a stream out of the running ones and frees its pages.
+    fn evict(&mut self, index: usize) -> Stream {
+        let mut stream = self.running.remove(index);
+        for page in stream.forget() {
+            self.backend.free_page(page);
+            self.held_pages -= 1;
+        }
+        stream
+    }
+
+    fn run(&mut self, shares: &[usize]) -> Result<Step, BackendError> {
+        let batch = || self.running.iter().zip(shares).filter(|&(_, &rows)| rows > 0);
+        let windows: Vec<_> = batch().map(|(stream, &rows)| stream.window(rows)).collect();
+        if windows.is_empty() {
+            return Ok(Step::default());
+        }
+        self.backend.forward(&windows)?;
+        let decoded = batch().filter(|(stream, _)| stream.is_decoding()).count();
+        let step = Step { rows: shares.iter().sum(), windows: windows.len(), decoded, paused: 0 };
+        let picks: Vec<_> = batch().flat_map(|(stream, &rows)| stream.picks(rows)).collect();
+        let results = self.backend.sample(&picks)?;
+        if results.len() != picks.len() {
+            return Err(BackendError::Device(format!("{} picks gave {} results", picks.len(), results.len())));
+        }
+        let mut results = results.into_iter();
+        for (stream, &rows) in self.running.iter_mut().zip(shares) {
+            stream.advance(rows, &mut results);
+        }
+        Ok(step)
+    }
+}
