@@ -1,1 +1,23 @@
 //! Internal to Dalsegno: safetensors, MLX and GGUF files as named tensors and a config.
+//!
+//! Whatever the format, a [`Checkpoint`] speaks the language of transformers: its tensor names, its config keys and
+//! its order of rows. Opening one reads only headers, and checks every count and size against the file before it
+//! allocates for them. Weights are read later, a few rows at a time.
+
+mod checkpoint;
+mod error;
+mod file;
+mod folder;
+mod generation;
+pub mod gguf;
+mod json;
+mod safetensors;
+mod synthetic;
+mod tensor;
+mod unpack;
+
+pub use checkpoint::{Checkpoint, Source, Summary};
+pub use error::Error;
+pub use generation::Generation;
+pub use json::{Config, read_json};
+pub use synthetic::{shape_names, weight_names};

@@ -1,0 +1,161 @@
+//! The one view of a model's files that the rest of Dalsegno has.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use dalsegno_plan::{Matrix, Rows};
+
+use crate::folder::{self, Found};
+use crate::gguf::{self, Metadata};
+use crate::synthetic::{self, Synthetic};
+use crate::tensor::Tensors;
+use crate::{Config, Error, Generation, safetensors};
+
+/// A model's config, sampling defaults and tensors.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub(crate) origin: Origin,
+    pub(crate) config: Config,
+    pub(crate) generation: Generation,
+    pub(crate) tensors: Tensors,
+}
+
+#[derive(Debug)]
+pub(crate) enum Origin {
+    Folder(PathBuf),
+    Gguf(Metadata),
+    Synthetic(Synthetic),
+}
+
+/// Where a checkpoint keeps its tokenizer and chat template.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// In files beside the weights.
+    Folder(&'a Path),
+    /// In a GGUF file's metadata.
+    Gguf(&'a Metadata),
+    /// It has neither.
+    Synthetic,
+}
+
+/// What a checkpoint's files hold. A synthetic checkpoint has no files, and so counts nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// `safetensors`, `MLX`, `GGUF` or `synthetic`.
+    pub format: &'static str,
+    /// The config's `model_type`.
+    pub family: Option<String>,
+    /// Weights in all tensors.
+    pub parameters: u64,
+    /// Bytes in all tensors.
+    pub bytes: u64,
+    /// Each weight type with its number of parameters, commonest first.
+    pub weight_types: Vec<(String, u64)>,
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file (any part of a split one), or a folder that holds safetensors or one GGUF model.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        match folder::find(path)? {
+            Found::Gguf(file) => gguf::open(&file),
+            Found::Safetensors(shards) => safetensors::open(path, &shards),
+        }
+    }
+
+    /// Seeded random weights in one of the [`shape_names`](crate::shape_names).
+    pub fn shape(name: &str, weights: &str) -> Result<Self, Error> {
+        Self::synthetic(synthetic::shape(name)?, weights)
+    }
+
+    /// Seeded random weights for any config, stored as one of the [`weight_names`](crate::weight_names). It makes
+    /// whichever tensors a family asks for.
+    pub fn synthetic(config: serde_json::Value, weights: &str) -> Result<Self, Error> {
+        let path = Path::new("the given config");
+        let serde_json::Value::Object(config) = config else {
+            return Err(Error::not_a_model(path, "it is not a JSON object"));
+        };
+        Ok(Self {
+            origin: Origin::Synthetic(Synthetic::new(&config, weights)?),
+            generation: Generation::read(path, &config)?,
+            config,
+            tensors: Tensors::new(),
+        })
+    }
+
+    /// Where the tokenizer and chat template are.
+    pub fn source(&self) -> Source<'_> {
+        match &self.origin {
+            Origin::Folder(path) => Source::Folder(path),
+            Origin::Gguf(metadata) => Source::Gguf(metadata),
+            Origin::Synthetic(_) => Source::Synthetic,
+        }
+    }
+
+    /// The model's settings, as transformers writes them in `config.json`.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The stop tokens and sampling defaults.
+    pub fn generation(&self) -> &Generation {
+        &self.generation
+    }
+
+    /// The names of the tensors in the files, in order.
+    pub fn stored_tensors(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// Whether the files hold this tensor.
+    pub fn stores(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// A matrix that must have this shape. No weights are read yet.
+    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix, Error> {
+        self.tensor(name, &[rows, columns])
+    }
+
+    /// Reads a vector that must have this length.
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>, Error> {
+        let column = self.tensor(name, &[len])?;
+        let mut rows = Rows::default();
+        column.source.read(0..len, &mut rows)?;
+        Ok(rows.values(&column.encoding))
+    }
+
+    /// A vector comes as a matrix of one column.
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Matrix, Error> {
+        if let Origin::Synthetic(synthetic) = &self.origin {
+            return synthetic.tensor(name, shape);
+        }
+        let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor { name: name.into() })?;
+        if tensor.shape != shape {
+            return Err(Error::Shape { name: name.into(), found: tensor.shape.clone(), expected: shape.into() });
+        }
+        tensor.matrix(name)
+    }
+
+    /// Describes the files.
+    pub fn summary(&self) -> Summary {
+        let mut types = BTreeMap::<String, u64>::new();
+        for tensor in self.tensors.values() {
+            let count = types.entry(tensor.type_name()).or_default();
+            *count = count.saturating_add(tensor.parameters());
+        }
+        let mut weight_types: Vec<_> = types.into_iter().collect();
+        weight_types.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        Summary {
+            format: match self.origin {
+                Origin::Folder(_) if safetensors::is_mlx(&self.config) => "MLX",
+                Origin::Folder(_) => "safetensors",
+                Origin::Gguf(_) => "GGUF",
+                Origin::Synthetic(_) => "synthetic",
+            },
+            family: self.config.get("model_type").and_then(|name| name.as_str()).map(String::from),
+            parameters: weight_types.iter().fold(0, |sum, (_, count)| sum.saturating_add(*count)),
+            bytes: self.tensors.values().map(|tensor| tensor.bytes()).sum(),
+            weight_types,
+        }
+    }
+}

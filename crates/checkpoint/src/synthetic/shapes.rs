@@ -1,0 +1,52 @@
+//! The configs that have names.
+
+use serde_json::{Value, json};
+
+use crate::Error;
+
+type Shape = (&'static str, fn() -> Value);
+
+const SHAPES: [Shape; 4] =
+    [("qwen3-8b", qwen3_8b), ("tiny-llama", tiny_llama), ("tiny-qwen2", tiny_qwen2), ("tiny-qwen3", tiny_qwen3)];
+
+/// The names that [`Checkpoint::shape`](crate::Checkpoint::shape) knows. The tiny ones are for tests.
+pub fn shape_names() -> Vec<&'static str> {
+    SHAPES.map(|(name, _)| name).into()
+}
+
+pub(crate) fn shape(name: &str) -> Result<Value, Error> {
+    let found = SHAPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found.map(|(_, config)| config()).ok_or_else(|| Error::unsupported(format!("the shape `{name}`"), shape_names()))
+}
+
+fn qwen3_8b() -> Value {
+    json!({
+        "model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 36, "hidden_size": 4096,
+        "intermediate_size": 12_288, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+        "max_position_embeddings": 40_960, "rope_theta": 1_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
+
+fn tiny_llama() -> Value {
+    json!({
+        "model_type": "llama", "vocab_size": 1024, "num_hidden_layers": 2, "hidden_size": 256,
+        "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 4,
+        "max_position_embeddings": 8192, "rope_theta": 100_000, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+    })
+}
+
+fn tiny_qwen2() -> Value {
+    json!({
+        "model_type": "qwen2", "vocab_size": 1024, "num_hidden_layers": 2, "hidden_size": 256,
+        "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "max_position_embeddings": 32_768, "rope_theta": 1_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
+
+fn tiny_qwen3() -> Value {
+    json!({
+        "model_type": "qwen3", "vocab_size": 1024, "num_hidden_layers": 2, "hidden_size": 256,
+        "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128,
+        "max_position_embeddings": 40_960, "rope_theta": 1_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
