@@ -2,8 +2,10 @@
 //!
 //! An [`Engine`] owns a back end on a thread of its own. [`Engine::submit`] checks a [`Request`] and returns a
 //! [`Reply`], which yields [`Event`]s to a blocking or an async caller and cancels the request when it is dropped.
-//! Scheduling changes when a token is computed, never which token it is.
+//! Scheduling changes when a token is computed, never which token it is: [`verify`] checks that on a real back end,
+//! and [`bench`](mod@bench) measures it.
 
+pub mod bench;
 mod engine;
 mod pace;
 mod penalties;
@@ -11,9 +13,14 @@ mod reply;
 mod request;
 mod scheduler;
 mod stream;
+#[cfg(test)]
+mod tests;
+mod trial;
+pub mod verify;
 
 pub use dalsegno_plan::Token;
 pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
 pub use engine::{Engine, Options, SubmitError};
 pub use reply::{EngineError, Event, Finish, Reply, Usage};
 pub use request::{Penalties, Request, RequestError};
+pub use trial::TrialError;

@@ -1,0 +1,129 @@
+//! Measures an [`Engine`] as its callers see it: scheduling, sampling and delivery included.
+//!
+//! No two runs share a prompt. Times are those that the engine stamps on its events, so they do not depend on how
+//! promptly the measuring thread is woken.
+
+use std::time::Instant;
+
+use dalsegno_plan::{Encoding, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
+
+use crate::trial::seeded_prompt;
+use crate::{Engine, Event, Filters, Reply, Request, TrialError};
+
+/// The same for every model, so that figures compare.
+const FILTERS: Filters = Filters { temperature: 0.6, top_k: 20, top_p: 0.95, min_p: 0.0 };
+
+/// Something to measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Case {
+    /// Requests that are sent together.
+    pub streams: usize,
+    /// Tokens in each prompt.
+    pub prompt: usize,
+    /// Tokens that each stream generates while all of them run. With none, reading the prompts is what is timed.
+    pub generated: usize,
+}
+
+impl Case {
+    /// Bytes of weights, keys and values that the device has to read for each generated token.
+    pub fn bytes_per_token(&self, plan: &Plan) -> f64 {
+        let depth = self.prompt + self.generated / 2;
+        let (mut shared, mut own) = (0, 0);
+        for op in plan.trunk.iter().chain(&plan.head) {
+            match op {
+                Op::Embed { .. } | Op::Norm { .. } => {}
+                Op::Linear { weights, .. } => shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>(),
+                Op::Gated { gate, up, .. } => shared += bytes(&plan[*gate]) + bytes(&plan[*up]),
+                Op::Attend(attention) => {
+                    let keys = attention.window.map_or(depth, |window| window.min(depth));
+                    own += keys * plan[attention.kv].page_bytes() / PAGE_TOKENS;
+                }
+            }
+        }
+        shared as f64 / self.streams as f64 + own as f64
+    }
+}
+
+/// The size of a matrix with its codes packed.
+fn bytes(matrix: &Matrix) -> usize {
+    let weights = matrix.rows * matrix.columns;
+    match matrix.encoding {
+        Encoding::Float(float) => weights * float.size(),
+        Encoding::Quantized(scheme) => {
+            let scales = match scheme.scales {
+                Scales::Direct(float) => weights / scheme.group * float.size(),
+                Scales::Nested => weights / scheme.group + weights / NESTED_BLOCK * size_of::<u16>(),
+            };
+            weights * usize::from(scheme.bits) / 8 + scales * (1 + usize::from(scheme.mins))
+        }
+    }
+}
+
+/// Runs cases on an engine that has nothing else to do.
+pub struct Bench<'a> {
+    engine: &'a Engine,
+    requests: u64,
+}
+
+impl<'a> Bench<'a> {
+    /// Starts from the first seed.
+    pub fn new(engine: &'a Engine) -> Self {
+        Self { engine, requests: 0 }
+    }
+
+    /// Fails if a case's streams would be longer than the context.
+    pub fn check(&self, case: Case) -> Result<(), TrialError> {
+        let (needed, context) = (case.prompt.saturating_add(case.generated).saturating_add(1), self.engine.context());
+        if needed > context { Err(TrialError::Context { needed, context }) } else { Ok(()) }
+    }
+
+    /// Runs a case once and gives its tokens a second, over all streams.
+    pub fn run(&mut self, case: Case) -> Result<f64, TrialError> {
+        self.check(case)?;
+        // The first streams generate while the others' prompts are read, at most one token for each of their rows.
+        let head_start = if case.generated == 0 { 0 } else { (case.streams - 1).saturating_mul(case.prompt) };
+        let mut streams = Vec::new();
+        for _ in 0..case.streams {
+            self.requests += 1;
+            let prompt = seeded_prompt(self.requests, case.prompt, self.engine.vocabulary());
+            let request = Request::new(prompt, head_start.saturating_add(case.generated + 1));
+            let submitted = Instant::now();
+            let reply = self.engine.submit(Request { seed: self.requests, filters: FILTERS, ..request })?;
+            streams.push(Timed { submitted, reply });
+        }
+
+        let firsts = streams.iter_mut().map(Timed::next_token).collect::<Result<Vec<_>, _>>()?;
+        let started = streams.iter().map(|stream| stream.submitted + stream.reply.usage().queue_time).min();
+        let (Some(started), Some(&Some(all_running))) = (started, firsts.iter().max()) else { return Ok(0.0) };
+        if case.generated == 0 {
+            return Ok((case.streams * case.prompt) as f64 / (all_running - started).as_secs_f64());
+        }
+
+        // Every stream is kept running until the last has been measured.
+        let mut rate = 0.0;
+        for (stream, first) in streams.iter_mut().zip(firsts) {
+            let mut times = Vec::from_iter(first.filter(|&time| time == all_running));
+            while times.len() <= case.generated {
+                let time = stream.next_token()?.ok_or(TrialError::Crowded(case.streams))?;
+                times.extend((time >= all_running).then_some(time));
+            }
+            rate += case.generated as f64 / (times[case.generated] - times[0]).as_secs_f64();
+        }
+        Ok(rate)
+    }
+}
+
+struct Timed {
+    submitted: Instant,
+    reply: Reply,
+}
+
+impl Timed {
+    /// When the next token was picked, if there is one.
+    fn next_token(&mut self) -> Result<Option<Instant>, TrialError> {
+        let event = self.reply.next().transpose()?;
+        let usage = self.reply.usage();
+        let time = self.submitted + usage.queue_time + usage.prompt_time + usage.generation_time;
+        Ok(matches!(event, Some(Event::Token { .. })).then_some(time))
+    }
+}

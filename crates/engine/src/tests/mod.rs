@@ -1,0 +1,26 @@
+//! Tests against a fake back end. They live inside the crate so that they can step the scheduler by hand.
+
+mod engine;
+mod fake;
+mod requests;
+mod scheduling;
+mod trials;
+
+use dalsegno_plan::Limits;
+
+use self::fake::VOCABULARY;
+use crate::trial::seeded_prompt;
+use crate::{Filters, Options, Request};
+
+const CONTEXT: usize = 1024;
+const ROOMY: Limits = Limits { rows: 256, outputs: 48, pages: 200 };
+
+fn options() -> Options {
+    Options::sized(VOCABULARY, CONTEXT)
+}
+
+/// A sampled request with log-probabilities.
+fn request(seed: u64, prompt: usize, max_tokens: usize) -> Request {
+    let filters = Filters { temperature: 1.0, ..Filters::GREEDY };
+    Request { seed, filters, logprobs: Some(2), ..Request::new(seeded_prompt(seed, prompt, VOCABULARY), max_tokens) }
+}

@@ -1,0 +1,86 @@
+//! Steps the scheduler by hand, so that a run's batches follow from its schedule alone.
+
+use dalsegno_plan::Backend;
+
+use super::suite::Case;
+use super::transcript::Transcript;
+use crate::scheduler::{Capacity, Scheduler, Step};
+use crate::stream::Stream;
+use crate::{Options, Request, SubmitError, TrialError};
+
+/// How requests are run. The default sends them all at once, in the largest chunks.
+#[derive(Default)]
+pub(super) struct Schedule {
+    /// The step at which each request arrives, in rising order. Requests past the end arrive with the one before.
+    pub(super) arrivals: Vec<usize>,
+    /// The prompt rows of each step, over and over.
+    pub(super) chunks: Vec<usize>,
+    /// A limit on pages, below the back end's.
+    pub(super) pages: Option<usize>,
+}
+
+/// What happened when cases were run again.
+#[derive(Default)]
+pub(super) struct Run {
+    pub(super) steps: Vec<Step>,
+    /// The first thing that was wrong.
+    pub(super) failure: Option<String>,
+}
+
+impl Run {
+    pub(super) fn append(&mut self, other: Self) {
+        self.steps.extend(other.steps);
+        self.failure = self.failure.take().or(other.failure);
+    }
+
+    /// Counts the steps of a kind. If there was none, the run has not shown what it should, and fails.
+    pub(super) fn require(&mut self, what: &str, kind: impl Fn(&Step) -> bool) -> usize {
+        let count = self.steps.iter().filter(|step| kind(step)).count();
+        if count == 0 {
+            self.failure.get_or_insert_with(|| format!("no step {what}, so that went unchecked"));
+        }
+        count
+    }
+}
+
+pub(super) struct Driver<'a> {
+    backend: &'a mut dyn Backend,
+    pub(super) capacity: Capacity,
+}
+
+impl<'a> Driver<'a> {
+    pub(super) fn new(backend: &'a mut dyn Backend, options: &Options) -> Self {
+        Self { capacity: Capacity::new(options, backend.limits()), backend }
+    }
+
+    pub(super) fn alone(&mut self, request: &Request) -> Result<Transcript, TrialError> {
+        Ok(self.run(&[request], &Schedule::default())?.0.remove(0))
+    }
+
+    /// Runs the cases together and holds each reply against the one that it got alone.
+    pub(super) fn compare(&mut self, cases: &[&Case], schedule: &Schedule) -> Result<Run, TrialError> {
+        let requests: Vec<&Request> = cases.iter().map(|case| &case.request).collect();
+        let (transcripts, steps) = self.run(&requests, schedule)?;
+        Ok(Run { steps, failure: cases.iter().zip(&transcripts).find_map(|(case, actual)| case.difference(actual)) })
+    }
+
+    fn run(&mut self, requests: &[&Request], schedule: &Schedule) -> Result<(Vec<Transcript>, Vec<Step>), TrialError> {
+        let mut capacity = self.capacity;
+        capacity.limits.pages = capacity.limits.pages.min(schedule.pages.unwrap_or(usize::MAX));
+        let mut scheduler = Scheduler::new(self.backend, capacity);
+        let mut chunks = schedule.chunks.iter().copied().cycle();
+        let (mut replies, mut steps) = (Vec::new(), Vec::new());
+        while replies.len() < requests.len() || !scheduler.is_idle() {
+            let due = schedule.arrivals.get(replies.len()).is_none_or(|&arrival| arrival <= steps.len());
+            if let Some(&request) = requests.get(replies.len()).filter(|_| due) {
+                let (stream, reply) = Stream::open(request.clone(), &capacity).map_err(SubmitError::from)?;
+                scheduler.add(stream);
+                replies.push(reply);
+            } else {
+                steps.push(scheduler.step(|_| chunks.next().unwrap_or(usize::MAX))?);
+            }
+        }
+        let transcripts = requests.iter().zip(replies).map(|(request, reply)| Transcript::read(request, reply));
+        Ok((transcripts.collect::<Result<_, _>>()?, steps))
+    }
+}

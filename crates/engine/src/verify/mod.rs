@@ -1,0 +1,130 @@
+//! Checks the promise on a back end: however a request is run, its reply has the same bits.
+//!
+//! Each request first runs alone, in the largest chunks. Every check then runs some of them another way and compares.
+//! The scheduler is stepped by hand, so batches do not depend on timing, and a check whose batches did not take the
+//! shape that it claims fails like one that finds a difference.
+
+mod checks;
+mod drive;
+mod suite;
+mod transcript;
+
+use std::time::{Duration, Instant};
+
+use dalsegno_plan::Backend;
+
+use self::drive::{Driver, Schedule};
+use self::suite::{Case, Suite};
+use self::transcript::Transcript;
+use crate::{Engine, Options, TrialError};
+
+/// How far another kind of device may be from this one, as the mean and the worst difference in log-probability.
+/// Where log-probabilities spread by less than one, as with random weights, both shrink in proportion: otherwise two
+/// unrelated results would pass.
+const TOLERANCE: (f64, f64) = (0.15, 1.5);
+
+/// How much work the checks do.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// Tokens in the longest prompt, as far as the context has room.
+    pub longest_prompt: usize,
+    /// Streams in the largest batch, as far as the back end has rows.
+    pub largest_batch: usize,
+}
+
+impl Effort {
+    /// The least that `longest_prompt` may be: with its reply, such a prompt crosses a page.
+    pub const MIN_LONGEST_PROMPT: usize = suite::PROMPTS[1];
+}
+
+/// The outcome of one check.
+#[derive(Clone, Debug)]
+pub struct Check {
+    /// What was varied.
+    pub name: String,
+    /// What was seen to run.
+    pub observed: String,
+    /// What was wrong, if anything.
+    pub failure: Option<String>,
+    /// How long it took.
+    pub elapsed: Duration,
+}
+
+/// The replies that a back end gave to each request alone. Other back ends can be held against them.
+pub struct Baseline {
+    suite: Suite,
+    options: Options,
+}
+
+/// Runs every check that needs only this back end, and reports each as it ends. The back end is gone afterwards, so
+/// that the next can have its memory.
+pub fn verify(
+    mut backend: Box<dyn Backend>,
+    options: Options,
+    effort: Effort,
+    report: &mut dyn FnMut(Check),
+) -> Result<Baseline, TrialError> {
+    let options = Options { max_streams: options.max_streams.max(effort.largest_batch), ..options };
+    let mut driver = Driver::new(&mut *backend, &options);
+    let suite = Suite::record(&mut driver, effort)?;
+    checks::run(&mut driver, &suite, report)?;
+    report(live(&Engine::start(backend, options), &suite)?);
+    Ok(Baseline { suite, options })
+}
+
+/// The one check that leaves batches to the clock, as serving does.
+fn live(engine: &Engine, suite: &Suite) -> Result<Check, TrialError> {
+    Check::timed("engine thread", || {
+        let cases: Vec<&Case> = suite.short().chain(&suite.crowd).collect();
+        let replies = cases.iter().map(|case| engine.submit(case.request.clone())).collect::<Result<Vec<_>, _>>()?;
+        let mut failure = None;
+        for (case, reply) in cases.iter().zip(replies) {
+            failure = failure.or(case.difference(&Transcript::read(&case.request, reply)?));
+        }
+        Ok((format!("{} requests sent at once, chunks sized by time", cases.len()), failure))
+    })
+}
+
+impl Baseline {
+    /// Checks that another back end gives the same bits, for the prompts of up to `longest_prompt` tokens.
+    pub fn equal_on(&self, name: &str, backend: &mut dyn Backend, longest_prompt: usize) -> Result<Check, TrialError> {
+        Check::timed(name, || {
+            let device = backend.describe();
+            let cases: Vec<&Case> = self.suite.up_to(longest_prompt).collect();
+            let run = Driver::new(backend, &self.options).compare(&cases, &Schedule::default())?;
+            Ok((format!("{} on {device}", suite::describe(&cases)), run.failure))
+        })
+    }
+
+    /// Checks that a back end with other arithmetic scores a long reply about as this one did while generating it.
+    /// The text is the model's own, because real models are erratic on random tokens.
+    pub fn close_on(&self, name: &str, backend: &mut dyn Backend) -> Result<Check, TrialError> {
+        Check::timed(name, || {
+            let essay = &self.suite.essay;
+            let scored = Driver::new(backend, &self.options).alone(&essay.scoring())?;
+            let distance = essay.expected.distance(&scored);
+            let scale = distance.spread.min(1.0);
+            let (mean_limit, worst_limit) = (TOLERANCE.0 * scale, TOLERANCE.1 * scale);
+            let observed = format!(
+                "{} log-probabilities with a spread of {:.2} differ by {:.4} on average (limit {mean_limit:.3}) and \
+                 {:.4} at worst (limit {worst_limit:.2})",
+                distance.count, distance.spread, distance.mean, distance.worst
+            );
+            let close = distance.mean <= mean_limit && distance.worst <= worst_limit;
+            let failure = format!("too far apart, most of all at position {}", distance.worst_position);
+            Ok((observed, (!close).then_some(failure)))
+        })
+    }
+}
+
+impl Check {
+    /// Runs `check`, which gives what it observed and what was wrong.
+    fn timed(
+        name: &str,
+        check: impl FnOnce() -> Result<(String, Option<String>), TrialError>,
+    ) -> Result<Self, TrialError> {
+        let start = Instant::now();
+        let (observed, failure) = check()?;
+        Ok(Self { name: name.to_owned(), observed, failure, elapsed: start.elapsed() })
+    }
+}
