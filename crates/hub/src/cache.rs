@@ -1,0 +1,215 @@
+//! The standard hub cache, shared with `huggingface_hub`.
+//!
+//! ```text
+//! .locks/models--ORG--REPO/HASH.lock
+//! models--ORG--REPO/blobs/HASH
+//! models--ORG--REPO/snapshots/COMMIT/NAME -> ../../blobs/HASH
+//! models--ORG--REPO/refs/main                holds COMMIT
+//! ```
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::select::{self, Files};
+use crate::{HubError, ModelId};
+
+/// A complete model in the cache.
+#[derive(Clone, Debug)]
+pub struct CachedModel {
+    /// What names it in commands.
+    pub id: ModelId,
+    /// Its folder or `.gguf` file.
+    pub path: PathBuf,
+    /// The bytes in its files.
+    pub size: u64,
+}
+
+/// One repository's part of the cache.
+pub(crate) struct Repo {
+    root: PathBuf,
+    locks: PathBuf,
+}
+
+impl Repo {
+    pub fn new(cache: &Path, id: &ModelId) -> Self {
+        Self { root: cache.join(id.folder()), locks: cache.join(".locks").join(id.folder()) }
+    }
+
+    pub fn blob(&self, hash: &str) -> PathBuf {
+        self.root.join("blobs").join(hash)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.root.join("snapshots").join(commit)
+    }
+
+    /// Holds the lock called `name` until the file is dropped. Calls `waiting` first if someone else has it.
+    pub fn lock(&self, name: &str, waiting: impl FnOnce()) -> Result<File, HubError> {
+        let path = self.locks.join(format!("{name}.lock"));
+        create_parent(&path)?;
+        let file = File::create(&path).map_err(HubError::io(&path))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                waiting();
+                file.lock().map_err(HubError::io(&path))?;
+            }
+            Err(TryLockError::Error(error)) => return Err(HubError::io(&path)(error)),
+        }
+        Ok(file)
+    }
+
+    /// Makes a blob appear as `name` in a snapshot.
+    pub fn link(&self, commit: &str, name: &str, hash: &str) -> Result<(), HubError> {
+        let target = PathBuf::from(format!("{}blobs/{hash}", "../".repeat(2 + name.matches('/').count())));
+        let path = self.snapshot(commit).join(name);
+        if fs::read_link(&path).is_ok_and(|current| current == target) {
+            return Ok(());
+        }
+        self.replace(&path, |staged| std::os::unix::fs::symlink(&target, staged))
+    }
+
+    pub fn set_main(&self, commit: &str) -> Result<(), HubError> {
+        if self.main().is_some_and(|main| main == commit) {
+            return Ok(());
+        }
+        self.replace(&self.root.join("refs/main"), |staged| fs::write(staged, commit))
+    }
+
+    /// Puts what `make` creates at `path` in one step, so that readers never see half of it.
+    fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), HubError> {
+        let _lock = self.lock("staged", || ())?;
+        let staged = self.blob("staged.incomplete");
+        create_parent(path)?;
+        remove_file(&staged)?;
+        make(&staged).and_then(|()| fs::rename(&staged, path)).map_err(HubError::io(path))
+    }
+
+    fn main(&self) -> Option<String> {
+        Some(fs::read_to_string(self.root.join("refs/main")).ok()?.trim().to_owned())
+    }
+
+    /// `main` first, then the newest: a quantization may have been pulled at an earlier commit.
+    fn snapshots(&self) -> Vec<PathBuf> {
+        let main = self.main().map(|commit| self.snapshot(&commit));
+        let entries = fs::read_dir(self.root.join("snapshots")).into_iter().flatten().flatten();
+        let mut snapshots: Vec<_> = entries.map(|entry| entry.path()).collect();
+        snapshots.sort_by_cached_key(|path| {
+            Reverse((Some(path) == main.as_ref(), fs::metadata(path).and_then(|folder| folder.modified()).ok()))
+        });
+        snapshots
+    }
+
+    pub fn find(&self, id: &ModelId) -> Option<PathBuf> {
+        self.snapshots().iter().find_map(|snapshot| Some(complete(id, snapshot)?.path(snapshot)))
+    }
+
+    fn models(&self, repo: &ModelId) -> Vec<CachedModel> {
+        let mut models = Vec::<CachedModel>::new();
+        for snapshot in self.snapshots() {
+            let quants = select::ggufs(&readable(&snapshot)).into_iter().map(|gguf| repo.with_quant(&gguf.label));
+            for id in quants.chain([repo.clone()]) {
+                let Some(files) = complete(&id, &snapshot) else { continue };
+                let is_alias = id.quant().is_none() && matches!(files, Files::Gguf(_));
+                if !is_alias && models.iter().all(|model| model.id != id) {
+                    let sizes = files.all().filter_map(|name| fs::metadata(snapshot.join(name)).ok());
+                    models.push(CachedModel {
+                        id,
+                        path: files.path(&snapshot),
+                        size: sizes.map(|file| file.len()).sum(),
+                    });
+                }
+            }
+        }
+        models
+    }
+
+    pub fn remove(&self, id: &ModelId) -> Result<u64, HubError> {
+        if !self.root.is_dir() {
+            return Err(HubError::NotCached { id: id.clone() });
+        }
+        let before = self.bytes();
+        if id.quant().is_some() {
+            self.remove_quant(id)?;
+        }
+        let downloading = || walk(&self.root.join("blobs")).iter().any(|name| name.ends_with(".incomplete"));
+        if id.quant().is_none() || (walk(&self.root.join("snapshots")).is_empty() && !downloading()) {
+            fs::remove_dir_all(&self.root).map_err(HubError::io(&self.root))?;
+        }
+        Ok(before.saturating_sub(self.bytes()))
+    }
+
+    /// Unlinks a quantization from every snapshot, then deletes those of its blobs that nothing else links to.
+    fn remove_quant(&self, id: &ModelId) -> Result<(), HubError> {
+        let blob_of = |link: &Path| Some(fs::read_link(link).ok()?.file_name()?.to_owned());
+        let mut links = Vec::new();
+        for snapshot in self.snapshots() {
+            if let Ok(gguf) = select::choose(id, &select::ggufs(&walk(&snapshot))) {
+                links.extend(gguf.parts.iter().map(|part| snapshot.join(part)));
+            }
+        }
+        if links.is_empty() {
+            return Err(HubError::NotCached { id: id.clone() });
+        }
+        let blobs: BTreeSet<_> = links.iter().filter_map(|link| blob_of(link)).collect();
+        links.iter().try_for_each(|link| remove_file(link))?;
+        let snapshots = self.root.join("snapshots");
+        let used = walk(&snapshots).iter().filter_map(|name| blob_of(&snapshots.join(name))).collect();
+        blobs.difference(&used).try_for_each(|blob| remove_file(&self.root.join("blobs").join(blob)))
+    }
+
+    fn bytes(&self) -> u64 {
+        let files = walk(&self.root).into_iter().filter_map(|name| fs::symlink_metadata(self.root.join(name)).ok());
+        files.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
+    }
+}
+
+pub(crate) fn list(cache: &Path) -> Result<Vec<CachedModel>, HubError> {
+    let entries = match fs::read_dir(cache) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(HubError::io(cache))?,
+    };
+    let repos = entries.flatten().filter_map(|entry| ModelId::from_folder(entry.file_name().to_str()?));
+    let mut models: Vec<_> = repos.flat_map(|id| Repo::new(cache, &id).models(&id)).collect();
+    models.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(models)
+}
+
+/// `id`'s files, if `snapshot` has them all.
+fn complete(id: &ModelId, snapshot: &Path) -> Option<Files> {
+    select::files(id, &readable(snapshot), |name| fs::read(snapshot.join(name)).map_err(HubError::io(snapshot))).ok()
+}
+
+/// The names in `snapshot`, without links whose blob is gone.
+fn readable(snapshot: &Path) -> Vec<String> {
+    walk(snapshot).into_iter().filter(|name| snapshot.join(name).is_file()).collect()
+}
+
+/// The files and links under `folder`, by their paths from it. Links are not followed.
+fn walk(folder: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            names.extend(walk(&entry.path()).iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            names.push(name);
+        }
+    }
+    names.sort();
+    names
+}
+
+pub(crate) fn create_parent(path: &Path) -> Result<(), HubError> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(HubError::io(parent)))
+}
+
+fn remove_file(path: &Path) -> Result<(), HubError> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(HubError::io(path)(error)),
+        _ => Ok(()),
+    }
+}

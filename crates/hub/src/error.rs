@@ -1,0 +1,73 @@
+//! What can go wrong, each with its remedy. No message holds the token or a signed URL.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::ModelId;
+
+/// A model cannot be found, downloaded or removed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message says what it is")]
+pub enum HubError {
+    #[error("{text:?} is not a hub id; write org/repo or org/repo:QUANT, in letters, digits, '.', '_' and '-'")]
+    BadId { text: String },
+    #[error("{name}: {problem}")]
+    Setting { name: &'static str, problem: &'static str },
+    #[error("{id} is not complete in the cache, and HF_HUB_OFFLINE is set; unset it to download the model")]
+    Offline { id: ModelId },
+    #[error("{id} is not in the cache; `dalsegno list` shows what is")]
+    NotCached { id: ModelId },
+    #[error("{subject} was not found on the hub (404); check the spelling, and set HF_TOKEN if it is private")]
+    NotFound { subject: String },
+    #[error(
+        "the hub refused {subject} (401): it does not exist, or is private or gated; check the spelling, or set \
+         HF_TOKEN to a valid token that can read it"
+    )]
+    Unauthorized { subject: String },
+    #[error(
+        "the hub refused {subject} (403); if the model is gated, accept its terms on its page and set HF_TOKEN to a \
+         token of that account"
+    )]
+    Forbidden { subject: String },
+    #[error("the hub answered {status} for {subject}; try again later")]
+    Status { subject: String, status: u16 },
+    #[error(
+        "cannot get {subject} from {host}: {problem}; check the network, HF_ENDPOINT and any proxy, then run the \
+         command again (downloads resume)"
+    )]
+    Network { subject: String, host: String, problem: String },
+    #[error("the hub's answer for {subject} is not usable: {problem}; check HF_ENDPOINT")]
+    Protocol { subject: String, problem: String },
+    #[error("{subject} does not match its checksum and was discarded; try again, and check any proxy or mirror")]
+    Checksum { subject: String },
+    #[error("{id} cannot be used: {problem}")]
+    NoModel { id: ModelId, problem: String },
+    #[error("{id} matches no single GGUF file; write {}:QUANT with one of: {}", id.repo(), available.join(", "))]
+    Quant { id: ModelId, available: Vec<String> },
+    #[error(
+        "the disk is full at {}; free some space or point HF_HOME at another disk, then run the command again \
+         (downloads resume)",
+        path.display()
+    )]
+    DiskFull { path: PathBuf },
+    #[error("{}: {error}", path.display())]
+    Io { path: PathBuf, error: io::Error },
+}
+
+impl HubError {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull { path: path.to_owned() },
+            _ => Self::Io { path: path.to_owned(), error },
+        }
+    }
+
+    pub(crate) fn protocol(subject: &str, problem: impl ToString) -> Self {
+        Self::Protocol { subject: subject.to_owned(), problem: problem.to_string() }
+    }
+
+    /// Whether the same request may succeed a moment later.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::Network { .. } | Self::Status { status: 408 | 429 | 500.., .. })
+    }
+}

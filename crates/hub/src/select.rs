@@ -1,0 +1,193 @@
+//! Which of a repository's files make up a model.
+//!
+//! The same choice is made among the hub's files and among a cached snapshot's, so a snapshot is complete exactly when
+//! the choice succeeds there. Only names that were offered are ever chosen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::{HubError, ModelId};
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
+const OPTIONAL: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+];
+/// For an id that names no quantization, best first.
+const DEFAULT_QUANTS: [&str; 9] = ["Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32"];
+
+/// A model's files, by their names in the repository.
+pub(crate) enum Files {
+    /// Settings first and weights last.
+    Folder(Vec<String>),
+    /// The parts of one GGUF model, in order.
+    Gguf(Vec<String>),
+}
+
+impl Files {
+    pub fn all(&self) -> impl Iterator<Item = &String> {
+        let (Self::Folder(names) | Self::Gguf(names)) = self;
+        names.iter()
+    }
+
+    /// What to open to load the model from `snapshot`.
+    pub fn path(&self, snapshot: &Path) -> PathBuf {
+        match self {
+            Self::Folder(_) => snapshot.to_owned(),
+            Self::Gguf(parts) => snapshot.join(&parts[0]),
+        }
+    }
+}
+
+/// Chooses `id`'s files among `names`. `read` gives the bytes of one of them.
+pub(crate) fn files(
+    id: &ModelId,
+    names: &[String],
+    read: impl FnOnce(&str) -> Result<Vec<u8>, HubError>,
+) -> Result<Files, HubError> {
+    let unusable = |problem: String| HubError::NoModel { id: id.clone(), problem };
+    let has = |name: &str| names.iter().any(|offered| offered == name);
+    let (ggufs, loose) = (ggufs(names), loose_safetensors(names));
+    let has_weights = has(INDEX) || !loose.is_empty();
+    let lacking = REQUIRED.into_iter().find(|name| !has(name));
+
+    if !ggufs.is_empty() && (id.quant().is_some() || !has_weights || lacking.is_some()) {
+        let parts = choose(id, &ggufs)?.parts.clone();
+        return whole(&parts, ".gguf").map(|()| Files::Gguf(parts)).map_err(unusable);
+    }
+    if id.quant().is_some() {
+        return Err(unusable(format!("the repository has no GGUF files; write {} alone", id.repo())));
+    }
+    if !has_weights {
+        return Err(unusable("the repository has neither safetensors nor GGUF weights".to_owned()));
+    }
+    if let Some(name) = lacking {
+        return Err(unusable(format!("the repository has no {name}; use a copy that has one, or a GGUF version")));
+    }
+    let mut files: Vec<_> = REQUIRED.into_iter().chain(OPTIONAL).filter(|name| has(name)).map(str::to_owned).collect();
+    if has(WEIGHTS) {
+        files.push(WEIGHTS.to_owned());
+    } else if has(INDEX) {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let index: Index =
+            serde_json::from_slice(&read(INDEX)?).map_err(|error| unusable(format!("{INDEX} is damaged: {error}")))?;
+        let shards: BTreeSet<_> = index.weight_map.into_values().collect();
+        if let Some(shard) = shards.iter().find(|shard| !has(shard)) {
+            return Err(unusable(format!("{INDEX} names {shard:?}, which is not in the repository")));
+        }
+        files.extend([INDEX.to_owned()].into_iter().chain(shards));
+    } else {
+        whole(&loose, ".safetensors").map_err(unusable)?;
+        files.extend(loose);
+    }
+    Ok(Files::Folder(files))
+}
+
+/// Weights at the top of the repository, without Mistral's second copy and without adapters.
+fn loose_safetensors(names: &[String]) -> Vec<String> {
+    let other = |name: &str| name.contains('/') || name.starts_with("consolidated") || name.starts_with("adapter");
+    names.iter().filter(|name| name.ends_with(".safetensors") && !other(name)).cloned().collect()
+}
+
+/// Reads `STEM-00001-of-00003` as the stem and the number of parts.
+fn split_name(name: &str) -> Option<(&str, usize)> {
+    let (rest, count) = name.rsplit_once("-of-")?;
+    let (stem, part) = rest.rsplit_once('-')?;
+    part.parse::<usize>().ok().and(count.parse().ok()).map(|count| (stem, count))
+}
+
+/// Checks that no part of a split file is missing.
+fn whole(parts: &[String], extension: &str) -> Result<(), String> {
+    match parts.iter().find_map(|part| split_name(part.strip_suffix(extension)?)) {
+        Some((stem, count)) if parts.len() < count => {
+            Err(format!("only {} of the {count} parts of {stem}{extension} are there", parts.len()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// One model among a repository's GGUF files.
+pub(crate) struct Gguf {
+    /// What names it after the colon: its quantization, or its file's stem where that is ambiguous.
+    pub label: String,
+    stem: String,
+    quant: Option<String>,
+    pub parts: Vec<String>,
+}
+
+pub(crate) fn ggufs(names: &[String]) -> Vec<Gguf> {
+    let mut models = BTreeMap::<_, Vec<String>>::new();
+    for name in names {
+        let Some(path) = name.strip_suffix(".gguf") else { continue };
+        let lower = path.to_lowercase();
+        // Vision projectors and importance matrices are GGUF files too.
+        let is_extra = lower.contains("mmproj") || (lower.contains("imatrix") && quant_of(path).is_none());
+        if !is_extra {
+            let (path, count) = split_name(path).unwrap_or((path, 1));
+            models.entry((path.rsplit('/').next().unwrap_or(path), count, path)).or_default().push(name.clone());
+        }
+    }
+    let mut ggufs = Vec::<Gguf>::new();
+    for ((stem, ..), mut parts) in models {
+        // Some repositories offer a model both whole and split. The whole file sorts first.
+        if ggufs.last().is_none_or(|last| last.stem != stem) {
+            parts.sort();
+            ggufs.push(Gguf { label: stem.to_owned(), stem: stem.to_owned(), quant: quant_of(stem), parts });
+        }
+    }
+    let quants: Vec<_> = ggufs.iter().filter_map(|gguf| gguf.quant.clone()).collect();
+    for gguf in &mut ggufs {
+        let unique = |quant: &&String| quants.iter().filter(|other| other == quant).count() == 1;
+        if let Some(quant) = gguf.quant.as_ref().filter(unique) {
+            gguf.label.clone_from(quant);
+        }
+    }
+    ggufs
+}
+
+/// The last word of `stem` that reads as a quantization, in capitals: `Q4_K_M`, `IQ4_XS`, `BF16`.
+fn quant_of(stem: &str) -> Option<String> {
+    let upper = stem.to_ascii_uppercase();
+    let is_quant = |word: &&str| {
+        let numbered =
+            |prefix| word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+        ["Q", "IQ", "TQ", "MXFP"].into_iter().any(numbered) || ["F16", "FP16", "BF16", "F32", "FP32"].contains(word)
+    };
+    let quant = upper.rsplit(['-', '.']).find_map(|word| {
+        let after_underscores = word.match_indices('_').map(|(at, _)| &word[at + 1..]);
+        std::iter::once(word).chain(after_underscores).find(is_quant)
+    })?;
+    Some(quant.strip_prefix("FP").map_or_else(|| quant.to_owned(), |bits| format!("F{bits}")))
+}
+
+/// The model that `id` names, by its file's stem, the end of that, or its quantization.
+pub(crate) fn choose<'a>(id: &ModelId, ggufs: &'a [Gguf]) -> Result<&'a Gguf, HubError> {
+    let only = |matches: &dyn Fn(&Gguf) -> bool| match ggufs.iter().filter(|gguf| matches(gguf)).collect::<Vec<_>>()[..]
+    {
+        [gguf] => Some(gguf),
+        _ => None,
+    };
+    let by_quant = |quant: &str| only(&|gguf| gguf.quant.as_deref() == Some(quant));
+    let chosen = match id.quant().map(str::to_ascii_uppercase) {
+        Some(wanted) => {
+            let wanted = wanted.strip_suffix(".GGUF").unwrap_or(&wanted);
+            only(&|gguf| gguf.stem.eq_ignore_ascii_case(wanted))
+                .or_else(|| by_quant(wanted))
+                .or_else(|| only(&|gguf| gguf.stem.to_ascii_uppercase().ends_with(&format!("-{wanted}"))))
+        }
+        None => DEFAULT_QUANTS.into_iter().find_map(by_quant).or_else(|| only(&|_| true)),
+    };
+    let available = || ggufs.iter().map(|gguf| gguf.label.clone()).collect();
+    chosen.ok_or_else(|| HubError::Quant { id: id.clone(), available: available() })
+}
