@@ -17,6 +17,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure tokens a second
+    Bench(commands::bench::Args),
+    /// Check on this machine that batching, chunking and threads never change a reply
+    Verify(commands::verify::Args),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +32,8 @@ fn main() -> ExitCode {
         .without_time()
         .init();
     let result: anyhow::Result<()> = match cli.command {
+        Command::Bench(args) => commands::bench::run(args),
+        Command::Verify(args) => commands::verify::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,153 @@
+//! `dalsegno bench`: tokens a second through the engine, with sampling on.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::ValueEnum;
+use dalsegno_engine::bench::{Bench, Case};
+use dalsegno_engine::{Engine, Options};
+use serde_json::json;
+
+use super::subject::{Subject, SubjectArgs};
+
+/// Tokens of prompt for each stream of the `streams` case.
+const STREAM_PROMPT: usize = 512;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    subject: SubjectArgs,
+
+    /// What to measure [default: all; on the CPU, depth only with --depth]
+    #[arg(long, value_delimiter = ',', value_name = "CASE,...")]
+    cases: Vec<Kind>,
+
+    /// Tokens of prompt in the prefill case [default: 512 on the CPU, 4096 on a GPU]
+    #[arg(long, value_name = "N")]
+    prefill: Option<NonZeroUsize>,
+
+    /// Tokens that each stream generates in the other cases
+    #[arg(long, value_name = "N", default_value = "128")]
+    generate: NonZeroUsize,
+
+    /// Tokens of prompt in the depth case [default: 2048 on the CPU, 8192 on a GPU]
+    #[arg(long, value_name = "N")]
+    depth: Option<NonZeroUsize>,
+
+    /// Streams in the streams case [default: 8 on the CPU, 32 on a GPU]
+    #[arg(long, value_name = "N")]
+    streams: Option<NonZeroUsize>,
+
+    /// Tokens of prompt for each of those streams [default: 512]
+    #[arg(long, value_name = "N")]
+    stream_prompt: Option<NonZeroUsize>,
+
+    /// Timed runs of each case, of which the median is reported
+    #[arg(long, value_name = "N", default_value = "3")]
+    repeats: NonZeroUsize,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    /// Reading one prompt
+    Prefill,
+    /// Generating after a prompt of one token
+    Decode,
+    /// Generating after a long prompt
+    Depth,
+    /// Several streams generating together
+    Streams,
+}
+
+impl Args {
+    fn kinds(&self, on_cpu: bool) -> impl Iterator<Item = Kind> {
+        Kind::value_variants().iter().copied().filter(move |kind| match self.cases.as_slice() {
+            [] => *kind != Kind::Depth || !on_cpu || self.depth.is_some(),
+            cases => cases.contains(kind),
+        })
+    }
+
+    /// A default length shrinks to fit the context. One that the user gave does not.
+    fn case(&self, kind: Kind, on_cpu: bool, context: usize) -> Case {
+        let by_device = |cpu, gpu| if on_cpu { cpu } else { gpu };
+        let generated = if kind == Kind::Prefill { 0 } else { self.generate.get() };
+        let (given, default) = match kind {
+            Kind::Prefill => (self.prefill, by_device(512, 4096)),
+            Kind::Decode => (None, 1),
+            Kind::Depth => (self.depth, by_device(2048, 8192)),
+            Kind::Streams => (self.stream_prompt, STREAM_PROMPT.min(context / 4)),
+        };
+        let room = context.saturating_sub(generated).saturating_sub(1);
+        let prompt = given.map_or(default.min(room).max(1), NonZeroUsize::get);
+        let streams = if kind == Kind::Streams { self.streams.map_or(by_device(8, 32), NonZeroUsize::get) } else { 1 };
+        Case { streams, prompt, generated }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let Subject { name, plan, backend, on_cpu, load_time } = args.subject.load()?;
+    let max_streams = args.case(Kind::Streams, on_cpu, plan.context).streams;
+    // No reader is waiting, so the streams may as well get through their prompts quickly and start at one depth.
+    let engine = Engine::start(backend, Options { max_streams, max_stall: Duration::MAX, ..Options::new(&plan) });
+    let mut bench = Bench::new(&engine);
+
+    let mut cases = Vec::new();
+    for kind in args.kinds(on_cpu) {
+        let label = kind.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        let case = args.case(kind, on_cpu, engine.context());
+        bench.check(case).with_context(|| format!("the {label} case does not fit"))?;
+        cases.push((label, case));
+    }
+
+    let mut out = io::stdout();
+    if !args.json {
+        writeln!(out, "{name} on {}, loaded in {:.2} s\n", engine.device(), load_time.as_secs_f64())?;
+        writeln!(out, "case     streams  prompt  generated    tokens/s     slowest     fastest     GB/s")?;
+    }
+    let mut results = Vec::new();
+    for (label, case) in cases {
+        let rates = measure(&mut bench, case, args.repeats.get(), on_cpu)?;
+        let median = rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]);
+        let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);
+        let Case { streams, prompt, generated } = case;
+        if !args.json {
+            let (slowest, fastest) = (rates[0], rates[rates.len() - 1]);
+            write!(
+                out,
+                "{label:<8}{streams:>8}{prompt:>8}{generated:>11}{median:>12.1}{slowest:>12.1}{fastest:>12.1}"
+            )?;
+            writeln!(out, "{}", bandwidth.map(|bandwidth| format!("{bandwidth:>9.1}")).unwrap_or_default())?;
+        }
+        results.push(json!({
+            "case": label, "streams": streams, "prompt_tokens": prompt, "generated_tokens": generated,
+            "tokens_per_second": median, "runs": rates, "gigabytes_per_second": bandwidth,
+        }));
+    }
+    if args.json {
+        let seconds = load_time.as_secs_f64();
+        let report = json!({ "model": name, "device": engine.device(), "load_seconds": seconds, "cases": results });
+        writeln!(out, "{report:#}")?;
+    }
+    Ok(())
+}
+
+/// The rates of the timed runs, in rising order.
+fn measure(bench: &mut Bench<'_>, case: Case, repeats: usize, on_cpu: bool) -> anyhow::Result<Vec<f64>> {
+    let brief = Case { generated: case.generated.min(8), ..case };
+    if on_cpu {
+        bench.run(Case { prompt: case.prompt.min(16), ..brief })?;
+    } else {
+        // A GPU prepares each size of batch on first use, and chunks reach their full size only in the second run.
+        bench.run(brief)?;
+        bench.run(brief)?;
+    }
+    let mut rates = (0..repeats).map(|_| bench.run(case)).collect::<Result<Vec<_>, _>>()?;
+    rates.sort_by(f64::total_cmp);
+    Ok(rates)
+}

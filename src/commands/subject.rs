@@ -1,0 +1,56 @@
+//! What `bench` and `verify` run on: a model, or random weights in a known model's shape. Neither needs a tokenizer.
+
+use std::time::{Duration, Instant};
+
+use dalsegno_checkpoint::Checkpoint;
+use dalsegno_plan::{Backend, Plan};
+
+use super::common::{self, DeviceArgs};
+
+/// The model and the device.
+#[derive(clap::Args)]
+pub struct SubjectArgs {
+    /// A folder, a .gguf file or a hub id
+    #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "weights"])]
+    model: Option<String>,
+
+    /// Instead of a model, seeded random weights in this shape, such as qwen3-8b
+    #[arg(long, value_name = "NAME")]
+    shape: Option<String>,
+
+    /// How the shape's weights are stored: q4_k_m, q4_0, mlx4 or bf16
+    #[arg(long, value_name = "TYPE", default_value = "q4_k_m")]
+    weights: String,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+/// A plan on its device.
+pub struct Subject {
+    pub name: String,
+    pub plan: Plan,
+    pub backend: Box<dyn Backend>,
+    /// Whether `--device` led to the CPU.
+    pub on_cpu: bool,
+    /// From opening the files to being ready to run. A download does not count.
+    pub load_time: Duration,
+}
+
+impl SubjectArgs {
+    pub fn load(&self) -> anyhow::Result<Subject> {
+        let located = self.model.as_deref().map(common::locate).transpose()?;
+        let start = Instant::now();
+        let (name, checkpoint) = match located {
+            Some(located) => (located.name, Checkpoint::open(&located.path)?),
+            None => {
+                let shape = self.shape.as_deref().unwrap_or_default();
+                (format!("{shape} shape, {}", self.weights), Checkpoint::shape(shape, &self.weights)?)
+            }
+        };
+        let plan = dalsegno_models::plan(&checkpoint)?;
+        let backend = dalsegno_runtime::backend(&plan, self.device.options())?;
+        let on_cpu = backend.describe().starts_with("CPU");
+        Ok(Subject { name, plan, backend, on_cpu, load_time: start.elapsed() })
+    }
+}

@@ -1,0 +1,95 @@
+//! `dalsegno verify`: checks on this machine that a reply does not depend on how it was run.
+
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use clap::builder::RangedU64ValueParser;
+use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_engine::Options;
+use dalsegno_engine::verify::{Baseline, Check, Effort, verify};
+use dalsegno_plan::Plan;
+use serde_json::json;
+
+use super::subject::{Subject, SubjectArgs};
+
+/// The longest prompts end just short of a multiple of 1024, so that their replies cross it.
+const CPU_EFFORT: Effort = Effort { longest_prompt: 3066, largest_batch: 17 };
+const GPU_EFFORT: Effort = Effort { longest_prompt: 6138, largest_batch: 40 };
+
+/// Thread counts, each with the longest prompt that it runs. Odd counts cut the work unevenly.
+const THREADS: [(usize, usize); 3] = [(1, 512), (3, 512), (7, 64)];
+/// The longest prompt on the portable path, which is many times slower.
+const PORTABLE_PROMPT: usize = Effort::MIN_LONGEST_PROMPT;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    subject: SubjectArgs,
+
+    /// Tokens in the longest prompt; fewer are quicker, but hide faults [default: 3066 on the CPU, 6138 on a GPU]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Effort::MIN_LONGEST_PROMPT as u64..))]
+    longest_prompt: Option<usize>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let Subject { name, plan, backend, on_cpu, .. } = args.subject.load()?;
+    let device = backend.describe();
+    let mut effort = if on_cpu { CPU_EFFORT } else { GPU_EFFORT };
+    effort.longest_prompt = args.longest_prompt.unwrap_or(effort.longest_prompt);
+
+    // The exit status is the verdict, so a reader that has gone away must not end the checks early with success.
+    let print = |line: String| {
+        if !args.json {
+            let _ = writeln!(io::stdout(), "{line}");
+        }
+    };
+    print(format!("{name} on {device}\n"));
+    let mut checks = Vec::new();
+    let mut report = |check: Check| {
+        let verdict = if check.failure.is_none() { "ok" } else { "FAILED" };
+        print(format!("{verdict:<7}{:<23}{:>6.1} s  {}", check.name, check.elapsed.as_secs_f64(), check.observed));
+        if let Some(failure) = &check.failure {
+            print(format!("       {failure}"));
+        }
+        checks.push(check);
+    };
+    let baseline = verify(backend, Options::new(&plan), effort, &mut report)?;
+    if on_cpu {
+        vary_cpu(&baseline, &plan, &mut report)?;
+    } else {
+        report(baseline.close_on("close to the CPU", &mut CpuBackend::new(&plan, CpuOptions::default())?)?);
+    }
+
+    let failed = checks.iter().filter(|check| check.failure.is_some()).count();
+    let printed = if args.json { print_json(&name, &device, &checks) } else { Ok(()) };
+    ensure!(failed == 0, "{failed} of {} checks failed", checks.len());
+    print(format!("\nAll {} checks passed.", checks.len()));
+    Ok(printed?)
+}
+
+fn vary_cpu(baseline: &Baseline, plan: &Plan, report: &mut dyn FnMut(Check)) -> anyhow::Result<()> {
+    for (threads, longest_prompt) in THREADS {
+        let mut backend = CpuBackend::new(plan, CpuOptions { threads: Some(threads), ..CpuOptions::default() })?;
+        report(baseline.equal_on(&format!("--threads {threads}"), &mut backend, longest_prompt)?);
+    }
+    let mut backend = CpuBackend::new(plan, CpuOptions { portable: true, ..CpuOptions::default() })?;
+    report(baseline.equal_on("portable instructions", &mut backend, PORTABLE_PROMPT)?);
+    Ok(())
+}
+
+fn print_json(model: &str, device: &str, checks: &[Check]) -> io::Result<()> {
+    let passed = checks.iter().all(|check| check.failure.is_none());
+    let checks = checks.iter().map(|Check { name, observed, failure, elapsed }| {
+        json!({
+            "name": name, "passed": failure.is_none(), "observed": observed, "failure": failure,
+            "seconds": elapsed.as_secs_f64(),
+        })
+    });
+    let report = json!({ "model": model, "device": device, "passed": passed, "checks": Vec::from_iter(checks) });
+    writeln!(io::stdout(), "{report:#}")
+}
