@@ -56,10 +56,14 @@ pub struct Summary {
 impl Checkpoint {
     /// Opens a GGUF file (any part of a split one), or a folder that holds safetensors or one GGUF model.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        match folder::find(path)? {
-            Found::Gguf(file) => gguf::open(&file),
-            Found::Safetensors(shards) => safetensors::open(path, &shards),
+        let mut checkpoint = match folder::find(path)? {
+            Found::Gguf(file) => gguf::open(&file)?,
+            Found::Safetensors(shards) => safetensors::open(path, &shards)?,
+        };
+        if let Some(vocabulary) = checkpoint.config.get("vocab_size").and_then(|size| size.as_u64()) {
+            checkpoint.generation.stop_tokens.retain(|&token| u64::from(token) < vocabulary);
         }
+        Ok(checkpoint)
     }
 
     /// Seeded random weights in one of the [`shape_names`](crate::shape_names).

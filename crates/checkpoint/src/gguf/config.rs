@@ -92,6 +92,12 @@ fn rope(metadata: &Metadata, architecture: &str, head: Option<i64>, tensors: &mu
         None | Some("linear" | "none") => drop(rope.insert("rope_type".into(), "default".into())),
         Some(_) => {}
     }
+    // The converter writes two settings under one key. YaRN's own factor is at least one, so a smaller value is the
+    // `attn_factor` that scales it down.
+    if let Some(factor) = rope.get("attention_factor").and_then(Json::as_f64).filter(|&factor| factor < 1.0) {
+        rope.remove("attention_factor");
+        rope.insert("attn_factor".into(), json!(factor));
+    }
     if let (Some(rotated), Some(head)) = (metadata.integer(&format!("{architecture}.rope.dimension_count")), head) {
         rope.insert("partial_rotary_factor".into(), json!(rotated as f64 / head as f64));
     }

@@ -1,0 +1,49 @@
+//! The sizes of a dense decoder. Each is far above any real model's, yet small enough that no product of them
+//! overflows and no vector of them is large.
+
+use dalsegno_plan::MAX_HEAD_SIZE;
+
+use crate::Error;
+use crate::settings::Settings;
+
+const MAX_LAYERS: usize = 1024;
+const MAX_WIDTH: usize = 1 << 16;
+const MAX_MLP_WIDTH: usize = 1 << 18;
+const MAX_HEADS: usize = 1024;
+const MAX_VOCABULARY: usize = 1 << 22;
+
+#[derive(Clone, Copy)]
+pub(super) struct Dimensions {
+    pub vocabulary: usize,
+    pub layers: usize,
+    pub width: usize,
+    pub mlp_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+}
+
+impl Dimensions {
+    pub fn read(settings: &Settings) -> Result<Self, Error> {
+        let width = settings.required_count("hidden_size", 1..=MAX_WIDTH)?;
+        let heads = settings.required_count("num_attention_heads", 1..=MAX_HEADS)?;
+        let kv_heads = settings.count("num_key_value_heads", 1..=MAX_HEADS)?.unwrap_or(heads);
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(settings.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads")));
+        }
+        let head_size = settings.count("head_dim", 1..=MAX_WIDTH)?.unwrap_or(width / heads);
+        if !head_size.is_multiple_of(8) || !(8..=MAX_HEAD_SIZE).contains(&head_size) {
+            let (key, value) = ("head_dim".into(), head_size.to_string());
+            return Err(Error::Setting { key, value, expected: format!("a multiple of 8 up to {MAX_HEAD_SIZE}") });
+        }
+        Ok(Self {
+            vocabulary: settings.required_count("vocab_size", 1..=MAX_VOCABULARY)?,
+            layers: settings.required_count("num_hidden_layers", 1..=MAX_LAYERS)?,
+            width,
+            mlp_width: settings.required_count("intermediate_size", 1..=MAX_MLP_WIDTH)?,
+            heads,
+            kv_heads,
+            head_size,
+        })
+    }
+}

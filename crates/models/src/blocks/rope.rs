@@ -1,0 +1,185 @@
+//! The frequencies of rotary position embedding.
+//!
+//! Far into a long prompt an angle magnifies its frequency's last bit, so each step rounds where transformers' does:
+//! settings combine in f64 and frequencies in f32. `libm` keeps the bits the same on every platform.
+
+use std::f64::consts::TAU;
+
+use dalsegno_plan::Rope;
+
+use super::MAX_CONTEXT;
+use crate::Error;
+use crate::settings::{Settings, positive};
+
+const DEFAULT_THETA: f64 = 10_000.0;
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+/// Every key that we know in `rope_parameters`, which transformers 4 calls `rope_scaling`.
+const KEYS: [&str; 18] = [
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    ORIGINAL_CONTEXT,
+    "low_freq_factor",
+    "high_freq_factor",
+    "attention_factor",
+    "mscale",
+    "mscale_all_dim",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    // From YaRN's own code. `attn_factor` multiplies the attention factor, and `finetuned` only informs.
+    "attn_factor",
+    "extrapolation_factor",
+    "finetuned",
+    // Scaling that was worked out beforehand: one number for each frequency.
+    "frequency_divisors",
+];
+
+/// The rotation, and the positions that it reaches.
+pub(super) fn read(model: &Settings, head_size: usize) -> Result<(Rope, usize), Error> {
+    let scaling = model.section("rope_scaling")?.or(model.section("rope_parameters")?).unwrap_or_default();
+    if let Some(key) = scaling.keys().find(|key| !KEYS.contains(key)) {
+        // An unknown type explains its unknown keys best.
+        return Err(Kind::read(&scaling).err().unwrap_or_else(|| scaling.unknown(key)));
+    }
+    for (settings, key) in
+        [(model, "partial_rotary_factor"), (&scaling, "partial_rotary_factor"), (&scaling, "extrapolation_factor")]
+    {
+        settings.require_neutral(key, |value| value == 1.0)?;
+    }
+    let theta_owner = if scaling.get("rope_theta").is_some() { &scaling } else { model };
+    let theta = theta_owner.positive("rope_theta")?.unwrap_or(DEFAULT_THETA);
+    if theta <= 1.0 {
+        return Err(theta_owner.invalid("rope_theta", "above 1"));
+    }
+    let stated = model.required_count("max_position_embeddings", 1..=MAX_CONTEXT)?;
+    let original =
+        model.count(ORIGINAL_CONTEXT, 1..=MAX_CONTEXT)?.or(scaling.count(ORIGINAL_CONTEXT, 1..=MAX_CONTEXT)?);
+    let base = Base { theta, head_size, original: original.unwrap_or(stated) as f64 };
+
+    let plain = |frequencies| Rope { frequencies, magnitude: 1.0 };
+    let (mut rope, context) = match Kind::read(&scaling)? {
+        Kind::Default => (plain(base.frequencies().collect()), stated),
+        Kind::Linear => {
+            let factor = factor(&scaling)? as f32;
+            (plain(base.frequencies().map(|frequency| frequency / factor).collect()), stated)
+        }
+        Kind::Llama3 => (plain(llama3(&base, &scaling)?), stated),
+        Kind::Yarn => {
+            let factor =
+                if scaling.get("factor").is_some() { factor(&scaling)? } else { stated as f64 / base.original };
+            // Qwen's instructions for turning YaRN on leave `max_position_embeddings` as it was.
+            (yarn(&base, &scaling, factor)?, ((factor * base.original) as usize).clamp(stated, MAX_CONTEXT))
+        }
+    };
+    rope.magnitude *= scaling.positive("attn_factor")?.unwrap_or(1.0) as f32;
+    let divisors = scaling.list("frequency_divisors", head_size / 2, "numbers above zero", positive)?;
+    for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors.unwrap_or_default()) {
+        *frequency /= divisor as f32;
+    }
+    Ok((rope, context))
+}
+
+enum Kind {
+    Default,
+    Linear,
+    Llama3,
+    Yarn,
+}
+
+impl Kind {
+    fn read(scaling: &Settings) -> Result<Self, Error> {
+        let key = if scaling.get("rope_type").is_some() { "rope_type" } else { "type" };
+        match scaling.text(key)? {
+            None | Some("default") => Ok(Self::Default),
+            Some("linear") => Ok(Self::Linear),
+            Some("llama3") => Ok(Self::Llama3),
+            Some("yarn") => Ok(Self::Yarn),
+            Some(_) => Err(scaling.invalid(key, "one of default, linear, llama3 and yarn")),
+        }
+    }
+}
+
+/// The rotation that the model was first trained with.
+struct Base {
+    theta: f64,
+    head_size: usize,
+    /// The positions that it was trained on.
+    original: f64,
+}
+
+impl Base {
+    /// Positions in one radian, for each pair.
+    fn periods(&self) -> impl Iterator<Item = f32> {
+        let exponents = (0..self.head_size).step_by(2).map(|element| element as f32 / self.head_size as f32);
+        exponents.map(|exponent| libm::pow((self.theta as f32).into(), exponent.into()) as f32)
+    }
+
+    fn frequencies(&self) -> impl Iterator<Item = f32> {
+        self.periods().map(f32::recip)
+    }
+
+    /// The pair, as a fraction, that makes this many turns over the original positions.
+    fn pair_with_turns(&self, turns: f64) -> f64 {
+        self.head_size as f64 * libm::log(self.original / (turns * TAU)) / (2.0 * libm::log(self.theta))
+    }
+}
+
+fn factor(scaling: &Settings) -> Result<f64, Error> {
+    match scaling.required_positive("factor")? {
+        factor @ 1.0.. => Ok(factor),
+        _ => Err(scaling.invalid("factor", "at least 1")),
+    }
+}
+
+/// Slows the long waves by the factor, keeps the short ones, and blends those between.
+fn llama3(base: &Base, scaling: &Settings) -> Result<Vec<f32>, Error> {
+    let factor = factor(scaling)? as f32;
+    let (low, high) = (scaling.required_positive("low_freq_factor")?, scaling.required_positive("high_freq_factor")?);
+    if high < low {
+        return Err(scaling.invalid("high_freq_factor", "at least `low_freq_factor`"));
+    }
+    let scale = |frequency: f32| {
+        // Torch divides a number by a tensor as a product with the reciprocal.
+        let wavelength = frequency.recip() * TAU as f32;
+        if wavelength >= (base.original / low) as f32 {
+            frequency / factor
+        } else if wavelength < (base.original / high) as f32 {
+            frequency
+        } else {
+            let kept = (wavelength.recip() * base.original as f32 - low as f32) / (high - low) as f32;
+            (1.0 - kept) * frequency / factor + kept * frequency
+        }
+    };
+    Ok(base.frequencies().map(scale).collect())
+}
+
+/// Like llama3, but blends by the pair's number, and sharpens attention to make up for the longer context.
+fn yarn(base: &Base, scaling: &Settings, factor: f64) -> Result<Rope, Error> {
+    // Transformers takes zero for "not stated".
+    let stated =
+        |key| if scaling.get(key).is_some_and(|value| value == 0.0) { Ok(None) } else { scaling.positive(key) };
+    let sharpening = |weight: f64| 1.0 + 0.1 * weight * libm::log(factor.max(1.0));
+    let magnitude = match (scaling.positive("attention_factor")?, stated("mscale")?, stated("mscale_all_dim")?) {
+        (Some(magnitude), ..) => magnitude,
+        (None, Some(own), Some(all)) => sharpening(own) / sharpening(all),
+        _ => sharpening(1.0),
+    };
+
+    let mut low = base.pair_with_turns(stated("beta_fast")?.unwrap_or(32.0));
+    let mut high = base.pair_with_turns(stated("beta_slow")?.unwrap_or(1.0));
+    if scaling.flag("truncate")?.unwrap_or(true) {
+        (low, high) = (low.floor(), high.ceil());
+    }
+    (low, high) = (low.max(0.0), high.min(base.head_size as f64 - 1.0));
+    let ramp = if low == high { 0.001 } else { high - low };
+
+    let blend = |(pair, period): (usize, f32)| {
+        let kept = 1.0 - ((pair as f32 - low as f32) / ramp as f32).clamp(0.0, 1.0);
+        (factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
+    };
+    Ok(Rope { frequencies: base.periods().enumerate().map(blend).collect(), magnitude: magnitude as f32 })
+}

@@ -1,0 +1,38 @@
+//! How many keys each layer's queries see. `None` is all of them.
+
+use crate::Error;
+use crate::settings::Settings;
+
+/// Mistral's rule: every layer slides, unless `layer_types` says otherwise.
+pub(crate) fn mistral(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
+    by_layer(settings, layers, size(settings)?, 0)
+}
+
+/// Qwen's rule: if `use_sliding_window`, the layers from `max_window_layers` on slide, unless `layer_types` says
+/// otherwise.
+pub(crate) fn qwen(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
+    if !settings.is_on("use_sliding_window")? {
+        return by_layer(settings, layers, None, 0);
+    }
+    let first = settings.count("max_window_layers", 0..=u32::MAX as usize)?;
+    by_layer(settings, layers, size(settings)?, first.unwrap_or(layers))
+}
+
+fn size(settings: &Settings) -> Result<Option<usize>, Error> {
+    settings.count("sliding_window", 1..=u32::MAX as usize)
+}
+
+fn by_layer(
+    settings: &Settings,
+    layers: usize,
+    size: Option<usize>,
+    first: usize,
+) -> Result<Vec<Option<usize>>, Error> {
+    let items = "of \"full_attention\" or, with a sliding window in use, \"sliding_attention\"";
+    let stated = settings.list("layer_types", layers, items, |kind| match kind.as_str()? {
+        "full_attention" => Some(None),
+        "sliding_attention" => size.map(Some),
+        _ => None,
+    })?;
+    Ok(stated.unwrap_or_else(|| (0..layers).map(|layer| size.filter(|_| layer >= first)).collect()))
+}

@@ -1,0 +1,26 @@
+//! Why a checkpoint is not a model that we can run.
+
+use crate::family_names;
+
+/// Why no plan could be made.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum Error {
+    #[error("the model family `{0}` is not supported; supported: {families}", families = family_names().join(", "))]
+    Family(String),
+
+    #[error("the model's config has no `{key}`")]
+    MissingSetting { key: String },
+
+    #[error("`{key}` in the model's config is {value}, but must be {expected}")]
+    Setting { key: String, value: String, expected: String },
+
+    #[error("`{key}` in the model's config is {value}, which changes the arithmetic in a way that is not supported")]
+    UnknownSetting { key: String, value: String },
+
+    #[error("the checkpoint has a tensor `{name}` for which its config has no place, so its replies would be wrong")]
+    UnexpectedTensor { name: String },
+
+    #[error(transparent)]
+    Checkpoint(#[from] dalsegno_checkpoint::Error),
+}

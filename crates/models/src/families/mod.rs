@@ -1,0 +1,21 @@
+//! The registry. A new family is a file here, a line below and a fixture from `tools/family_fixtures.py`.
+
+mod llama;
+mod qwen2;
+mod qwen3;
+
+use dalsegno_checkpoint::Checkpoint;
+use dalsegno_plan::Plan;
+
+use crate::Error;
+
+type Family = fn(&Checkpoint) -> Result<Plan, Error>;
+
+/// Each `model_type` and what plans it.
+pub(crate) const FAMILIES: [(&str, Family); 5] = [
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("ministral", llama::mistral),
+    ("qwen2", qwen2::plan),
+    ("qwen3", qwen3::plan),
+];
