@@ -10,6 +10,7 @@ mod matrix;
 mod op;
 mod plan;
 pub mod sampling;
+pub mod scalar;
 
 pub use backend::{Backend, BackendError, Limits, PAGE_TOKENS, PageId, Window};
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};

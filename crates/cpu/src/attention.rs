@@ -1,0 +1,243 @@
+//! [`Op::Attend`](dalsegno_plan::Op::Attend): every key and value of the batch is written, then queries read them.
+//!
+//! The unit of work is one key head for one *span*: a few consecutive rows of a window. When there are too few of
+//! those to keep the threads busy, each piece becomes a unit of its own and a further pass merges them. Both ways
+//! merge the same pieces in the same order.
+
+use std::array::from_fn;
+use std::ops::Range;
+use std::ptr;
+
+use bytemuck::cast;
+use dalsegno_plan::scalar::{PIECE, Partial, first_key, place_head, saturate};
+use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Window};
+
+use crate::kernels::piece::{PAGES, Piece, Query, TILE_ROWS};
+use crate::pages::Pages;
+use crate::pool::{Disjoint, Pool};
+use crate::simd::{LANES, Simd};
+
+/// Queries that pass over a piece while it is in the cache.
+const SPAN_QUERIES: usize = 48;
+/// With this many units for each thread, the threads finish close enough together.
+const UNITS_PER_THREAD: usize = 6;
+/// Bounds the memory of pieces that wait to be merged, at about a kilobyte each.
+pub const MAX_PARTIALS: usize = 16 << 10;
+
+/// Consecutive rows of one window.
+struct Span<'a> {
+    /// The first one's index in the batch.
+    row: usize,
+    positions: Range<usize>,
+    pages: &'a [PageId],
+}
+
+/// One attention operation on one batch.
+pub struct Attend<'a, S> {
+    simd: S,
+    op: &'a Attention,
+    layer: KvLayer,
+    /// Query heads for each key head.
+    group: usize,
+    pages: &'a Pages,
+    input: &'a [f32],
+    /// The cosines and sines, as `[row][pair]`.
+    turns: &'a [(f32, f32)],
+    pairs: usize,
+    spans: Vec<Span<'a>>,
+}
+
+impl<'a, S: Simd> Attend<'a, S> {
+    /// No two of the windows may write the same position of a page.
+    pub fn new(
+        simd: S,
+        op: &'a Attention,
+        windows: &[Window<'a>],
+        pages: &'a mut Pages,
+        input: &'a [f32],
+        turns: &'a [(f32, f32)],
+    ) -> Self {
+        let layer = pages.layer(op.kv);
+        let group = op.heads / layer.heads;
+        let length = (SPAN_QUERIES / group).next_multiple_of(TILE_ROWS).max(1);
+        let (mut spans, mut row) = (Vec::new(), 0);
+        for window in windows {
+            let end = window.start + window.tokens.len();
+            for start in (window.start..end).step_by(length) {
+                let positions = start..end.min(start + length);
+                spans.push(Span { row: row + start - window.start, positions, pages: window.pages });
+            }
+            row += window.tokens.len();
+        }
+        Self { simd, op, layer, group, pages, input, turns, pairs: turns.len() / row, spans }
+    }
+
+    /// `waiting` is scratch that is kept between calls.
+    pub fn run(&self, pool: &mut Pool, waiting: &mut Vec<Partial>, output: &mut [f32]) {
+        let (units, output) = (self.layer.heads * self.spans.len(), Disjoint::new(output));
+        pool.run(units, &|units| units.for_each(|unit| self.store(unit)));
+
+        let pieces = self.spans.iter().map(|span| self.pieces(span).len()).max().unwrap_or(0);
+        let queries = self.spans.iter().map(|span| span.positions.len() * self.group).max().unwrap_or(0);
+        let slots = units * pieces * queries;
+        if pieces == 1 || units >= UNITS_PER_THREAD * pool.threads() || slots > MAX_PARTIALS {
+            return pool.run(units, &|units| {
+                let (mut partials, mut merged) = (vec![Partial::EMPTY; queries], Vec::new());
+                for unit in units {
+                    let placed = self.queries(unit);
+                    merged.clear();
+                    merged.resize(queries, Partial::EMPTY);
+                    for piece in self.pieces(self.unit(unit).1) {
+                        self.attend(unit, piece, &placed, &mut partials);
+                        self.merge(unit, piece, &partials, &mut merged);
+                    }
+                    self.finish(unit, &merged, &output);
+                }
+            });
+        }
+
+        waiting.resize(waiting.len().max(slots), Partial::EMPTY);
+        pool.rows(&mut waiting[..slots], queries, |index, partials| {
+            let unit = index / pieces;
+            if let Some(piece) = self.pieces(self.unit(unit).1).nth(index % pieces) {
+                self.attend(unit, piece, &self.queries(unit), partials);
+            }
+        });
+        pool.run(units, &|units| {
+            for unit in units {
+                let mut merged = vec![Partial::EMPTY; queries];
+                let waiting = waiting[unit * pieces * queries..].chunks(queries);
+                for (piece, partials) in self.pieces(self.unit(unit).1).zip(waiting) {
+                    self.merge(unit, piece, partials, &mut merged);
+                }
+                self.finish(unit, &merged, &output);
+            }
+        });
+    }
+
+    /// A unit's key head and span. Neighbours share their head, and so its keys.
+    fn unit(&self, unit: usize) -> (usize, &Span<'a>) {
+        (unit / self.spans.len(), &self.spans[unit % self.spans.len()])
+    }
+
+    /// The pieces that any row of a span sees.
+    fn pieces(&self, span: &Span<'_>) -> Range<usize> {
+        first_key(span.positions.start, self.op.window) / PIECE..span.positions.end.div_ceil(PIECE)
+    }
+
+    /// The keys of a piece, counted from its start, that the span's `query`th query sees.
+    fn keys(&self, span: &Span<'_>, query: usize, piece: usize) -> Range<usize> {
+        let position = span.positions.start + query / self.group;
+        let inside = |key: usize| key.saturating_sub(piece * PIECE).min(PIECE);
+        inside(first_key(position, self.op.window))..inside(position + 1)
+    }
+
+    /// Heads of a row of the input, counting the query, key and value heads together.
+    fn heads(&self, row: usize, first: usize, count: usize) -> &[f32] {
+        let size = self.layer.head_size;
+        &self.input[(row * (self.op.heads + 2 * self.layer.heads) + first) * size..][..count * size]
+    }
+
+    fn turns(&self, row: usize) -> &[(f32, f32)] {
+        &self.turns[row * self.pairs..][..self.pairs]
+    }
+
+    /// Writes a unit's keys and values to their pages.
+    fn store(&self, unit: usize) {
+        let ((head, span), size) = (self.unit(unit), self.layer.head_size);
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                let key = &mut [0.0; MAX_HEAD_SIZE][..size];
+                for (row, position) in (span.row..).zip(span.positions.clone()) {
+                    key.copy_from_slice(self.heads(row, self.op.heads + head, 1));
+                    place_head(key, self.op.key_norm.as_ref(), self.turns(row));
+                    let value = self.heads(row, self.op.heads + self.layer.heads + head, 1);
+                    let [keys, values] = self.pages.head(span.pages[position / PAGE_TOKENS], self.op.kv, head);
+                    let token = position % PAGE_TOKENS;
+                    // SAFETY: the places are inside this head of the page, and no other unit has this token of it.
+                    unsafe {
+                        self.narrow(key, keys.add(token), PAGE_TOKENS);
+                        self.narrow(value, values.add(token * size), 1);
+                    }
+                }
+            },
+        );
+    }
+
+    /// # Safety
+    /// For each value, an f16 must be writable, `stride` of them after the last.
+    #[inline(always)]
+    unsafe fn narrow(&self, values: &[f32], start: *mut u16, stride: usize) {
+        for (vector, values) in values.as_chunks::<LANES>().0.iter().enumerate() {
+            for (lane, bits) in self.simd.narrow_f16(cast(values.map(saturate))).into_iter().enumerate() {
+                // SAFETY: this is the place of one of the values.
+                unsafe { start.add((vector * LANES + lane) * stride).write(bits) };
+            }
+        }
+    }
+
+    /// A unit's rotated queries, as `[row][query head][element]`.
+    fn queries(&self, unit: usize) -> Vec<f32> {
+        let ((head, span), size) = (self.unit(unit), self.layer.head_size);
+        let mut queries = Vec::with_capacity(span.positions.len() * self.group * size);
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for row in span.row..span.row + span.positions.len() {
+                    let start = queries.len();
+                    queries.extend_from_slice(self.heads(row, head * self.group, self.group));
+                    for query in queries[start..].chunks_exact_mut(size) {
+                        place_head(query, self.op.query_norm.as_ref(), self.turns(row));
+                    }
+                }
+            },
+        );
+        queries
+    }
+
+    /// Computes one piece for each of a unit's queries.
+    fn attend(&self, unit: usize, index: usize, queries: &[f32], partials: &mut [Partial]) {
+        let ((head, span), head_size) = (self.unit(unit), self.layer.head_size);
+        let used =
+            first_key(span.positions.start, self.op.window) / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS);
+        let page = |page: usize| match used.contains(&page) {
+            true => self.pages.head(span.pages[page], self.op.kv, head),
+            false => [ptr::null_mut(); 2],
+        };
+        let pages = from_fn(|offset| page(index * PAGES + offset));
+        let following = page(((index + 1) * PAGES).min(used.end - 1))[0];
+        let piece = Piece { pages, following, head_size, scale: self.op.scale };
+
+        let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())
+            .map(|(query, elements)| Query { elements, keys: self.keys(span, query, index) })
+            .collect();
+        for (queries, partials) in queries.chunks(TILE_ROWS).zip(partials.chunks_mut(TILE_ROWS)) {
+            // SAFETY: the queries see only used pages, and the writing pass is over.
+            unsafe { piece.attend(self.simd, queries, &mut partials[..queries.len()]) };
+        }
+    }
+
+    fn merge(&self, unit: usize, piece: usize, partials: &[Partial], merged: &mut [Partial]) {
+        let span = self.unit(unit).1;
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for query in 0..span.positions.len() * self.group {
+                    if !self.keys(span, query, piece).is_empty() {
+                        merged[query].merge(&partials[query], self.layer.head_size);
+                    }
+                }
+            },
+        );
+    }
+
+    fn finish(&self, unit: usize, merged: &[Partial], output: &Disjoint<'_, f32>) {
+        let ((head, span), size) = (self.unit(unit), self.layer.head_size);
+        for (query, merged) in merged.iter().enumerate().take(span.positions.len() * self.group) {
+            let index = (span.row + query / self.group) * self.op.heads + head * self.group + query % self.group;
+            // SAFETY: this head of this row belongs to this unit alone.
+            merged.finish(unsafe { output.part(index * size, size) });
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! A loaded plan, and the walk through its operations.
+
+use std::mem::take;
+
+use dalsegno_plan::sampling::{Pick, Picked, pick};
+use dalsegno_plan::scalar::{Partial, normalize};
+use dalsegno_plan::{Backend, BackendError, BufferId, Limits, Op, PAGE_TOKENS, PageId, Plan, Token, Window};
+
+use crate::attention::{Attend, MAX_PARTIALS};
+use crate::linear::Activations;
+use crate::pages::Pages;
+use crate::pool::Pool;
+use crate::simd::Simd;
+use crate::weights::Weights;
+use crate::{CpuOptions, machine};
+
+/// Rows in a batch. A strip's sums for this many rows fill half of a first-level cache, and more would be no faster.
+const MAX_ROWS: usize = 128;
+/// The logits of a batch take at most this many bytes, unless that leaves fewer rows than [`MIN_OUTPUTS`].
+const LOGIT_BYTES: usize = 16 << 20;
+const MIN_OUTPUTS: usize = 32;
+/// More threads than this is a slip of the keyboard.
+const MAX_THREADS: usize = 1024;
+
+/// The back end on one instruction set.
+pub struct Loaded<S> {
+    /// Without its matrices, so that their files can close.
+    plan: Plan,
+    limits: Limits,
+    /// Rows of logits that the last batch left.
+    outputs: usize,
+    state: State<S>,
+}
+
+/// What operations work on.
+struct State<S> {
+    simd: S,
+    pool: Pool,
+    weights: Weights,
+    pages: Pages,
+    /// Each has room for a full batch, and is resident only as far as it has been used.
+    buffers: Vec<Vec<f32>>,
+    /// For each rope, the batch's cosines and sines as `[row][pair]`.
+    turns: Vec<Vec<(f32, f32)>>,
+    activations: Activations,
+    partials: Vec<Partial>,
+}
+
+impl<S: Simd> Loaded<S> {
+    pub fn new(simd: S, plan: &Plan, options: &CpuOptions) -> Result<Self, BackendError> {
+        let threads = options.threads.unwrap_or_else(machine::cores);
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(BackendError::Device(format!("cannot run on {threads} threads: use 1 to {MAX_THREADS}")));
+        }
+        let outputs = (LOGIT_BYTES / size_of::<f32>() / plan.vocabulary().max(1)).clamp(MIN_OUTPUTS, MAX_ROWS);
+        let lengths: Vec<usize> = (plan.buffers.iter().enumerate())
+            .map(|(index, buffer)| buffer.width * if index == plan.logits.0 { outputs } else { MAX_ROWS })
+            .collect();
+        let limits = Limits { rows: MAX_ROWS, outputs, pages: page_limit(plan, &lengths, options.memory)? };
+
+        let mut pool = Pool::new(threads)
+            .map_err(|error| BackendError::Device(format!("cannot start {threads} threads: {error}")))?;
+        let state = State {
+            simd,
+            weights: Weights::load(&plan.matrices, &mut pool)?,
+            pool,
+            pages: Pages::new(plan, limits.pages),
+            buffers: lengths.into_iter().map(|length| vec![0.0; length]).collect(),
+            turns: vec![Vec::new(); plan.ropes.len()],
+            activations: Activations::default(),
+            partials: Vec::new(),
+        };
+        Ok(Self { plan: Plan { matrices: Vec::new(), ..plan.clone() }, limits, outputs: 0, state })
+    }
+
+    /// Refuses a batch that breaks the contract of [`Window`] or passes the limits.
+    fn check(&self, windows: &[Window<'_>]) -> Result<(), BackendError> {
+        let rows: usize = windows.iter().map(|window| window.tokens.len()).sum();
+        let outputs: usize = windows.iter().map(|window| window.outputs).sum();
+        let has_pages = |window: &Window<'_>| {
+            let pages = window.pages.get(..(window.start + window.tokens.len()).div_ceil(PAGE_TOKENS));
+            pages.is_some_and(|pages| pages.iter().all(|&page| self.state.pages.is_taken(page)))
+        };
+        let fault = if rows > self.limits.rows || outputs > self.limits.outputs {
+            "has too many rows"
+        } else if windows.iter().any(|window| window.outputs > window.tokens.len()) {
+            "has a window with more outputs than tokens"
+        } else if windows.iter().flat_map(|window| window.tokens).any(|&token| token as usize >= self.plan.vocabulary())
+        {
+            "has a token outside the vocabulary"
+        } else if !windows.iter().all(has_pages) {
+            "has a window without its pages"
+        } else {
+            return Ok(());
+        };
+        Err(BackendError::Device(format!("the batch {fault}")))
+    }
+}
+
+/// How many pages fit beside the weights and the scratch.
+fn page_limit(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
+    let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
+    let floats = buffer_lengths.iter().sum::<usize>() + 2 * MAX_ROWS * widest_input;
+    let scratch = floats * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
+    let (fixed, page) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.page_bytes().max(1));
+    let available = budget.unwrap_or_else(machine::available_memory);
+    // Part of what is left stays free for the rest of the process.
+    match available.saturating_sub(fixed) / 8 * 7 / page {
+        0 => Err(BackendError::Memory(format!(
+            "the model needs {} MiB and {} MiB are available; free some memory, or use a smaller model or quantization",
+            fixed.saturating_add(2 * page).div_ceil(1 << 20),
+            available >> 20
+        ))),
+        pages => Ok(pages.min(u32::MAX as usize)),
+    }
+}
+
+impl<S: Simd> Backend for Loaded<S> {
+    fn describe(&self) -> String {
+        let threads = self.state.pool.threads();
+        format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" })
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn take_page(&mut self) -> Option<PageId> {
+        self.state.pages.take()
+    }
+
+    fn free_page(&mut self, page: PageId) {
+        self.state.pages.free(page);
+    }
+
+    fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {
+        self.outputs = 0;
+        self.check(windows)?;
+        let (plan, state) = (&self.plan, &mut self.state);
+        let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
+        state.turn(plan, windows);
+        state.run(plan, &plan.trunk, &tokens, windows);
+
+        // The rows that need logits move to the front.
+        let (width, mut kept, mut end) = (plan[plan.hidden].width, Vec::new(), 0);
+        for window in windows {
+            end += window.tokens.len();
+            let rows = end - window.outputs..end;
+            state.buffers[plan.hidden.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
+            kept.extend_from_slice(&tokens[rows]);
+        }
+        state.run(plan, &plan.head, &kept, &[]);
+        self.outputs = kept.len();
+        Ok(())
+    }
+
+    fn sample(&mut self, picks: &[Pick<'_>]) -> Result<Vec<Option<Picked>>, BackendError> {
+        let outputs = take(&mut self.outputs);
+        if picks.len() != outputs {
+            return Err(BackendError::Device(format!("{} picks were asked of {outputs} rows of logits", picks.len())));
+        }
+        let State { simd, pool, buffers, .. } = &mut self.state;
+        let logits = buffers[self.plan.logits.0].chunks_exact_mut(self.plan.vocabulary());
+        let mut rows: Vec<_> = logits.take(outputs).map(|logits| (logits, None)).collect();
+        pool.rows(&mut rows, 1, |index, row| {
+            row[0].1 = simd.enter(
+                #[inline(always)]
+                || pick(row[0].0, &picks[index]),
+            );
+        });
+        Ok(rows.into_iter().map(|(_, picked)| picked).collect())
+    }
+
+    fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError> {
+        if output >= self.outputs {
+            return Err(BackendError::Device(format!("the last batch left no logits for output {output}")));
+        }
+        let width = self.plan.vocabulary();
+        Ok(self.state.buffers[self.plan.logits.0][output * width..][..width].to_vec())
+    }
+}
+
+impl<S: Simd> State<S> {
+    /// Computes the batch's rotations, which all layers share.
+    fn turn(&mut self, plan: &Plan, windows: &[Window<'_>]) {
+        let positions: Vec<usize> =
+            windows.iter().flat_map(|window| window.start..window.start + window.tokens.len()).collect();
+        for (rope, turns) in plan.ropes.iter().zip(&mut self.turns) {
+            turns.resize(positions.len() * rope.frequencies.len(), (0.0, 0.0));
+            self.pool.rows(turns, rope.frequencies.len(), |row, turns| {
+                turns.iter_mut().enumerate().for_each(|(pair, turn)| *turn = rope.turn(positions[row], pair));
+            });
+        }
+    }
+
+    /// Runs `ops` over one row for each of `tokens`.
+    fn run(&mut self, plan: &Plan, ops: &[Op], tokens: &[Token], windows: &[Window<'_>]) {
+        if tokens.is_empty() {
+            return;
+        }
+        let Self { simd, pool, weights, pages, buffers, turns, activations, partials } = self;
+        let (simd, length) = (*simd, |id: BufferId| tokens.len() * plan[id].width);
+        for op in ops {
+            let (Op::Embed { output: id, .. }
+            | Op::Norm { output: id, .. }
+            | Op::Linear { output: id, .. }
+            | Op::Gated { output: id, .. }
+            | Op::Attend(dalsegno_plan::Attention { output: id, .. })) = *op;
+            let mut written = take(&mut buffers[id.0]);
+            let (output, width) = (&mut written[..length(id)], plan[id].width);
+            let rows_of = |id: BufferId| &buffers[id.0][..length(id)];
+            match op {
+                Op::Embed { table, .. } => pool.rows(output, width, |row, output| {
+                    output.copy_from_slice(&weights.row(*table, tokens[row] as usize));
+                }),
+                Op::Norm { input, norm, .. } => pool.rows(output, width, |row, output| {
+                    output.copy_from_slice(&rows_of(*input)[row * width..][..width]);
+                    simd.enter(
+                        #[inline(always)]
+                        || normalize(output, norm),
+                    );
+                }),
+                Op::Linear { input, weights: stack, bias, write, .. } => {
+                    let product = activations.prepare(simd, pool, weights, stack, rows_of(*input));
+                    product.stack(pool, bias.as_deref(), *write, output);
+                }
+                Op::Gated { input, gate, up, bias, activation, .. } => {
+                    let product = activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input));
+                    product.gated(pool, bias.as_deref(), *activation, output);
+                }
+                Op::Attend(op) => {
+                    Attend::new(simd, op, windows, pages, rows_of(op.input), &turns[op.rope.0])
+                        .run(pool, partials, output);
+                }
+            }
+            buffers[id.0] = written;
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! [`Op::Linear`](dalsegno_plan::Op::Linear) and [`Op::Gated`](dalsegno_plan::Op::Gated): the activations are laid
+//! out once, then threads share the strips. One thread computes the whole of an output, so there is no order to keep
+//! between them.
+
+use bytemuck::Zeroable;
+use dalsegno_plan::scalar::{BLOCK, gate};
+use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
+
+use crate::kernels::Sums;
+use crate::kernels::float::{self, CHUNK, Chunk};
+use crate::kernels::quantized::{self, Block};
+use crate::pool::{Disjoint, Pool};
+use crate::simd::Simd;
+use crate::weights::{Packed, STRIP, Weights};
+
+/// Activations that one thread lays out at a time. A decoded row is fewer, and so wakes nobody.
+const GRAIN: usize = 16 << 10;
+
+/// The input of a product in the forms that its matrices take, each as `[part of K][row]`.
+#[derive(Default)]
+pub struct Activations {
+    blocks: Vec<Block>,
+    chunks: Vec<Chunk>,
+}
+
+/// Rows of activations, ready to be multiplied by some matrices.
+pub struct Product<'a, S> {
+    simd: S,
+    weights: &'a Weights,
+    matrices: Vec<&'a Packed>,
+    rows: usize,
+    blocks: &'a [Block],
+    chunks: &'a [Chunk],
+}
+
+impl Activations {
+    pub fn prepare<'a, S: Simd>(
+        &'a mut self,
+        simd: S,
+        pool: &mut Pool,
+        weights: &'a Weights,
+        matrices: &[MatrixId],
+        input: &[f32],
+    ) -> Product<'a, S> {
+        let matrices: Vec<&Packed> = matrices.iter().map(|&id| weights.matrix(id)).collect();
+        let columns = matrices[0].columns;
+        let is_float = |matrix: &&Packed| matches!(matrix.encoding, Encoding::Float(_));
+        let mut product = Product { simd, weights, rows: input.len() / columns, blocks: &[], chunks: &[], matrices };
+        if product.matrices.iter().any(is_float) {
+            let copy = |values: &[f32], chunk: &mut Chunk| chunk.0[..values.len()].copy_from_slice(values);
+            product.chunks = lay_out(simd, pool, input, columns, CHUNK, &mut self.chunks, copy);
+        }
+        if !product.matrices.iter().all(is_float) {
+            product.blocks = lay_out(
+                simd,
+                pool,
+                input,
+                columns,
+                BLOCK,
+                &mut self.blocks,
+                #[inline(always)]
+                |values, block| *block = Block::new(&values.as_chunks().0[0]),
+            );
+        }
+        product
+    }
+}
+
+/// Converts each `width` values of each row into an item, at `[part of K][row]`.
+fn lay_out<'a, S: Simd, T: Zeroable + Copy + Send>(
+    simd: S,
+    pool: &mut Pool,
+    input: &[f32],
+    columns: usize,
+    width: usize,
+    storage: &'a mut Vec<T>,
+    convert: impl Fn(&[f32], &mut T) + Sync,
+) -> &'a [T] {
+    let (rows, parts) = (input.len() / columns, columns.div_ceil(width));
+    storage.resize(storage.len().max(rows * parts), T::zeroed());
+    let (items, batch) = (Disjoint::new(storage), GRAIN.div_ceil(columns));
+    pool.run(rows.div_ceil(batch), &|batches| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                for row in batches.start * batch..rows.min(batches.end * batch) {
+                    for (part, values) in input[row * columns..][..columns].chunks(width).enumerate() {
+                        // SAFETY: each row is in one batch only.
+                        convert(values, &mut unsafe { items.part(part * rows + row, 1) }[0]);
+                    }
+                }
+            },
+        );
+    });
+    &storage[..rows * parts]
+}
+
+impl<S: Simd> Product<'_, S> {
+    /// Writes the matrices' outputs side by side.
+    pub fn stack(&self, pool: &mut Pool, bias: Option<&[f32]>, write: Write, output: &mut [f32]) {
+        let (width, output) = (output.len() / self.rows, Disjoint::new(output));
+        pool.run(self.matrices.iter().map(|matrix| matrix.strips()).sum(), &|strips| {
+            let mut sums = vec![Sums::zeroed(); self.rows];
+            for strip in strips {
+                let (matrix, strip, offset) = self.locate(strip);
+                let count = self.multiply(matrix, strip, bias.map(|bias| &bias[offset..]), &mut sums);
+                for (row, sums) in sums.iter().enumerate() {
+                    // SAFETY: these columns belong to this strip alone.
+                    let output = unsafe { output.part(row * width + offset + strip * STRIP, count) };
+                    match write {
+                        Write::Store => output.copy_from_slice(&sums.0[..count]),
+                        Write::Add => add(output, &sums.0),
+                    }
+                }
+            }
+        });
+    }
+
+    /// Writes the first matrix's activated outputs times the second's.
+    pub fn gated(&self, pool: &mut Pool, bias: Option<&[f32]>, activation: Activation, output: &mut [f32]) {
+        let (width, output) = (output.len() / self.rows, Disjoint::new(output));
+        pool.run(self.matrices[0].strips(), &|strips| {
+            let mut sums = vec![Sums::zeroed(); 2 * self.rows];
+            let (gates, ups) = sums.split_at_mut(self.rows);
+            for strip in strips {
+                let count = self.multiply(self.matrices[0], strip, bias, gates);
+                self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
+                self.simd.enter(
+                    #[inline(always)]
+                    || {
+                        for (row, (gates, ups)) in gates.iter().zip(&*ups).enumerate() {
+                            // SAFETY: these columns belong to this strip alone.
+                            let output = unsafe { output.part(row * width + strip * STRIP, count) };
+                            for ((output, &value), &up) in output.iter_mut().zip(&gates.0).zip(&ups.0) {
+                                *output = gate(activation, value, up);
+                            }
+                        }
+                    },
+                );
+            }
+        });
+    }
+
+    /// The matrix that holds a strip of the stack, the strip's index in it, and the outputs before the matrix.
+    fn locate(&self, mut strip: usize) -> (&Packed, usize, usize) {
+        let (mut index, mut offset) = (0, 0);
+        while strip >= self.matrices[index].strips() {
+            strip -= self.matrices[index].strips();
+            offset += self.matrices[index].rows;
+            index += 1;
+        }
+        (self.matrices[index], strip, offset)
+    }
+
+    /// Replaces `sums` with one strip's outputs, bias included, and returns how many of each row's are real.
+    fn multiply(&self, matrix: &Packed, strip: usize, bias: Option<&[f32]>, sums: &mut [Sums]) -> usize {
+        sums.fill(Sums::zeroed());
+        let panels = self.weights.strip(matrix, strip);
+        match &matrix.encoding {
+            Encoding::Float(kind) => float::multiply(self.simd, *kind, matrix.columns, panels, self.chunks, sums),
+            Encoding::Quantized(scheme) => quantized::multiply(self.simd, scheme, panels, self.blocks, sums),
+        }
+        if let Some(bias) = bias {
+            sums.iter_mut().for_each(|sums| add(&mut sums.0, &bias[strip * STRIP..]));
+        }
+        STRIP.min(matrix.rows - strip * STRIP)
+    }
+}
+
+fn add(values: &mut [f32], addends: &[f32]) {
+    values.iter_mut().zip(addends).for_each(|(value, addend)| *value += addend);
+}

@@ -1,0 +1,159 @@
+//! Canonical rows into panels at load, and one row back out for an embedding.
+
+use dalsegno_plan::scalar::BLOCK;
+use dalsegno_plan::{Encoding, Float, Rows, Scheme};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{Layout, PANELS, planes};
+use crate::simd::{LANES, QUAD};
+
+/// Flips the top bit of four codes, which takes 128 from each and makes it signed.
+const TO_SIGNED: u32 = 0x8080_8080;
+
+type Panels<'a> = [&'a mut [u8]; PANELS];
+
+/// Writes up to a strip of rows into its panels.
+pub fn pack(rows: &Rows, encoding: &Encoding, columns: usize, mut panels: Panels<'_>) {
+    match encoding {
+        Encoding::Float(float) => {
+            let places: Vec<usize> = (0..columns).map(|column| column * LANES * float.size()).collect();
+            scatter_floats(&rows.data, *float, &places, &mut panels, 0);
+        }
+        Encoding::Quantized(scheme) => pack_quantized(rows, scheme, columns, &mut panels),
+    }
+}
+
+fn pack_quantized(rows: &Rows, scheme: &Scheme, columns: usize, panels: &mut Panels<'_>) {
+    let layout = Layout::new(scheme);
+    let places: Vec<usize> = (0..columns / BLOCK).map(|block| layout.block(block)).collect();
+    let pack_codes = match scheme.bits {
+        2 => pack_codes::<2>,
+        3 => pack_codes::<3>,
+        4 => pack_codes::<4>,
+        5 => pack_codes::<5>,
+        6 => pack_codes::<6>,
+        _ => pack_codes::<8>,
+    };
+    for (row, codes) in rows.data.chunks_exact(columns).enumerate() {
+        pack_codes(codes, &places, &mut panels[row / LANES][row % LANES * QUAD..]);
+    }
+
+    let places: Vec<usize> = (0..columns / scheme.block()).map(|index| layout.scale(index)).collect();
+    scatter_floats(&encode(&rows.scales, layout.float), layout.float, &places, panels, 0);
+    if scheme.mins {
+        scatter_floats(&encode(&rows.mins, layout.float), layout.float, &places, panels, layout.to_min);
+    }
+
+    if layout.nested {
+        // A group of several blocks repeats its multipliers in each.
+        let repeats = scheme.group.div_ceil(BLOCK);
+        for repeat in 0..repeats {
+            let places: Vec<usize> =
+                (0..columns / scheme.group).map(|group| layout.sub_scale(group * repeats + repeat)).collect();
+            scatter::<1>(bytemuck::cast_slice(&rows.sub_scales), &places, panels, 0);
+            if scheme.mins {
+                scatter::<1>(bytemuck::cast_slice(&rows.sub_mins), &places, panels, layout.runs * LANES);
+            }
+        }
+    }
+}
+
+/// Writes one row's bit planes. `lane` is its panel, from the row's lane on.
+fn pack_codes<const BITS: usize>(codes: &[u8], places: &[usize], lane: &mut [u8]) {
+    let (low, high) = const { planes(BITS) };
+    let mask = |width: usize| ((1 << width) - 1) * 0x0101_0101_u32;
+    for (block, &place) in codes.as_chunks::<BLOCK>().0.iter().zip(places) {
+        let mut words = [if BITS == 8 { TO_SIGNED } else { 0 }; BITS];
+        for (quad, codes) in block.as_chunks().0.iter().enumerate() {
+            let codes = u32::from_le_bytes(*codes);
+            words[quad % low] ^= (codes & mask(low)) << (quad / low * low);
+            if high > 0 {
+                words[low + quad % high] ^= (codes >> low & mask(high)) << (quad / high * high);
+            }
+        }
+        let vectors = &mut lane[place..place + (BITS - 1) * LANES * QUAD + QUAD];
+        for (index, word) in words.iter().enumerate() {
+            vectors[index * LANES * QUAD..][..QUAD].copy_from_slice(&word.to_le_bytes());
+        }
+    }
+}
+
+/// The bytes of values that are exactly representable in `float`.
+fn encode(values: &[f32], float: Float) -> Vec<u8> {
+    let mut halves = vec![f16::ZERO; values.len()];
+    match float {
+        Float::F32 => return bytemuck::cast_slice(values).to_vec(),
+        Float::F16 => halves.convert_from_f32_slice(values),
+        Float::Bf16 => {
+            for (bits, value) in halves.reinterpret_cast_mut().iter_mut().zip(values) {
+                *bits = (value.to_bits() >> 16) as u16;
+            }
+        }
+    }
+    bytemuck::cast_slice(&halves).to_vec()
+}
+
+fn scatter_floats(items: &[u8], float: Float, places: &[usize], panels: &mut Panels<'_>, offset: usize) {
+    match float {
+        Float::F32 => scatter::<4>(items, places, panels, offset),
+        Float::F16 | Float::Bf16 => scatter::<2>(items, places, panels, offset),
+    }
+}
+
+/// Puts each row's nth item into that row's lane of the vector at `places[n] + offset`.
+fn scatter<const SIZE: usize>(items: &[u8], places: &[usize], panels: &mut Panels<'_>, offset: usize) {
+    for (rows, panel) in items.as_chunks::<SIZE>().0.chunks(LANES * places.len()).zip(panels) {
+        // Lanes past the last row repeat it; their outputs are never used.
+        let last = rows.len() - places.len();
+        let rows: [_; LANES] = std::array::from_fn(|lane| &rows[last.min(lane * places.len())..][..places.len()]);
+        for (index, place) in places.iter().enumerate() {
+            let vector = panel[place + offset..][..LANES * SIZE].as_chunks_mut().0;
+            for (item, row) in vector.iter_mut().zip(rows) {
+                *item = row[index];
+            }
+        }
+    }
+}
+
+/// The row in one lane of a panel.
+pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) -> Rows {
+    let scheme = match encoding {
+        Encoding::Quantized(scheme) => scheme,
+        Encoding::Float(float) => {
+            let items = panel.chunks_exact(float.size()).skip(lane).step_by(LANES);
+            return Rows { data: items.flatten().copied().collect(), ..Rows::default() };
+        }
+    };
+    let layout = Layout::new(scheme);
+    let (low, high) = planes(scheme.bits.into());
+    let mut rows = Rows::default();
+    for block in 0..columns / BLOCK {
+        let vectors = &panel[layout.block(block) + lane * QUAD..];
+        rows.data.extend((0..BLOCK).map(|index| {
+            let quad = index / QUAD;
+            let field = |first: usize, width: usize| {
+                let byte = vectors[(first + quad % width) * LANES * QUAD + index % QUAD];
+                byte >> (quad / width * width) & (u8::MAX >> (8 - width))
+            };
+            match (low, high) {
+                (8, _) => field(0, low) ^ TO_SIGNED as u8,
+                (_, 0) => field(0, low),
+                _ => field(0, low) | field(low, high) << low,
+            }
+        }));
+    }
+    for index in 0..columns / scheme.block() {
+        let place = layout.scale(index) + lane * layout.float.size();
+        rows.scales.push(layout.float.read(&panel[place..]));
+        rows.mins.extend(scheme.mins.then(|| layout.float.read(&panel[place + layout.to_min..])));
+    }
+    if layout.nested {
+        for group in 0..columns / scheme.group {
+            let place = layout.sub_scale(group * scheme.group.div_ceil(BLOCK)) + lane;
+            rows.sub_scales.push(panel[place] as i8);
+            rows.sub_mins.extend(scheme.mins.then(|| panel[place + layout.runs * LANES] as i8));
+        }
+    }
+    rows
+}

@@ -1,0 +1,199 @@
+//! Seeded matrices in every encoding, and small plans made of them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use dalsegno_plan::sampling::noise_key;
+use dalsegno_plan::{
+    Activation, Attention, Buffer, BufferId, Encoding, Float, KvLayer, Levels, Matrix, MatrixId, Norm, Op, Plan,
+    ReadError, Rope, RowSource, Rows, Scales, Scheme, Token, Write,
+};
+use half::{bf16, f16};
+
+pub const F32: Encoding = Encoding::Float(Float::F32);
+pub const Q4: Scheme =
+    Scheme { bits: 4, group: 32, levels: Levels::Offset(8), scales: Scales::Direct(Float::F16), mins: false };
+pub const TABLE: Levels = Levels::Table([-128, -99, -70, -45, -27, -13, -5, 0, 2, 9, 20, 38, 57, 80, 101, 127]);
+
+/// A seeded stream of numbers.
+pub struct Seed(pub u64);
+
+impl Seed {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = noise_key(self.0, 0, 0);
+        self.0 as usize % bound
+    }
+
+    /// Values within `magnitude` of zero.
+    pub fn floats(&mut self, count: usize, magnitude: f32) -> Vec<f32> {
+        (0..count).map(|_| (self.below(1 << 24) as f32 / (1 << 23) as f32 - 1.0) * magnitude).collect()
+    }
+
+    pub fn tokens(&mut self, count: usize, plan: &Plan) -> Vec<Token> {
+        (0..count).map(|_| self.below(plan.vocabulary()) as Token).collect()
+    }
+
+    pub fn rows(&mut self, rows: usize, columns: usize, encoding: Encoding) -> Rows {
+        let (count, magnitude) = (rows * columns, 2.0 / (columns as f32).sqrt());
+        let scheme = match encoding {
+            Encoding::Float(float) => return float_rows(&self.floats(count, magnitude), float),
+            Encoding::Quantized(scheme) => scheme,
+        };
+        let (float, groups, magnitude) = match scheme.scales {
+            Scales::Direct(float) => (float, 0, magnitude),
+            Scales::Nested => (Float::F16, count / scheme.group, magnitude / 64.0),
+        };
+        let span = if scheme.levels == TABLE { 256.0 } else { f32::from(1u16 << scheme.bits) };
+        let mut stored = |count, size| float_rows(&self.floats(count, size), float).values(&Encoding::Float(float));
+        let (blocks, mins) = (count / scheme.block(), usize::from(scheme.mins));
+        Rows {
+            scales: stored(blocks, 2.0 * magnitude / span),
+            mins: stored(blocks * mins, magnitude),
+            data: (0..count).map(|_| self.below(1 << scheme.bits) as u8).collect(),
+            sub_scales: (0..groups).map(|_| self.below(256) as i8).collect(),
+            sub_mins: (0..groups * mins).map(|_| self.below(256) as i8).collect(),
+        }
+    }
+
+    pub fn matrix(&mut self, plan: &mut Plan, rows: usize, columns: usize, encoding: Encoding) -> MatrixId {
+        plan.add_matrix(matrix(self.rows(rows, columns, encoding), rows, columns, encoding))
+    }
+
+    fn norm(&mut self, width: usize) -> Norm {
+        Norm { weight: self.floats(width, 2.0), epsilon: 1e-5 }
+    }
+}
+
+pub fn float_rows(values: &[f32], float: Float) -> Rows {
+    let bytes = |&value: &f32| match float {
+        Float::F32 => value.to_le_bytes().to_vec(),
+        Float::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+        Float::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+    };
+    Rows { data: values.iter().flat_map(bytes).collect(), ..Rows::default() }
+}
+
+pub fn matrix(all: Rows, rows: usize, columns: usize, encoding: Encoding) -> Matrix {
+    Matrix { name: "test".into(), rows, columns, encoding, source: Arc::new(InMemory { all, rows }) }
+}
+
+struct InMemory {
+    all: Rows,
+    rows: usize,
+}
+
+impl InMemory {
+    fn part<T: Clone>(&self, field: &[T], rows: &Range<usize>) -> Vec<T> {
+        let width = field.len() / self.rows;
+        field[rows.start * width..rows.end * width].to_vec()
+    }
+}
+
+impl RowSource for InMemory {
+    fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
+        *out = Rows {
+            data: self.part(&self.all.data, &rows),
+            scales: self.part(&self.all.scales, &rows),
+            mins: self.part(&self.all.mins, &rows),
+            sub_scales: self.part(&self.all.sub_scales, &rows),
+            sub_mins: self.part(&self.all.sub_mins, &rows),
+        };
+        Ok(())
+    }
+}
+
+/// Every combination that a [`Scheme`] can express, and the floats.
+pub fn encodings() -> Vec<Encoding> {
+    let floats = [Float::F32, Float::F16, Float::Bf16];
+    let offsets = [2, 3, 4, 5, 6, 8].into_iter().flat_map(|bits| [0, 1 << (bits - 1)].map(|zero| (bits, zero)));
+    let mut all = floats.map(Encoding::Float).to_vec();
+    for (bits, levels) in offsets.map(|(bits, zero)| (bits, Levels::Offset(zero))).chain([(4, TABLE)]) {
+        for scales in floats.map(Scales::Direct).into_iter().chain([Scales::Nested]) {
+            for group in [16, 32, 64, 128] {
+                all.extend([false, true].map(|mins| Encoding::Quantized(Scheme { bits, group, levels, scales, mins })));
+            }
+        }
+    }
+    all
+}
+
+fn buffer(plan: &mut Plan, width: usize) -> BufferId {
+    plan.add_buffer(Buffer { name: "test", width })
+}
+
+/// Looks a token up in one matrix and multiplies by another with as many rows.
+pub fn product(table: Matrix, head: Matrix) -> Plan {
+    let mut plan = Plan { context: 1 << 16, ..Plan::default() };
+    (plan.hidden, plan.logits) = (buffer(&mut plan, table.columns), buffer(&mut plan, head.rows));
+    let (table, weights) = (plan.add_matrix(table), vec![plan.add_matrix(head)]);
+    plan.trunk = vec![Op::Embed { table, output: plan.hidden }];
+    plan.head = vec![Op::Linear { input: plan.hidden, weights, bias: None, output: plan.logits, write: Write::Store }];
+    plan
+}
+
+/// The attention of a [`transformer`].
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub queries: usize,
+    pub keys: usize,
+    pub size: usize,
+    pub window: Option<usize>,
+}
+
+/// Two layers that use every operation and option, and mix encodings in their stacks. The first matrix is the
+/// embedding and the second the head.
+pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
+    let (width, inner, vocabulary) = (64, 72, 45);
+    let (queries, keys) = (heads.queries * heads.size, heads.keys * heads.size);
+    let [q4, half, brain] = [Encoding::Quantized(Q4), Encoding::Float(Float::F16), Encoding::Float(Float::Bf16)];
+    let mut model = Plan { context: 1 << 16, ..Plan::default() };
+    let plan = &mut model;
+    let [hidden, normed, stacked, attended, gated, logits] =
+        [width, width, queries + 2 * keys, queries, inner, vocabulary].map(|width| buffer(plan, width));
+    let [table, head] = [q4, half].map(|encoding| seed.matrix(plan, vocabulary, width, encoding));
+    let linear = |input, weights, bias, output, write| Op::Linear { input, weights, bias, output, write };
+
+    let mut trunk = vec![Op::Embed { table, output: hidden }];
+    for plain in [true, false] {
+        let pairs = if plain { heads.size / 2 } else { heads.size / 4 };
+        let stack = [(queries, q4), (keys, half), (keys, F32)].map(|(rows, kind)| seed.matrix(plan, rows, width, kind));
+        let bias = (!plain).then(|| seed.floats(queries + 2 * keys, 1.0));
+        trunk.extend([
+            Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+            linear(normed, stack.to_vec(), bias, stacked, Write::Store),
+            Op::Attend(Attention {
+                input: stacked,
+                kv: plan.add_kv_layer(KvLayer { heads: heads.keys, head_size: heads.size }),
+                heads: heads.queries,
+                query_norm: (!plain).then(|| seed.norm(heads.size)),
+                key_norm: (!plain).then(|| seed.norm(heads.size)),
+                rope: plan.add_rope(Rope { frequencies: seed.floats(pairs, 1.0), magnitude: 1.1 }),
+                scale: 1.0 / (heads.size as f32).sqrt(),
+                window: heads.window,
+                output: attended,
+            }),
+            linear(attended, vec![seed.matrix(plan, width, queries, brain)], None, hidden, Write::Add),
+            Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+            Op::Gated {
+                input: normed,
+                gate: seed.matrix(plan, inner, width, q4),
+                up: seed.matrix(plan, inner, width, half),
+                bias: (!plain).then(|| seed.floats(2 * inner, 1.0)),
+                activation: Activation::Silu,
+                output: gated,
+            },
+            linear(
+                gated,
+                vec![seed.matrix(plan, width, inner, F32)],
+                Some(seed.floats(width, 1.0)),
+                hidden,
+                Write::Add,
+            ),
+        ]);
+    }
+    let head = vec![
+        Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+        linear(normed, vec![head], None, logits, Write::Store),
+    ];
+    Plan { trunk, head, hidden, logits, ..model }
+}

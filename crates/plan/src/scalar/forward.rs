@@ -1,0 +1,97 @@
+//! A whole plan, run one token at a time with no pages, batches or threads.
+
+use half::f16;
+
+use super::{attend, gate, normalize, place_head, product, saturate};
+use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token, Write};
+
+/// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
+pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError> {
+    let mut weights = vec![Rows::default(); plan.matrices.len()];
+    for (matrix, rows) in plan.matrices.iter().zip(&mut weights) {
+        matrix.source.read(0..matrix.rows, rows)?;
+    }
+    let buffers = plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
+    let mut stream = Stream { plan, weights, buffers, history: vec![Vec::new(); plan.kv_layers.len()] };
+    let mut logits = Vec::new();
+    for &token in tokens {
+        for op in plan.trunk.iter().chain(&plan.head) {
+            stream.run(op, token)?;
+        }
+        logits.push(stream.buffers[plan.logits.0].clone());
+    }
+    Ok(logits)
+}
+
+struct Stream<'a> {
+    plan: &'a Plan,
+    weights: Vec<Rows>,
+    buffers: Vec<Vec<f32>>,
+    /// For each layer and position: the key heads, then the value heads.
+    history: Vec<Vec<Vec<f32>>>,
+}
+
+impl Stream<'_> {
+    fn run(&mut self, op: &Op, token: Token) -> Result<(), ReadError> {
+        let (output, row) = match op {
+            Op::Embed { table, output } => {
+                let (table, mut rows) = (&self.plan[*table], Rows::default());
+                table.source.read(token as usize..token as usize + 1, &mut rows)?;
+                (output, rows.values(&table.encoding))
+            }
+            Op::Norm { input, norm, output } => {
+                let mut row = self.buffers[input.0].clone();
+                normalize(&mut row, norm);
+                (output, row)
+            }
+            Op::Linear { input, weights, bias, output, write } => {
+                let mut row = self.stack(weights, bias.as_deref(), &self.buffers[input.0]);
+                if *write == Write::Add {
+                    add(&mut row, &self.buffers[output.0]);
+                }
+                (output, row)
+            }
+            Op::Gated { input, gate: gated, up, bias, activation, output } => {
+                let both = self.stack(&[*gated, *up], bias.as_deref(), &self.buffers[input.0]);
+                let (gates, ups) = both.split_at(both.len() / 2);
+                (output, gates.iter().zip(ups).map(|(&value, &up)| gate(*activation, value, up)).collect())
+            }
+            Op::Attend(attention) => (&attention.output, self.attend(attention)),
+        };
+        self.buffers[output.0] = row;
+        Ok(())
+    }
+
+    fn stack(&self, matrices: &[MatrixId], bias: Option<&[f32]>, input: &[f32]) -> Vec<f32> {
+        let products = matrices.iter().flat_map(|&id| product(&self.weights[id.0], &self.plan[id].encoding, input));
+        let mut row: Vec<f32> = products.collect();
+        add(&mut row, bias.unwrap_or_default());
+        row
+    }
+
+    fn attend(&mut self, op: &Attention) -> Vec<f32> {
+        let (layer, rope, history) = (self.plan[op.kv], &self.plan[op.rope], &mut self.history[op.kv.0]);
+        let size = layer.head_size;
+        let turns: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.turn(history.len(), pair)).collect();
+        let mut row = self.buffers[op.input.0].clone();
+        for (index, head) in row.chunks_mut(size).take(op.heads + layer.heads).enumerate() {
+            place_head(head, if index < op.heads { &op.query_norm } else { &op.key_norm }.as_ref(), &turns);
+        }
+        let (queries, entry) = row.split_at(op.heads * size);
+        history.push(entry.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect());
+
+        let column = |head: usize| history.iter().map(|entry| &entry[head * size..][..size]).collect::<Vec<_>>();
+        (queries.chunks(size).enumerate())
+            .flat_map(|(head, query)| {
+                let shared = head / (op.heads / layer.heads);
+                attend(query, &column(shared), &column(layer.heads + shared), op.scale, op.window)
+            })
+            .collect()
+    }
+}
+
+fn add(row: &mut [f32], addends: &[f32]) {
+    for (value, addend) in row.iter_mut().zip(addends) {
+        *value += addend;
+    }
+}

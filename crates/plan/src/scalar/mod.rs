@@ -1,0 +1,198 @@
+//! The CPU's order of arithmetic for each operation, in plain scalar code over canonical [`Rows`].
+//!
+//! Kernels must give these bits on every instruction set. The steps that work on a single row are always inlined, so
+//! that a back end can call them from code compiled for its own instructions.
+
+mod forward;
+#[cfg(test)]
+mod tests;
+
+use half::f16;
+
+pub use forward::forward;
+
+use crate::math::{ROUNDER, exp};
+use crate::{Activation, Encoding, MAX_HEAD_SIZE, Norm, Rows, Scheme};
+
+/// Partial sums in a long sum: term `i` goes to lane `i % LANES`.
+pub const LANES: usize = 8;
+/// Activations that share one step when quantized.
+pub const BLOCK: usize = 32;
+/// Keys in one piece of attention. Pieces start at multiples of this position.
+pub const PIECE: usize = 256;
+
+/// A block whose largest magnitude is below this quantizes to zeros, since its reciprocal could overflow.
+const NEGLIGIBLE: f32 = 1e-30;
+
+/// Adds up the lanes by halves.
+#[inline(always)]
+pub fn add_lanes(lanes: [f32; LANES]) -> f32 {
+    ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]))
+}
+
+/// Normalizes `row` in place.
+#[inline(always)]
+pub fn normalize(row: &mut [f32], norm: &Norm) {
+    let mut lanes = [0.0; LANES];
+    let (whole, rest) = row.as_chunks::<LANES>();
+    for values in whole {
+        for (lane, &value) in lanes.iter_mut().zip(values) {
+            *lane = value.mul_add(value, *lane);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = value.mul_add(value, *lane);
+    }
+    let mean = add_lanes(lanes) / row.len() as f32;
+    // Dividing by an infinite root would turn an overflow into plausible zeros.
+    let factor = if mean.is_finite() { 1.0 / (mean + norm.epsilon).sqrt() } else { f32::NAN };
+    for (value, weight) in row.iter_mut().zip(&norm.weight) {
+        *value = *value * factor * weight;
+    }
+}
+
+/// Rounds a block of activations to a step and levels in `-127..=127`. The step is NaN unless all are finite.
+#[inline(always)]
+pub fn quantize(values: &[f32; BLOCK]) -> (f32, [i8; BLOCK]) {
+    // Magnitudes order like their bits, and NaN comes last.
+    let mut bits = 0;
+    for value in values {
+        bits = bits.max(value.abs().to_bits());
+    }
+    let largest = f32::from_bits(bits);
+    let mut levels = [0; BLOCK];
+    if !largest.is_finite() {
+        return (f32::NAN, levels);
+    }
+    let inverse = if largest < NEGLIGIBLE { 0.0 } else { 127.0 / largest };
+    for (level, value) in levels.iter_mut().zip(values) {
+        *level = value.mul_add(inverse, ROUNDER).to_bits() as i8;
+    }
+    (largest / 127.0, levels)
+}
+
+/// The product of each of `rows` with `input`.
+pub fn product(rows: &Rows, encoding: &Encoding, input: &[f32]) -> Vec<f32> {
+    match encoding {
+        Encoding::Float(_) => {
+            rows.values(encoding).chunks_exact(input.len()).map(|weights| dot(weights, input)).collect()
+        }
+        Encoding::Quantized(scheme) => {
+            let blocks: Vec<_> = input.as_chunks().0.iter().map(quantize).collect();
+            (0..rows.data.len()).step_by(input.len()).map(|first| quantized_dot(rows, scheme, first, &blocks)).collect()
+        }
+    }
+}
+
+fn dot(weights: &[f32], input: &[f32]) -> f32 {
+    weights.iter().zip(input).fold(0.0, |sum, (weight, value)| weight.mul_add(*value, sum))
+}
+
+/// Adds one term for each run of weights that share both a scale and a step. Its integer sums are exact in f32.
+fn quantized_dot(rows: &Rows, scheme: &Scheme, mut at: usize, blocks: &[(f32, [i8; BLOCK])]) -> f32 {
+    let mut sum = 0.0;
+    for (step, levels) in blocks {
+        for run in levels.chunks(scheme.group) {
+            let (scale, min) = rows.group(scheme, at / scheme.group);
+            let products = run.iter().zip(&rows.data[at..]).map(|(&x, &code)| i32::from(x) * scheme.levels.of(code));
+            let mut term = products.sum::<i32>() as f32 * scale;
+            if scheme.mins {
+                term = min.mul_add(run.iter().map(|&x| i32::from(x)).sum::<i32>() as f32, term);
+            }
+            sum = term.mul_add(*step, sum);
+            at += run.len();
+        }
+    }
+    sum
+}
+
+/// `activation(gate) * up`.
+#[inline(always)]
+pub fn gate(activation: Activation, gate: f32, up: f32) -> f32 {
+    match activation {
+        Activation::Silu => gate / (1.0 + exp(-gate)) * up,
+    }
+}
+
+/// Normalizes a query or key head, if it has a norm, and rotates it by the cosine and sine of each pair.
+#[inline(always)]
+pub fn place_head(head: &mut [f32], norm: Option<&Norm>, turns: &[(f32, f32)]) {
+    if let Some(norm) = norm {
+        normalize(head, norm);
+    }
+    let (firsts, seconds) = head.split_at_mut(turns.len());
+    for ((first, second), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(turns) {
+        (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+    }
+}
+
+/// Limits a key or value to the range of f16. NaN stays NaN.
+#[inline(always)]
+pub fn saturate(value: f32) -> f32 {
+    value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())
+}
+
+/// The first key that the query at `position` sees.
+#[inline(always)]
+pub fn first_key(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
+}
+
+/// One query's softmax over some of its keys, before the division.
+#[derive(Clone, Copy, Debug)]
+pub struct Partial {
+    /// The sum of the values, each times its weight. Only a head's size of them counts.
+    pub values: [f32; MAX_HEAD_SIZE],
+    /// The largest score. A key's weight is `exp(score - largest)`.
+    pub largest: f32,
+    /// The sum of the weights.
+    pub total: f32,
+}
+
+impl Partial {
+    /// Over no keys.
+    pub const EMPTY: Self = Self { values: [0.0; MAX_HEAD_SIZE], largest: f32::NEG_INFINITY, total: 0.0 };
+
+    /// Takes in the next piece.
+    #[inline(always)]
+    pub fn merge(&mut self, piece: &Self, head_size: usize) {
+        let largest = self.largest.max(piece.largest);
+        let (old, new) = (exp(self.largest - largest), exp(piece.largest - largest));
+        for (value, added) in self.values[..head_size].iter_mut().zip(&piece.values) {
+            *value = added.mul_add(new, *value * old);
+        }
+        self.total = piece.total.mul_add(new, self.total * old);
+        self.largest = largest;
+    }
+
+    /// Writes the attention's result.
+    #[inline(always)]
+    pub fn finish(&self, output: &mut [f32]) {
+        for (output, value) in output.iter_mut().zip(&self.values) {
+            *output = value / self.total;
+        }
+    }
+}
+
+/// One head's attention for the query at the last of the keys, which start at position 0.
+pub fn attend(query: &[f32], keys: &[&[f32]], values: &[&[f32]], scale: f32, window: Option<usize>) -> Vec<f32> {
+    let visible: Vec<usize> = (first_key(keys.len() - 1, window)..keys.len()).collect();
+    let mut merged = Partial::EMPTY;
+    for positions in visible.chunk_by(|a, b| a / PIECE == b / PIECE) {
+        let scores: Vec<f32> = positions.iter().map(|&position| dot(keys[position], query) * scale).collect();
+        let mut piece = Partial { largest: scores.iter().copied().fold(f32::NEG_INFINITY, f32::max), ..Partial::EMPTY };
+        let mut lanes = [0.0; LANES];
+        for (&position, score) in positions.iter().zip(scores) {
+            let weight = exp(score - piece.largest);
+            lanes[position % LANES] += weight;
+            for (sum, value) in piece.values.iter_mut().zip(values[position]) {
+                *sum = value.mul_add(weight, *sum);
+            }
+        }
+        piece.total = add_lanes(lanes);
+        merged.merge(&piece, query.len());
+    }
+    let mut output = vec![0.0; query.len()];
+    merged.finish(&mut output);
+    output
+}
