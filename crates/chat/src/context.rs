@@ -1,0 +1,59 @@
+//! A conversation as the variables that templates read. Every string that a client wrote passes through one function.
+
+use serde_json::{Map, Value, json};
+
+use crate::control::Author;
+use crate::{Conversation, Message, Role};
+
+type Guard<'a> = &'a dyn Fn(&str, Author) -> String;
+
+pub(crate) fn variables(conversation: &Conversation, guard: Guard) -> Map<String, Value> {
+    let mut variables = Map::new();
+    variables.insert("add_generation_prompt".into(), true.into());
+    variables.insert("documents".into(), Value::Null);
+    variables.extend(conversation.template_kwargs.iter().map(|(name, value)| (name.clone(), guarded(value, guard))));
+    let tools: Vec<_> = conversation.tools.iter().map(|tool| guarded(tool, guard)).collect();
+    variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
+    variables.insert("messages".into(), conversation.messages.iter().map(|turn| message(turn, guard)).collect());
+    variables
+}
+
+/// Absent fields are left out, since templates test for a key more often than for its value.
+fn message(message: &Message, guard: Guard) -> Value {
+    let author = if message.role == Role::Assistant { Author::Model } else { Author::Client };
+    let mut fields = json!({"role": message.role.as_str(), "content": guard(&message.content, author)});
+    let optional = [
+        ("name", &message.name),
+        ("reasoning_content", &message.reasoning),
+        ("thinking", &message.reasoning),
+        ("tool_call_id", &message.tool_call_id),
+    ];
+    for (key, text) in optional {
+        if let Some(text) = text {
+            fields[key] = guard(text, Author::Client).into();
+        }
+    }
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            let function =
+                json!({"name": guard(&call.name, Author::Client), "arguments": guarded(&call.arguments, guard)});
+            match &call.id {
+                Some(id) => json!({"id": guard(id, Author::Client), "type": "function", "function": function}),
+                None => json!({"type": "function", "function": function}),
+            }
+        });
+        fields["tool_calls"] = calls.collect();
+    }
+    fields
+}
+
+fn guarded(value: &Value, guard: Guard) -> Value {
+    match value {
+        Value::String(text) => guard(text, Author::Client).into(),
+        Value::Array(items) => items.iter().map(|item| guarded(item, guard)).collect(),
+        Value::Object(fields) => {
+            Value::Object(fields.iter().map(|(key, item)| (guard(key, Author::Client), guarded(item, guard))).collect())
+        }
+        other => other.clone(),
+    }
+}

@@ -1,0 +1,123 @@
+//! Only the template makes control tokens: the special tokens, and the added tokens that the template spells.
+//!
+//! Hiding whole tokens from the template is not enough, since it joins, trims and edits what it is given. So each
+//! character of a client's text that could begin or end a control token gets a [`MARK`] in front, and the mark travels
+//! through the template with it. In the result, a control token that covers a marked character is text.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Range;
+
+use aho_corasick::AhoCorasick;
+use dalsegno_plan::Token;
+
+use crate::{LoadError, Tokenizer};
+
+/// A noncharacter, which Unicode keeps for a program's own use. One in a client's text is itself marked.
+pub(crate) const MARK: char = '\u{fdd0}';
+
+/// Words by which templates find their way in a tool definition. A mark would hide them.
+const SCHEMA_WORDS: [&str; 6] = ["function", "type", "name", "description", "parameters", "properties"];
+
+/// Whose text a string is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Author {
+    /// It may spell no control token.
+    Client,
+    /// A replayed reply. It may spell the markup that replies show as text, such as `</think>`.
+    Model,
+}
+
+/// A rendered prompt.
+pub(crate) struct Prompt {
+    pub text: String,
+    /// The ascending byte offsets of characters that no control token may cover.
+    pub shielded: Vec<usize>,
+}
+
+pub(crate) struct Controls {
+    ids: HashSet<Token>,
+    matcher: AhoCorasick,
+    /// For each of the matcher's patterns, whether [`Author::Model`] may spell it.
+    markup: Vec<bool>,
+    /// The punctuation that control tokens begin and end with.
+    edges: BTreeSet<char>,
+    /// What lies inside that punctuation, which a template may wrap: `'<' ~ key ~ '>'`.
+    cores: HashSet<String>,
+}
+
+fn is_punctuation(c: char) -> bool {
+    !c.is_alphanumeric() && !c.is_whitespace()
+}
+
+impl Controls {
+    pub fn new(tokenizer: &Tokenizer, template_spells: impl Fn(&str) -> bool) -> Result<Self, LoadError> {
+        // Added words and runs of white space are vocabulary, even where the template happens to hold them.
+        let is_markup = |text: &str| text.chars().nth(1).is_some() && text.trim_start().starts_with(is_punctuation);
+        let tokens: Vec<_> = tokenizer
+            .added_tokens()
+            .filter(|&(id, text)| tokenizer.is_special(id) || (is_markup(text) && template_spells(text)))
+            .collect();
+        let texts = || tokens.iter().map(|&(_, text)| text);
+        // Some tokenizers do not flag their turn markers as special, but all write them between bars.
+        let is_turn_marker = |text: &str| text.starts_with("<|") || text.starts_with("<｜");
+        let ends = texts().flat_map(|text| [text.trim().chars().next(), text.trim().chars().next_back()]);
+        let cores = texts().map(|text| text.trim_matches(is_punctuation));
+        Ok(Self {
+            ids: tokens.iter().map(|&(id, _)| id).collect(),
+            matcher: AhoCorasick::new(texts()).map_err(|error| LoadError::invalid("the added tokens", error))?,
+            markup: tokens.iter().map(|&(id, text)| !tokenizer.is_special(id) && !is_turn_marker(text)).collect(),
+            edges: ends.flatten().filter(|&c| is_punctuation(c)).collect(),
+            cores: cores.filter(|core| !core.is_empty() && !SCHEMA_WORDS.contains(core)).map(str::to_owned).collect(),
+        })
+    }
+
+    pub fn contains(&self, token: Token) -> bool {
+        self.ids.contains(&token)
+    }
+
+    /// `text` with a [`MARK`] before each character by which it could take part in a control token.
+    pub fn mark(&self, text: &str, author: Author) -> String {
+        let mut marks: Vec<bool> = vec![false; text.len()];
+        text.char_indices().for_each(|(at, c)| marks[at] = c == MARK || self.edges.contains(&c));
+        if self.cores.contains(text.trim_matches(|c: char| !c.is_alphanumeric())) {
+            marks[text.find(char::is_alphanumeric).unwrap_or(0)] = true;
+        }
+        for found in self.matcher.find_overlapping_iter(text) {
+            if author == Author::Model && self.markup[found.pattern()] {
+                marks[found.range()].fill(false);
+            } else {
+                marks[found.start() + text[found.range()].find(|c: char| !c.is_whitespace()).unwrap_or(0)] = true;
+            }
+        }
+        let mut marked = String::with_capacity(text.len());
+        for (at, c) in text.char_indices() {
+            marked.extend(marks[at].then_some(MARK).into_iter().chain([c]));
+        }
+        marked
+    }
+
+    /// The prompt, given what the template made of the conversation without marks and with them.
+    pub fn resolve(&self, plain: String, marked: &str) -> Prompt {
+        let (mut text, mut marks) = (String::with_capacity(marked.len()), Vec::new());
+        let mut chars = marked.chars();
+        while let Some(c) = chars.next() {
+            if c == MARK {
+                marks.push(text.len());
+                text.extend(chars.next());
+            } else {
+                text.push(c);
+            }
+        }
+        let first_mark = |range: Range<usize>| {
+            marks.get(marks.partition_point(|&at| at < range.start)).copied().filter(|&at| at < range.end)
+        };
+        let mut shielded: Vec<_> =
+            self.matcher.find_overlapping_iter(&text).filter_map(|found| first_mark(found.range())).collect();
+        shielded.sort_unstable();
+        shielded.dedup();
+        // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
+        let controls = |text| self.matcher.find_overlapping_iter(text).map(|found| found.pattern());
+        let ordinary = shielded.is_empty() && controls(text.as_str()).eq(controls(plain.as_str()));
+        Prompt { text: if ordinary { plain } else { text }, shielded }
+    }
+}

@@ -1,0 +1,56 @@
+//! What can go wrong: with a model's files at load, or with one request.
+
+use std::fmt::Display;
+
+/// A model's tokenizer or template cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// A file, or a key of GGUF metadata, is missing, damaged or of a kind that is not supported.
+    #[error("{origin}: {problem}")]
+    Invalid {
+        /// The file or key.
+        origin: String,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+    /// The chat template is not valid Jinja.
+    #[error("{origin}: the chat template does not compile: {problem}")]
+    Template {
+        /// The file or key that holds the template.
+        origin: String,
+        /// The compiler's message.
+        problem: String,
+    },
+    /// The checkpoint was made up from a shape.
+    #[error("a model with random weights has no tokenizer; name a folder, a .gguf file or a hub id")]
+    Synthetic,
+}
+
+impl LoadError {
+    pub(crate) fn invalid(origin: impl Display, problem: impl Display) -> Self {
+        Self::Invalid { origin: origin.to_string(), problem: problem.to_string() }
+    }
+}
+
+/// A request cannot be made into a prompt. The model is unharmed.
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    /// The model has no chat template.
+    #[error(
+        "this model has no chat template; send a raw prompt to /v1/completions, use the model's instruct version, \
+         or put a chat_template.jinja in its folder"
+    )]
+    NoTemplate,
+    /// The template called `raise_exception`.
+    #[error("the model's chat template refuses these messages: {0}")]
+    Refused(String),
+    /// The template used up its budget of steps and memory.
+    #[error("the model's chat template needs too many steps or too much memory for these messages")]
+    TooLarge,
+    /// The template failed in another way, usually on a value of a type that it does not expect.
+    #[error("the model's chat template cannot render these messages: {0}")]
+    Render(String),
+    /// The tokenizer has no way to write the text.
+    #[error("the model's tokenizer cannot encode this text: {0}")]
+    Encode(String),
+}
