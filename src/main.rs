@@ -17,6 +17,18 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Ask a model once, or chat with it
+    Run(commands::run::Args),
+    /// Serve models over an OpenAI-compatible HTTP API
+    Serve(commands::serve::Args),
+    /// Describe a model without loading its weights
+    Show(commands::show::Args),
+    /// Download a model from the hub, or bring it up to date
+    Pull(commands::pull::Args),
+    /// List the models in the hub cache
+    List(commands::list::Args),
+    /// Remove models from the hub cache
+    Rm(commands::rm::Args),
     /// Measure tokens a second
     Bench(commands::bench::Args),
     /// Check on this machine that batching, chunking and threads never change a reply
@@ -30,8 +42,15 @@ fn main() -> ExitCode {
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
         .without_time()
+        .log_internal_errors(false)
         .init();
-    let result: anyhow::Result<()> = match cli.command {
+    let result = match cli.command {
+        Command::Run(args) => commands::run::run(args),
+        Command::Serve(args) => commands::serve::run(args),
+        Command::Show(args) => commands::show::run(args),
+        Command::Pull(args) => commands::pull::run(args),
+        Command::List(args) => commands::list::run(args),
+        Command::Rm(args) => commands::rm::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Verify(args) => commands::verify::run(args),
     };

@@ -1,8 +1,16 @@
 //! What the commands that run a model share: the device options, and finding MODEL.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 
-use dalsegno_runtime::{Device, DeviceOptions};
+use dalsegno_runtime::{Device, DeviceOptions, Located};
+
+use super::pull;
+
+/// Finds MODEL. A hub id that the cache lacks is downloaded, with a progress bar.
+pub fn locate(model: impl AsRef<Path>) -> anyhow::Result<Located> {
+    Ok(dalsegno_runtime::locate(model, pull::resolve)?)
+}
 
 /// Where a model runs.
 #[derive(clap::Args, Clone, Debug)]

@@ -2,5 +2,11 @@
 
 pub mod bench;
 pub mod common;
+pub mod list;
+pub mod pull;
+pub mod rm;
+pub mod run;
+pub mod serve;
+pub mod show;
 mod subject;
 pub mod verify;

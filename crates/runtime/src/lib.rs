@@ -1,7 +1,19 @@
 //! Internal to Dalsegno: a loaded model. Conversations and raw prompts go in, and reply events come out.
+//!
+//! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 
 mod device;
 mod home;
+mod locate;
+mod model;
+mod reply;
+mod request;
 
+pub use dalsegno_chat::{Conversation, Message, Role, ToolCall};
+pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
 pub use device::{Device, DeviceError, DeviceOptions, backend};
 pub use home::Home;
+pub use locate::{LocateError, Located, locate};
+pub use model::{LoadError, LoadOptions, Model};
+pub use reply::{Delta, End, Event, Finish, Reply, Step, Usage};
+pub use request::{Job, Options, Prompt, RequestError, draw_seed};

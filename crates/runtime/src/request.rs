@@ -1,0 +1,213 @@
+//! From a prompt and options to the engine's request.
+//!
+//! An option that the caller leaves out takes the checkpoint's default, and failing that the value that changes
+//! nothing. A prompt is never cut: it fits the context or is refused.
+
+use std::hash::{BuildHasher, RandomState};
+
+use dalsegno_chat::{Conversation, Decoder, PromptError, Start, StopMatcher};
+use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
+
+use crate::{Delta, Model, Reply, Step};
+
+/// Stop strings in one request.
+const MAX_STOPS: usize = 64;
+
+/// Bytes in one stop string.
+const MAX_STOP_BYTES: usize = 1024;
+
+/// What the model is to continue.
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// Rendered by the model's template.
+    Chat(Conversation),
+    /// Raw text, in which control tokens may be spelled out.
+    Text(String),
+    /// Used as they are.
+    Tokens(Vec<Token>),
+}
+
+/// How to reply. Fields are named as the HTTP API names them.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The context limits the reply in any case.
+    pub max_tokens: Option<usize>,
+    /// Zero takes the likeliest token.
+    pub temperature: Option<f32>,
+    /// Zero keeps all tokens.
+    pub top_k: Option<u32>,
+    /// One keeps all tokens.
+    pub top_p: Option<f32>,
+    /// Zero keeps all tokens.
+    pub min_p: Option<f32>,
+    /// Scales the logits of tokens in the prompt or the reply.
+    pub repetition_penalty: Option<f32>,
+    /// Lowers the logits of tokens in the reply.
+    pub presence_penalty: Option<f32>,
+    /// The same, once for each time that they appear.
+    pub frequency_penalty: Option<f32>,
+    /// Added to logits.
+    pub logit_bias: Vec<(Token, f32)>,
+    /// `None` draws one.
+    pub seed: Option<u64>,
+    /// The text ends before the first of these.
+    pub stop: Vec<String>,
+    /// Goes on past the model's stop tokens.
+    pub ignore_eos: bool,
+    /// Whether tokens come with log-probabilities, and with how many alternatives.
+    pub logprobs: Option<usize>,
+    /// Begins the reply with the prompt, which is scored if `logprobs` is set.
+    pub echo: bool,
+}
+
+/// Why a request was not started.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    /// An option is out of range.
+    #[error("{message}")]
+    Option {
+        /// The field of [`Options`].
+        name: &'static str,
+        /// A sentence that names it.
+        message: String,
+    },
+    /// The prompt leaves no room for a reply. Some clients know this error by its words.
+    #[error("this model's maximum context length is {context} tokens, but the prompt has {size}; shorten it")]
+    TooLong {
+        /// The prompt's length in tokens, or a bound on it.
+        size: String,
+        /// See [`Model::context`].
+        context: usize,
+    },
+    /// The prompt is empty, holds an unknown token, or was refused by the template or the tokenizer.
+    #[error("{0}")]
+    Prompt(String),
+    /// The model had failed before.
+    #[error(transparent)]
+    Engine(EngineError),
+}
+
+impl From<PromptError> for RequestError {
+    fn from(error: PromptError) -> Self {
+        Self::Prompt(error.to_string())
+    }
+}
+
+impl From<SubmitError> for RequestError {
+    fn from(error: SubmitError) -> Self {
+        match error {
+            SubmitError::Engine(error) => Self::Engine(error),
+            SubmitError::Request(error) if error.field() == "prompt" => Self::Prompt(error.to_string()),
+            SubmitError::Request(error) => Self::Option { name: error.field(), message: error.to_string() },
+        }
+    }
+}
+
+/// A tokenized request, which can be started once for each choice.
+pub struct Job {
+    request: Request,
+    stops: StopMatcher,
+    start: Start,
+    echo: Option<Delta>,
+}
+
+impl Job {
+    /// The seed that was given or drawn.
+    pub fn seed(&self) -> u64 {
+        self.request.seed
+    }
+}
+
+/// A fresh seed. It is below 2^53, so a JavaScript client reads it and sends it back unchanged.
+pub fn draw_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 11
+}
+
+impl Model {
+    /// Renders and tokenizes a prompt, which takes long enough to belong on a thread that may block.
+    pub fn prepare(&self, prompt: &Prompt, options: &Options) -> Result<Job, RequestError> {
+        if options.stop.len() > MAX_STOPS || options.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            let message = format!("`stop` may hold at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes");
+            return Err(RequestError::Option { name: "stop", message });
+        }
+        let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
+        let tokens = self.tokenize(prompt)?;
+        if tokens.len() + max_tokens.min(1) > self.context() {
+            return Err(RequestError::TooLong { size: tokens.len().to_string(), context: self.context() });
+        }
+        let echo = options.echo.then(|| self.echo(prompt, &tokens));
+        let defaults = &self.defaults;
+        let request = Request {
+            stop_tokens: if options.ignore_eos { Vec::new() } else { self.stop_tokens.clone() },
+            seed: options.seed.unwrap_or_else(draw_seed),
+            filters: Filters {
+                temperature: options.temperature.or(defaults.temperature).unwrap_or(1.0),
+                top_k: options.top_k.or(defaults.top_k).unwrap_or(0),
+                top_p: options.top_p.or(defaults.top_p).unwrap_or(1.0),
+                min_p: options.min_p.or(defaults.min_p).unwrap_or(0.0),
+            },
+            logit_bias: options.logit_bias.clone(),
+            penalties: Penalties {
+                repetition: options.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
+                presence: options.presence_penalty.unwrap_or(0.0),
+                frequency: options.frequency_penalty.unwrap_or(0.0),
+            },
+            logprobs: options.logprobs,
+            prompt_logprobs: options.logprobs.filter(|_| options.echo),
+            ..Request::new(tokens, max_tokens)
+        };
+        let start = if matches!(prompt, Prompt::Chat(_)) { Start::Fresh } else { Start::Continuation };
+        Ok(Job { request, stops: StopMatcher::new(&options.stop), start, echo })
+    }
+
+    /// Queues one choice of a job. Choices differ only in their sampling noise.
+    pub fn start(&self, job: &Job, choice: u32) -> Result<Reply, RequestError> {
+        let tokens = self.engine.submit(Request { choice, ..job.request.clone() })?;
+        let decoder = Decoder::new(self.chat.tokenizer(), job.start);
+        Ok(Reply::new(tokens, decoder, job.stops.clone(), job.echo.clone()))
+    }
+
+    fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
+        // Tokenizing takes time and memory, so text that could not fit even as the longest tokens is refused unread.
+        let may_fit = |bytes: usize| match bytes.div_ceil(self.longest_token.max(1)) {
+            fewest if fewest <= self.context() => Ok(()),
+            fewest => Err(RequestError::TooLong { size: format!("at least {fewest}"), context: self.context() }),
+        };
+        match prompt {
+            Prompt::Chat(conversation) => {
+                may_fit(conversation.messages.iter().map(|message| message.content.len()).sum())?;
+                Ok(self.chat.encode(conversation)?)
+            }
+            Prompt::Text(text) => {
+                may_fit(text.len())?;
+                Ok(self.chat.tokenizer().encode(text)?)
+            }
+            Prompt::Tokens(tokens) => Ok(tokens.clone()),
+        }
+    }
+
+    /// The prompt as a delta. Unlike a reply's, its text spells out special tokens.
+    fn echo(&self, prompt: &Prompt, tokens: &[Token]) -> Delta {
+        let tokenizer = self.chat.tokenizer();
+        let mut decoder = Decoder::new(tokenizer, Start::Fresh);
+        let mut echo = Delta::default();
+        let mut offset = 0;
+        for &token in tokens {
+            echo.steps.push(Step { token, logprobs: None, offset });
+            let text = match tokenizer.is_special(token) {
+                true => decoder.finish() + &String::from_utf8_lossy(tokenizer.token_bytes(token)),
+                false => decoder.push(token),
+            };
+            offset += text.chars().count();
+            echo.text += &text;
+        }
+        echo.text += &decoder.finish();
+        if let Prompt::Text(given) = prompt {
+            // The given text stands, without what the tokenizer put before it.
+            let added = echo.text.chars().count().saturating_sub(given.chars().count());
+            echo.steps.iter_mut().for_each(|step| step.offset = step.offset.saturating_sub(added));
+            echo.text.clone_from(given);
+        }
+        echo
+    }
+}

@@ -1,0 +1,50 @@
+//! Why a request failed, in no dialect's words. Each dialect renders an [`ApiError`] in its own shape.
+
+use axum::http::StatusCode;
+use dalsegno_runtime::{EngineError, RequestError};
+
+/// A refusal or a failure, as the client should hear of it.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    /// A stable name that programs may match.
+    pub code: &'static str,
+    /// The field at fault, as a path from the body: `messages[2].content`.
+    pub param: Option<String>,
+    /// May quote the request, so it is never logged.
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, param: None, message: message.into() }
+    }
+
+    pub fn with_param(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    /// A 400 whose message is the field's name followed by `problem`.
+    pub fn field(code: &'static str, param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, format!("`{param}` {problem}")).with_param(param)
+    }
+
+    /// Puts the runtime's refusal in terms of a request whose prompt came from the field `prompt_param`.
+    pub fn refused(error: RequestError, prompt_param: &str) -> Self {
+        let bad_prompt = |code| Self::field(code, prompt_param, format_args!("cannot be used: {error}"));
+        match error {
+            RequestError::Option { name, message } => {
+                Self::new(StatusCode::BAD_REQUEST, "invalid_value", message).with_param(name)
+            }
+            RequestError::TooLong { .. } => bad_prompt("context_length_exceeded"),
+            RequestError::Prompt(_) => bad_prompt("invalid_value"),
+            RequestError::Engine(error) => error.into(),
+        }
+    }
+}
+
+impl From<EngineError> for ApiError {
+    fn from(error: EngineError) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error.to_string())
+    }
+}

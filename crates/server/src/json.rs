@@ -1,0 +1,158 @@
+//! Reads a request's JSON field by field, for every dialect.
+//!
+//! A [`Field`] knows its path from the body, so each refusal names the field at fault at any depth. `null` is the
+//! same as absent, and keys that nobody asks for are ignored.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use serde_json::{Map, Value};
+
+use crate::error::ApiError;
+
+/// Parses a body, whatever content type it claims.
+pub fn parse(body: &[u8]) -> Result<Value, ApiError> {
+    let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+    let invalid = |message: String| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
+    match serde_json::from_slice(body).or_else(|_| serde_json::from_slice(&mend_surrogates(body))) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(invalid("the body must be a JSON object".into())),
+        Err(error) => Err(invalid(format!("the body is not valid JSON: {error}"))),
+    }
+}
+
+/// Replaces each escaped half of a surrogate pair that stands alone by U+FFFD. JavaScript clients send these when
+/// they cut a string inside an emoji, and would send them again with every later turn.
+fn mend_surrogates(body: &[u8]) -> Vec<u8> {
+    let unit = |at: usize| {
+        let digits = body.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut mended = body.to_vec();
+    let mut at = 0;
+    while at < body.len() {
+        at += match unit(at) {
+            Some(0xd800..=0xdbff) if matches!(unit(at + 6), Some(0xdc00..=0xdfff)) => 12,
+            Some(0xd800..=0xdfff) => {
+                mended[at..at + 6].copy_from_slice(b"\\ufffd");
+                6
+            }
+            _ if body[at] == b'\\' => 2,
+            _ => 1,
+        };
+    }
+    mended
+}
+
+/// A place in a body, which may hold nothing.
+#[derive(Clone, Debug)]
+pub struct Field<'a> {
+    value: &'a Value,
+    path: String,
+}
+
+impl<'a> Field<'a> {
+    pub fn root(body: &'a Value) -> Self {
+        Self { value: body, path: String::new() }
+    }
+
+    pub fn value(&self) -> &'a Value {
+        self.value
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.value.is_null()
+    }
+
+    /// A member of this object. Everything is absent from an absent object.
+    pub fn get(&self, key: &str) -> Result<Self, ApiError> {
+        let value = self.object()?.and_then(|object| object.get(key)).unwrap_or(&Value::Null);
+        let path = if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) };
+        Ok(Self { value, path })
+    }
+
+    /// The items of this array. An absent array has none.
+    pub fn items(&self) -> Result<impl ExactSizeIterator<Item = Field<'a>> + use<'a, '_>, ApiError> {
+        let items = self.read("an array", Value::as_array)?.map_or(&[][..], Vec::as_slice);
+        Ok(items.iter().enumerate().map(|(index, value)| Self { value, path: format!("{}[{index}]", self.path) }))
+    }
+
+    pub fn object(&self) -> Result<Option<&'a Map<String, Value>>, ApiError> {
+        self.read("an object", Value::as_object)
+    }
+
+    pub fn string(&self) -> Result<Option<&'a str>, ApiError> {
+        self.read("a string", Value::as_str)
+    }
+
+    pub fn required_string(&self) -> Result<&'a str, ApiError> {
+        self.string()?.ok_or_else(|| self.missing())
+    }
+
+    /// An absent flag is off.
+    pub fn flag(&self) -> Result<bool, ApiError> {
+        Ok(self.read("true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    pub fn float(&self) -> Result<Option<f32>, ApiError> {
+        self.read("a number", |value| value.as_f64().map(|number| number as f32))
+    }
+
+    /// A whole number from `min` to `max`, which may be written as `8.0`.
+    pub fn integer(&self, min: i128, max: i128) -> Result<Option<i128>, ApiError> {
+        let whole = |value: &Value| {
+            let number = value.as_number()?;
+            number.as_i128().or_else(|| number.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i128))
+        };
+        match self.read("a whole number", whole)? {
+            Some(number) if number < min => Err(self.invalid(format_args!("must be at least {min}"))),
+            Some(number) if number > max => Err(self.invalid(format_args!("must be at most {max}"))),
+            number => Ok(number),
+        }
+    }
+
+    pub fn count(&self, min: usize, max: usize) -> Result<Option<usize>, ApiError> {
+        Ok(self.integer(min as i128, max as i128)?.map(|count| count as usize))
+    }
+
+    pub fn missing(&self) -> ApiError {
+        ApiError::field("missing_required_parameter", &self.path, "is required")
+    }
+
+    pub fn invalid(&self, problem: impl Display) -> ApiError {
+        ApiError::field("invalid_value", &self.path, problem)
+    }
+
+    /// The field is well formed, but asks for something that this release cannot do.
+    pub fn unsupported(&self, reason: &str) -> ApiError {
+        ApiError::field("unsupported_parameter", &self.path, format_args!("cannot be honoured: {reason}"))
+    }
+
+    pub fn expected(&self, what: &str) -> ApiError {
+        ApiError::field("invalid_type", &self.path, format_args!("must be {what}"))
+    }
+
+    fn read<T>(&self, what: &str, convert: impl FnOnce(&'a Value) -> Option<T>) -> Result<Option<T>, ApiError> {
+        if self.is_absent() { Ok(None) } else { convert(self.value).map(Some).ok_or_else(|| self.expected(what)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_surrogate_pair_becomes_a_replacement_character() {
+        let body = parse(br#"{"text": "\ud83d\ude00 \ud83d \ude00\ud83d\ud83d\ude00 \\ud83d"}"#).unwrap();
+        assert_eq!(body["text"], "😀 \u{fffd} \u{fffd}\u{fffd}😀 \\ud83d");
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_skipped() {
+        assert_eq!(parse("\u{feff}{\"n\": 1}".as_bytes()).unwrap()["n"], 1);
+    }
+}

@@ -1,0 +1,101 @@
+//! `/v1/completions`: raw prompts, as text or token ids, which are neither templated nor escaped.
+
+use dalsegno_runtime::{MAX_TOP_LOGPROBS, Model, Prompt, Step, Token};
+use serde_json::{Map, Value, json};
+
+use super::reply::Route;
+use super::request::{self, Form};
+use crate::error::ApiError;
+use crate::generation::{Ask, MAX_CHOICES};
+use crate::json::Field;
+
+/// OpenAI's default for this route.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+pub struct Completions;
+
+impl Route for Completions {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = Self::OBJECT;
+
+    fn parse(body: &Field) -> Result<(Ask, Form), ApiError> {
+        let logprobs = body.get("logprobs")?;
+        let alternatives = match logprobs.value() {
+            Value::Bool(wanted) => wanted.then_some(0),
+            _ => logprobs.count(0, MAX_TOP_LOGPROBS)?,
+        };
+        let (mut ask, form) = request::parse(body, prompts(&body.get("prompt")?)?, alternatives)?;
+        ask.options.echo = body.get("echo")?.flag()?;
+        ask.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+
+        let suffix = body.get("suffix")?;
+        if suffix.string()?.is_some_and(|suffix| !suffix.is_empty()) {
+            return Err(suffix.unsupported("write the model's fill-in-the-middle tokens in the prompt instead"));
+        }
+        let best_of = body.get("best_of")?;
+        if best_of.count(1, usize::MAX)?.is_some_and(|best_of| best_of > ask.choices) {
+            return Err(best_of.unsupported("ask for `n` choices with `logprobs` and pick among them"));
+        }
+        Ok((ask, form))
+    }
+
+    fn content(text: String) -> (&'static str, Value) {
+        ("text", text.into())
+    }
+
+    fn delta(text: String) -> (&'static str, Value) {
+        Self::content(text)
+    }
+
+    fn opening() -> Option<(&'static str, Value)> {
+        None
+    }
+
+    fn logprobs(model: &Model, steps: &[Step]) -> Value {
+        let top = |step: &Step| {
+            let logprobs = step.logprobs.as_ref()?;
+            let mut top = Map::new();
+            for &(token, logprob) in logprobs.top.iter().chain([&(step.token, logprobs.chosen)]) {
+                top.entry(spell(model, token)).or_insert(logprob.into());
+            }
+            Some(top)
+        };
+        let column = |cell: &dyn Fn(&Step) -> Value| steps.iter().map(cell).collect::<Value>();
+        json!({
+            "tokens": column(&|step| spell(model, step.token).into()),
+            "token_logprobs": column(&|step| step.logprobs.as_ref().map(|logprobs| logprobs.chosen).into()),
+            "top_logprobs": column(&|step| top(step).into()),
+            "text_offset": column(&|step| step.offset.into()),
+        })
+    }
+}
+
+/// A token's text. One that is not whole characters is spelled in bytes, as OpenAI does, so that keys stay distinct.
+fn spell(model: &Model, token: Token) -> String {
+    let bytes = model.token_bytes(token);
+    str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
+}
+
+fn prompts(field: &Field) -> Result<Vec<(String, Prompt)>, ApiError> {
+    let named = |field: &Field| Ok((field.path().into(), prompt(field)?));
+    match field.value() {
+        Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => {
+            if items.len() > MAX_CHOICES {
+                return Err(field.invalid(format_args!("must hold at most {MAX_CHOICES} prompts")));
+            }
+            field.items()?.map(|item| named(&item)).collect()
+        }
+        _ => Ok(vec![named(field)?]),
+    }
+}
+
+fn prompt(field: &Field) -> Result<Prompt, ApiError> {
+    let token = |id: Field| Ok(id.integer(0, Token::MAX.into())?.ok_or_else(|| id.expected("a token id"))? as Token);
+    match field.value() {
+        Value::Null => Err(field.missing()),
+        Value::String(text) => Ok(Prompt::Text(text.clone())),
+        Value::Array(_) => Ok(Prompt::Tokens(field.items()?.map(token).collect::<Result<_, ApiError>>()?)),
+        _ => Err(field.expected("a string or an array of token ids")),
+    }
+}

@@ -1,0 +1,97 @@
+//! The table of routes, and what every request passes on its way there: the guards, CORS and the log.
+
+use std::sync::Arc;
+
+use axum::extract::{self, Request};
+use axum::http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN, VARY,
+};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
+
+use crate::error::ApiError;
+use crate::log::RequestLog;
+use crate::openai::{self, OpenAiError};
+use crate::state::State;
+
+type Shared = extract::State<Arc<State>>;
+
+pub fn router(state: Arc<State>) -> Router {
+    let api = openai::routes().route("/health", get(health));
+    // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
+    Router::new()
+        .nest("/v1/v1", api.clone())
+        .nest("/v1", api.clone())
+        .merge(api)
+        .fallback(not_found)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(state.clone(), admit))
+        .with_state(state)
+}
+
+async fn admit(extract::State(state): Shared, mut request: Request, next: Next) -> Response {
+    // Health checks come from supervisors, which have no key and would flood the log.
+    let health = request.uri().path().trim_start_matches("/v1") == "/health";
+    let log = (!health).then(|| RequestLog::new(&request));
+    let site = state.access.check_site(request.headers());
+    let origin = request.headers().get(ORIGIN).filter(|_| site.is_ok()).cloned();
+    let preflight = origin.is_some() && request.method() == Method::OPTIONS;
+    let admitted = site.and_then(|()| if health { Ok(()) } else { state.access.check_key(request.headers()) });
+
+    let mut response = match admitted {
+        // A browser asks without the key whether it may send one.
+        _ if preflight => allow_preflight(request.headers()),
+        Err(error) => OpenAiError(error).into_response(),
+        Ok(()) => {
+            if let Some(log) = &log {
+                request.extensions_mut().insert(log.clone());
+            }
+            next.run(request).await
+        }
+    };
+    if let Some(origin) = origin {
+        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().append(VARY, ORIGIN.into());
+    }
+    if let Some(log) = log {
+        log.status(response.status());
+        if let Some(error) = response.extensions().get::<ApiError>() {
+            log.outcome(format!("error={}", error.code));
+        }
+    }
+    response
+}
+
+fn allow_preflight(request: &HeaderMap) -> Response {
+    let mut headers = HeaderMap::new();
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    if let Some(asked) = request.get(ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+    }
+    (StatusCode::NO_CONTENT, headers).into_response()
+}
+
+async fn health(extract::State(state): Shared) -> Response {
+    let (code, status) = match state.models.get() {
+        None => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
+        Some(models) if models.iter().all(|served| served.model.health().is_ok()) => (StatusCode::OK, "ok"),
+        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failed"),
+    };
+    (code, Json(json!({"status": status}))).into_response()
+}
+
+async fn not_found(uri: Uri, headers: HeaderMap) -> OpenAiError {
+    let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or("localhost");
+    let message = format!("there is no route {:.200}; the base URL of the API is http://{host}/v1", uri.path());
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message).into()
+}
+
+async fn wrong_method(method: Method) -> OpenAiError {
+    let message = format!("this route does not take {method}");
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message).into()
+}

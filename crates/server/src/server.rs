@@ -1,0 +1,153 @@
+//! The server's life: bind, load the models while `/health` says so, serve, and stop on a signal.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use dalsegno_runtime::Model;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{SetOnce, oneshot};
+use tokio::time::sleep;
+
+use crate::state::{Served, State};
+use crate::{Access, routes};
+
+/// How long running replies may go on after the first signal.
+const DRAIN: Duration = Duration::from_secs(5);
+
+/// How long clients then get to read that their replies were ended.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// How the server listens.
+pub struct Config {
+    /// A name or an address of this machine.
+    pub host: String,
+    /// Zero takes a free port.
+    pub port: u16,
+    /// What requests must show.
+    pub access: Access,
+    /// Whether an address beyond loopback may be bound although `access` has no key.
+    pub allow_no_key: bool,
+}
+
+/// Why the server could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum ServeError {
+    /// Something else listens there.
+    #[error("port {0} is in use; stop what listens there, or choose another with --port (0 takes a free one)")]
+    PortInUse(u16),
+    /// Anyone on the network could have used the server.
+    #[error("other machines can reach {0}; set a key with --api-key, or pass --allow-no-key to let anyone in")]
+    NoKey(String),
+    /// The address could not be resolved or bound.
+    #[error("cannot listen on {0}: {1}")]
+    Listen(String, io::Error),
+    /// The system refused a thread, a signal handler or a socket option.
+    #[error("cannot start the server: {0}")]
+    System(#[from] io::Error),
+}
+
+/// A bound port that is not served yet.
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    state: Arc<State>,
+}
+
+impl Server {
+    /// Takes the port, so that a conflict shows before any model loads.
+    pub fn bind(config: Config) -> Result<Self, ServeError> {
+        let Config { host, port, access, allow_no_key } = config;
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::AddrInUse => ServeError::PortInUse(port),
+            _ => ServeError::Listen(format!("{host}:{port}"), error),
+        };
+        let addresses: Vec<_> = (host.trim_matches(['[', ']']), port).to_socket_addrs().map_err(failed)?.collect();
+        let exposed = addresses.iter().any(|address| !address.ip().to_canonical().is_loopback());
+        if exposed && !access.has_key() && !allow_no_key {
+            return Err(ServeError::NoKey(host));
+        }
+        // Were `localhost` to move on to its IPv6 address when the IPv4 port is taken, two servers would share a name.
+        let preferred = addresses.iter().find(|address| address.is_ipv4()).map_or(&addresses[..], std::slice::from_ref);
+        let listener = TcpListener::bind(preferred).map_err(failed)?;
+        listener.set_nonblocking(true)?;
+        let state = State { access, models: SetOnce::new(), stopping: Arc::default() };
+        Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state) })
+    }
+
+    /// Where it listens, with the port that was chosen.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until SIGINT or SIGTERM. `load` runs on a thread of its own, and requests wait for it; then `ready`
+    /// is called.
+    pub fn run<E: From<ServeError> + Send + 'static>(
+        self,
+        load: impl FnOnce() -> Result<Vec<Model>, E> + Send + 'static,
+        ready: impl FnOnce(),
+    ) -> Result<(), E> {
+        // The cores belong to the back end. Two threads are plenty for sockets, and tokenizing has its own few.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .max_blocking_threads(8)
+            .enable_all()
+            .build()
+            .map_err(ServeError::System)?;
+        let result = runtime.block_on(self.serve(load, ready));
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn serve<E: From<ServeError> + Send + 'static>(
+        self,
+        load: impl FnOnce() -> Result<Vec<Model>, E> + Send + 'static,
+        ready: impl FnOnce(),
+    ) -> Result<(), E> {
+        let mut signals = Signals::new().map_err(ServeError::System)?;
+        let listener = tokio::net::TcpListener::from_std(self.listener).map_err(ServeError::System)?;
+        // A delta is a small write, which must not wait for the last one to be acknowledged.
+        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let (stop_accepting, stopped) = oneshot::channel::<()>();
+        let http = axum::serve(listener, routes::router(self.state.clone()));
+        let mut http = tokio::spawn(http.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
+
+        let models = tokio::select! {
+            loaded = tokio::task::spawn_blocking(load) => loaded.map_err(|panic| ServeError::System(panic.into()))??,
+            () = signals.next() => return Ok(()),
+        };
+        drop(self.state.models.set(models.into_iter().map(Served::new).collect()));
+        ready();
+
+        signals.next().await;
+        tracing::info!("stopping; running replies have {} s to finish", DRAIN.as_secs());
+        drop(stop_accepting);
+        tokio::select! {
+            _ = &mut http => return Ok(()),
+            () = sleep(DRAIN) => {}
+            () = signals.next() => {}
+        }
+        let _ = self.state.stopping.set(());
+        let _ = tokio::time::timeout(FAREWELL, http).await;
+        Ok(())
+    }
+}
+
+/// Ctrl-C and SIGTERM.
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! `dalsegno run`: one reply, or a chat. Only replies go to standard output.
+
+mod input;
+mod interactive;
+
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use dalsegno_runtime::{
+    Conversation, Event, Finish, LoadOptions, Message, Model, Options, Prompt, Reply, RequestError, Role, draw_seed,
+};
+
+use super::common::{self, DeviceArgs};
+use input::PipedInput;
+
+/// For a checkpoint that names none. At the API's 1.0, small models wander.
+const FALLBACK_TEMPERATURE: f32 = 0.6;
+
+const HELP: &str = "\
+Examples:
+  dalsegno run HuggingFaceTB/SmolLM2-360M-Instruct \"What is the capital of France?\"
+  git diff | dalsegno run ./model.gguf \"Describe this change.\"
+  dalsegno run ./model-folder                (a chat: Ctrl-C stops a reply, Ctrl-D leaves)";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// A folder, a .gguf file, or a hub id (org/repo[:QUANT]), which is downloaded if need be
+    model: PathBuf,
+
+    /// What to ask. Piped input is added after it, or stands alone. With neither, a chat starts
+    prompt: Option<String>,
+
+    /// A system message, in place of the model's own
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+
+    /// The most tokens in a reply [default: until the model stops or its context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+
+    /// 0 takes the likeliest token; higher is more varied [default: the model's own, else 0.6]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+
+    /// The same seed gives the same reply [default: drawn, and printed on standard error]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
+    /// The most tokens in a prompt and its reply together [default: the model's own context]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZeroUsize>,
+
+    /// Wait for piped input however late it starts; beside PROMPT it otherwise gets one second
+    #[arg(long)]
+    stdin: bool,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let piped = (args.stdin || !io::stdin().is_terminal()).then(PipedInput::start);
+    let located = common::locate(&args.model)?;
+    let options =
+        LoadOptions { device: args.device.options(), context: args.context.map(NonZeroUsize::get), max_streams: None };
+    let model = Model::load(&located, options).with_context(|| format!("cannot load {}", located.name))?;
+    if !model.has_template() {
+        ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", model.name());
+        note(format_args!("{} has no chat template, so it continues your text", model.name()));
+    }
+
+    let temperature = args.temperature.or(model.defaults().temperature).unwrap_or(FALLBACK_TEMPERATURE);
+    let seed = args.seed.unwrap_or_else(draw_seed);
+    let options =
+        Options { max_tokens: args.max_tokens, temperature: Some(temperature), seed: Some(seed), ..Options::default() };
+    let mut session = Session { model, options, system: args.system, turns: Vec::new() };
+    let text = match (args.prompt, piped) {
+        (None, None) => return interactive::chat(&mut session),
+        (Some(prompt), None) => prompt,
+        (None, Some(piped)) => piped.wait()?,
+        (Some(prompt), Some(piped)) => match if args.stdin { piped.wait()? } else { piped.wait_if_started()? } {
+            input if input.is_empty() => prompt,
+            input => format!("{prompt}\n\n{input}"),
+        },
+    };
+    ensure!(!text.trim().is_empty(), "the prompt is empty; give PROMPT, pipe text in, or run in a terminal to chat");
+    for event in session.ask(&text)? {
+        session.show(&event?)?;
+    }
+    if args.seed.is_none() && temperature > 0.0 {
+        note(format_args!("--seed {seed} gives this reply again"));
+    }
+    Ok(())
+}
+
+/// A model and what has been said to it.
+struct Session {
+    model: Model,
+    options: Options,
+    system: Option<String>,
+    turns: Vec<Message>,
+}
+
+impl Session {
+    /// Starts the reply to `text`, which follows the turns so far.
+    fn ask(&self, text: &str) -> Result<Reply, RequestError> {
+        let prompt = if self.model.has_template() {
+            let system = self.system.iter().map(|system| Message::new(Role::System, system));
+            let messages = system.chain(self.turns.iter().cloned()).chain([Message::new(Role::User, text)]).collect();
+            Prompt::Chat(Conversation { messages, ..Conversation::default() })
+        } else {
+            Prompt::Text(text.into())
+        };
+        self.model.start(&self.model.prepare(&prompt, &self.options)?, 0)
+    }
+
+    fn show(&self, event: &Event) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        match event {
+            Event::Prompt(delta) | Event::Text(delta) => out.write_all(delta.text.as_bytes())?,
+            Event::End(end) => {
+                writeln!(out)?;
+                if end.finish == Finish::Length && self.options.max_tokens != Some(end.usage.completion_tokens) {
+                    note(format_args!("the reply was cut: the context of {} tokens is full", self.model.context()));
+                }
+            }
+        }
+        out.flush()
+    }
+}
+
+/// Tells the user something that is no part of a reply.
+fn note(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "({text})");
+}

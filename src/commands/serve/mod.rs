@@ -1,0 +1,121 @@
+//! `dalsegno serve`. An option comes from the command line, else its variable, else `settings.toml`.
+
+mod settings;
+
+use std::env;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use clap::builder::BoolishValueParser;
+use dalsegno_runtime::{Home, LoadOptions, Located, Model};
+use dalsegno_server::{Access, Config, Server};
+
+use super::common::{self, DeviceArgs};
+use settings::Settings;
+
+const HELP: &str = "\
+Routes: POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health.
+A request names a model by its hub id, or by its folder's or file's name without .gguf.
+
+Each option is also a key of settings.toml (max_streams = 16), which lives in $DALSEGNO_HOME or else in
+the platform's data folder (~/.local/share/dalsegno). Options win over variables, and those over the file.
+
+Example:
+  dalsegno serve HuggingFaceTB/SmolLM2-360M-Instruct
+  curl localhost:8000/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}]}'";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// Folders, .gguf files or hub ids (org/repo[:QUANT]) to load [env: DALSEGNO_MODELS, with commas]
+    #[arg(value_name = "MODEL")]
+    models: Vec<PathBuf>,
+
+    /// The address to listen on; beyond loopback it needs --api-key or --allow-no-key [default: 127.0.0.1]
+    #[arg(long, env = "DALSEGNO_HOST")]
+    host: Option<String>,
+
+    /// The port to listen on; 0 takes a free one and prints it [default: 8000]
+    #[arg(long, env = "DALSEGNO_PORT")]
+    port: Option<u16>,
+
+    /// Require this key, as `Authorization: Bearer KEY`, on every route but /health
+    #[arg(long, env = "DALSEGNO_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+
+    /// Listen beyond loopback without a key, so that anyone who can reach the port may use it
+    #[arg(long, env = "DALSEGNO_ALLOW_NO_KEY", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_no_key: Option<bool>,
+
+    /// Host names that a server without a key answers to, besides localhost and IP addresses; * is any
+    #[arg(long, env = "DALSEGNO_ALLOW_HOST", value_name = "NAME,...", value_delimiter = ',')]
+    allow_host: Option<Vec<String>>,
+
+    /// Web origins, such as http://localhost:3000, whose pages may call the server; * is any
+    #[arg(long, env = "DALSEGNO_ALLOW_ORIGIN", value_name = "ORIGIN,...", value_delimiter = ',')]
+    allow_origin: Option<Vec<String>>,
+
+    /// Replies that each model generates at once; the rest wait in order [default: 64]
+    #[arg(long, env = "DALSEGNO_MAX_STREAMS", value_name = "N")]
+    max_streams: Option<NonZeroUsize>,
+
+    /// The most tokens in a prompt and its reply together [default: the model's own context]
+    #[arg(long, env = "DALSEGNO_CONTEXT", value_name = "N")]
+    context: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let file = Home::find().map(|home| Settings::read(&home.settings_file())).transpose()?.unwrap_or_default();
+    let models = match (args.models, env::var("DALSEGNO_MODELS")) {
+        (given, _) if !given.is_empty() => given,
+        (_, Ok(list)) if !list.is_empty() => list.split(',').map(|model| model.trim().into()).collect(),
+        _ => file.models,
+    };
+    if models.is_empty() {
+        bail!("name a model to serve, as in `dalsegno serve HuggingFaceTB/SmolLM2-360M-Instruct`");
+    }
+    let device =
+        DeviceArgs { device: args.device.device.or(file.device), threads: args.device.threads.or(file.threads) };
+    let options = LoadOptions {
+        device: device.options(),
+        context: args.context.or(file.context).map(NonZeroUsize::get),
+        max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
+    };
+    let server = Server::bind(Config {
+        host: args.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
+        port: args.port.or(file.port).unwrap_or(8000),
+        access: Access::new(
+            args.api_key.or(file.api_key).as_deref(),
+            &args.allow_host.unwrap_or(file.allow_host),
+            &args.allow_origin.unwrap_or(file.allow_origin),
+        )?,
+        allow_no_key: args.allow_no_key.unwrap_or(file.allow_no_key),
+    })?;
+    let address = server.address();
+    // Nobody need be reading standard output for the server to go on.
+    server.run(move || load(&models, options), || drop(writeln!(io::stdout(), "Listening on http://{address}")))
+}
+
+/// Finds every model before loading any, so that a slip in the last name shows at once.
+fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Model>> {
+    let mut found: Vec<Located> = Vec::new();
+    for model in models {
+        let located = common::locate(model)?;
+        if found.iter().any(|other| other.name == located.name) {
+            bail!("two models would be named `{}`; rename one, or name a link to it", located.name);
+        }
+        found.push(located);
+    }
+    let load = |located: &Located| {
+        let model = Model::load(located, options).with_context(|| format!("cannot load {}", located.name))?;
+        tracing::info!("loaded {} on {}, with a context of {} tokens", model.name(), model.device(), model.context());
+        Ok(model)
+    };
+    found.iter().map(load).collect()
+}

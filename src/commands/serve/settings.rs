@@ -1,0 +1,77 @@
+//! Reads `settings.toml`. A mistake is reported with its line number, but the line is not shown: it may hold the key.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, anyhow};
+use dalsegno_runtime::Device;
+use serde::de::{Error, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+
+/// The version of the file's format, and that of a file that names none.
+const VERSION: u32 = 1;
+
+/// The options of `serve`, whose keys may be spelled with `_` or `-`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(rename = "version")]
+    _version: IgnoredAny,
+    pub models: Vec<PathBuf>,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    #[serde(alias = "api-key", deserialize_with = "secret")]
+    pub api_key: Option<String>,
+    #[serde(alias = "allow-no-key")]
+    pub allow_no_key: bool,
+    #[serde(alias = "allow-host")]
+    pub allow_host: Vec<String>,
+    #[serde(alias = "allow-origin")]
+    pub allow_origin: Vec<String>,
+    #[serde(alias = "max-streams")]
+    pub max_streams: Option<NonZeroUsize>,
+    pub context: Option<NonZeroUsize>,
+    #[serde(deserialize_with = "device")]
+    pub device: Option<Device>,
+    pub threads: Option<NonZeroUsize>,
+}
+
+/// Read first, so that a newer file is refused for its version and not for a key that it adds.
+#[derive(Deserialize)]
+struct Header {
+    #[serde(default, rename = "version", deserialize_with = "version")]
+    _version: (),
+}
+
+impl Settings {
+    /// A missing file sets nothing.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let text = match fs::read_to_string(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
+            text => text.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let text = text.trim_start_matches('\u{feff}');
+        toml::from_str::<Header>(text).and_then(|_| toml::from_str(text)).map_err(|error| {
+            let before = error.span().map_or(0, |span| span.start);
+            let line = 1 + text.bytes().take(before).filter(|&byte| byte == b'\n').count();
+            anyhow!("{}, line {line}: {}", path.display(), error.message())
+        })
+    }
+}
+
+fn version<'de, D: Deserializer<'de>>(value: D) -> Result<(), D::Error> {
+    match u32::deserialize(value)? {
+        VERSION => Ok(()),
+        other => Err(Error::custom(format!("this release reads settings of version {VERSION}, not {other}"))),
+    }
+}
+
+/// The usual error would quote the value.
+fn secret<'de, D: Deserializer<'de>>(value: D) -> Result<Option<String>, D::Error> {
+    String::deserialize(value).map(Some).map_err(|_| Error::custom("api_key must be a string in quotes"))
+}
+
+fn device<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Device>, D::Error> {
+    String::deserialize(value)?.parse().map(Some).map_err(Error::custom)
+}

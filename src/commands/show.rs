@@ -1,0 +1,85 @@
+//! `dalsegno show`: what a model's headers and tokenizer say. It reads no matrix and downloads nothing.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use dalsegno_chat::Chat;
+use dalsegno_checkpoint::{Checkpoint, Generation};
+use dalsegno_hub::{Hub, ModelId};
+use dalsegno_plan::{PAGE_TOKENS, Token};
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Map, Value, json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder, a .gguf file, or the hub id (org/repo[:QUANT]) of a model that has been pulled
+    model: PathBuf,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let located = dalsegno_runtime::locate(&args.model, cached)?;
+    let checkpoint = Checkpoint::open(&located.path)?;
+    let plan = dalsegno_models::plan(&checkpoint)?;
+    let chat = Chat::load(&checkpoint)?;
+    let (summary, generation) = (checkpoint.summary(), checkpoint.generation());
+    let kv_bytes = plan.page_bytes() / PAGE_TOKENS;
+
+    let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
+    let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));
+    let type_counts = summary.weight_types.iter().map(|(name, count)| (name.clone(), json!(count))).collect();
+    let spell = |&id: &Token| format!("{id} {}", chat.tokenizer().token_bytes(id).escape_ascii());
+    let defaults = defaults(generation);
+    let default_texts = defaults.iter().map(|(key, value)| format!("{key} {value}"));
+    let text = |key, text: String| (key, json!(text), text);
+    let count = |key, count: u64| (key, json!(count), HumanCount(count).to_string());
+    let size = |key, bytes: u64| (key, json!(bytes), HumanBytes(bytes).to_string());
+    // Each fact with its key, its JSON, and its words.
+    let facts = [
+        text("name", located.name),
+        text("path", located.path.display().to_string()),
+        text("family", summary.family.clone().unwrap_or_default()),
+        text("format", summary.format.into()),
+        count("parameters", summary.parameters),
+        size("size", summary.bytes),
+        ("weight_types", Value::Object(type_counts), list(types)),
+        count("layers", plan.kv_layers.len() as u64),
+        count("hidden_size", plan[plan.hidden].width as u64),
+        count("vocabulary", plan.vocabulary() as u64),
+        count("context", plan.context as u64),
+        size("kv_size_per_token", kv_bytes as u64),
+        ("stop_tokens", json!(generation.stop_tokens), list(generation.stop_tokens.iter().map(spell))),
+        ("defaults", json!(defaults), list(default_texts)),
+        ("chat_template", json!(chat.has_template()), if chat.has_template() { "yes" } else { "no" }.into()),
+    ];
+
+    let mut out = io::stdout().lock();
+    if args.json {
+        return Ok(writeln!(out, "{:#}", facts.into_iter().map(|(key, value, _)| (key, value)).collect::<Value>())?);
+    }
+    Ok(facts.iter().try_for_each(|(key, _, words)| writeln!(out, "{:<19}{words}", key.replace('_', " ")))?)
+}
+
+fn cached(id: &ModelId) -> anyhow::Result<PathBuf> {
+    Hub::from_env()?.cached(id).ok_or_else(|| anyhow::anyhow!("{id} is not in the cache; `dalsegno pull {id}` gets it"))
+}
+
+/// The sampling defaults that the checkpoint names, each with the fewest digits that give its f32.
+fn defaults(generation: &Generation) -> Map<String, Value> {
+    let float = |value: Option<f32>| value.and_then(|value| value.to_string().parse().ok());
+    let all = [
+        ("temperature", float(generation.temperature)),
+        ("top_k", generation.top_k.map(Value::from)),
+        ("top_p", float(generation.top_p)),
+        ("min_p", float(generation.min_p)),
+        ("repetition_penalty", float(generation.repetition_penalty)),
+    ];
+    all.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.reduce(|list, item| format!("{list}, {item}")).unwrap_or_else(|| "none".into())
+}

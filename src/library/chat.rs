@@ -1,0 +1,74 @@
+//! A request, built call by call.
+
+use dalsegno_runtime::{Conversation, Message, Options, Role};
+
+/// A conversation, and how to sample its next turn. What is not set takes the checkpoint's default.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Chat {
+    pub(super) conversation: Conversation,
+    pub(super) options: Options,
+}
+
+impl Chat {
+    /// A conversation without messages.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends instructions.
+    pub fn system(self, text: impl Into<String>) -> Self {
+        self.message(Role::System, text)
+    }
+
+    /// Appends a turn of the user. It stays text, even where it spells a control token.
+    pub fn user(self, text: impl Into<String>) -> Self {
+        self.message(Role::User, text)
+    }
+
+    /// Appends an earlier reply.
+    pub fn assistant(self, text: impl Into<String>) -> Self {
+        self.message(Role::Assistant, text)
+    }
+
+    /// Limits the reply, which otherwise runs until the model stops or the context is full.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.options.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Zero takes the likeliest token, and higher values give more varied replies.
+    pub fn temperature(mut self, temperature: f32) -> Self {
+        self.options.temperature = Some(temperature);
+        self
+    }
+
+    /// Draws from this many of the likeliest tokens. Zero keeps all.
+    pub fn top_k(mut self, tokens: u32) -> Self {
+        self.options.top_k = Some(tokens);
+        self
+    }
+
+    /// Draws from the fewest likeliest tokens that hold this share of the probability.
+    pub fn top_p(mut self, share: f32) -> Self {
+        self.options.top_p = Some(share);
+        self
+    }
+
+    /// Fixes the reply. Without it a seed is drawn, which [`Reply::seed`](crate::Reply::seed) reports.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.options.seed = Some(seed);
+        self
+    }
+
+    /// Adds a string that ends the reply just before it.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.options.stop.push(text.into());
+        self
+    }
+
+    fn message(mut self, role: Role, text: impl Into<String>) -> Self {
+        self.conversation.messages.push(Message::new(role, text));
+        self
+    }
+}

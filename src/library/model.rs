@@ -1,0 +1,102 @@
+//! Loading a model and asking it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dalsegno_hub::Hub;
+use dalsegno_runtime::{self as runtime, LoadOptions, Prompt};
+
+use super::{Chat, Error, ErrorKind, Reply};
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// An NVIDIA GPU if there is one and the model fits, else the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU, or an error.
+    Cuda,
+}
+
+/// Says how to load a model. [`Model::loader`] makes one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Loader {
+    model: PathBuf,
+    options: LoadOptions,
+}
+
+impl Loader {
+    /// Chooses the device.
+    pub fn device(mut self, device: Device) -> Self {
+        self.options.device.device = match device {
+            Device::Auto => runtime::Device::Auto,
+            Device::Cpu => runtime::Device::Cpu,
+            Device::Cuda => runtime::Device::Cuda,
+        };
+        self
+    }
+
+    /// Sets the number of CPU threads, which never changes a reply. Zero is the default: one for each core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.options.device.threads = (threads > 0).then_some(threads);
+        self
+    }
+
+    /// Lowers the number of tokens in a prompt and its reply together. Zero is the default: the model's own.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.options.context = (tokens > 0).then_some(tokens);
+        self
+    }
+
+    /// Loads the model, after downloading it if it is a hub id that the cache lacks.
+    pub fn load(self) -> Result<Model, Error> {
+        let located = runtime::locate(&self.model, |id| Hub::from_env()?.resolve(id, &mut |_| ()));
+        let located = located.map_err(|error| Error::new(ErrorKind::Load, error))?;
+        let model = runtime::Model::load(&located, self.options).map_err(|error| Error::new(ErrorKind::Load, error))?;
+        Ok(Model(Arc::new(model)))
+    }
+}
+
+/// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
+#[derive(Clone)]
+pub struct Model(Arc<runtime::Model>);
+
+impl Model {
+    /// Loads a folder, a `.gguf` file or a hub id (`org/repo[:QUANT]`) with the default options.
+    pub fn load(model: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::loader(model).load()
+    }
+
+    /// The same, with a choice of options.
+    pub fn loader(model: impl AsRef<Path>) -> Loader {
+        Loader { model: model.as_ref().into(), options: LoadOptions::default() }
+    }
+
+    /// The hub id, or the folder's or file's name without `.gguf`.
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// Tokens in a prompt and its reply together.
+    pub fn context(&self) -> usize {
+        self.0.context()
+    }
+
+    /// Starts the conversation's next turn.
+    pub fn chat(&self, chat: &Chat) -> Result<Reply, Error> {
+        let job = self.0.prepare(&Prompt::Chat(chat.conversation.clone()), &chat.options).map_err(Error::refused)?;
+        let events = self.0.start(&job, 0).map_err(Error::refused)?;
+        Ok(Reply { events, seed: job.seed(), model: self.clone() })
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Model").field("name", &self.name()).field("device", &self.0.device()).finish()
+    }
+}
