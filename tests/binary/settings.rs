@@ -1,0 +1,45 @@
+//! `settings.toml`, the variables and the options of `serve`.
+
+use std::fs;
+
+use crate::harness::{Server, dalsegno, failure, home};
+
+#[test]
+fn options_win_over_variables_and_variables_over_the_file() {
+    let file =
+        "\u{feff}version = 1\r\nmodels = ['noise']\r\napi-key = 'sesame'\r\nmax_streams = 2\r\ncontext = 100\r\n";
+    let variables = [("DALSEGNO_CONTEXT", "200"), ("DALSEGNO_MODELS", "greeter,noise")];
+    let cases = [
+        (&[][..], &[][..], "noise", 100),
+        (&variables, &[], "greeter", 200),
+        (&variables, &["noise", "--context", "300"], "noise", 300),
+    ];
+    for (variables, args, name, context) in cases {
+        let home = home();
+        fs::write(home.path().join("settings.toml"), file).unwrap();
+        let server = Server::start_in(home, |command| command.envs(variables.iter().copied()).args(args));
+        assert_eq!(server.get("/v1/models", &[]).status, 401);
+        let model = &server.get("/v1/models", &[("x-api-key", "sesame")]).json()["data"][0];
+        assert_eq!((model["id"].as_str(), model["max_model_len"].as_u64()), (Some(name), Some(context)));
+    }
+}
+
+#[test]
+fn a_mistake_in_the_file_is_reported_with_its_line_and_without_the_key() {
+    let home = home();
+    let cases = [
+        ("prot = 1", "prot"),
+        ("port = 70000", "70000"),
+        ("context = 0", "nonzero"),
+        ("device = 'tpu'", "auto, cpu and cuda"),
+        ("version = 2\r\nnew_key = 1", "version 1, not 2"),
+        ("api_key = 31337", "api_key"),
+        ("api_key = 'k31337", "string"),
+    ];
+    for (line, hint) in cases {
+        fs::write(home.path().join("settings.toml"), format!("# Mine\r\n\r\n{line}\r\n")).unwrap();
+        let message = failure(dalsegno(home.path()).args(["serve", "./absent", "--port", "0"]));
+        assert!(message.contains("settings.toml, line 3") && message.contains(hint), "{message}");
+        assert!(!message.contains("31337"), "{message}");
+    }
+}
