@@ -1,0 +1,8 @@
+//! Opens checkpoints as the rest of Dalsegno does. `tools/weight_fixtures.py` makes the fixtures.
+
+mod damage;
+mod folders;
+mod gguf;
+mod support;
+mod synthetic;
+mod types;

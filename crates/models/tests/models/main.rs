@@ -1,0 +1,6 @@
+//! Plans checkpoints and runs them on the CPU. `tools/family_fixtures.py` makes the fixtures and their references.
+
+mod configs;
+mod references;
+mod support;
+mod synthetic;

@@ -1,0 +1,61 @@
+"""Reference log-probabilities from transformers, in f32."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# English, code and figures, so that no one kind of token decides the average.
+PASSAGE = """The lighthouse keeper kept two ledgers. In the first she wrote down the weather, the oil that the lamp had \
+burned and the ships that had passed; in the second, which nobody had asked for, she counted birds. By the autumn of \
+1931 the second ledger held 14,208 entries, and a professor came out from the mainland to copy it.
+
+He wanted the totals by month. Today he would have written something like this:
+
+def totals(entries):
+    months = {}
+    for day, species, count in entries:
+        months[day.month] = months.get(day.month, 0) + count
+    return sorted(months.items())
+
+Instead it took him nine days, during which it rained without a pause. "Why did you start?" he asked on the last \
+evening. She thought about it while the lamp went round twice. "The ships all knew where they were going," she said, \
+"and so did the birds, but only the ships had anyone to write it down."
+"""
+
+
+def load(folder: Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def load_mlx(folder: Path) -> Any:
+    """A model with the weights that mlx unpacks from a quantized checkpoint."""
+    quantization = json.loads((folder / "config.json").read_text())["quantization"]
+    arrays: dict[str, Any] = {}
+    for shard in folder.glob("model*.safetensors"):
+        arrays.update(mx.load(str(shard)))
+    for layer in [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]:
+        own = quantization[layer] if isinstance(quantization.get(layer), dict) else quantization
+        scales, biases = (arrays.pop(f"{layer}.{part}").astype(mx.float32) for part in ("scales", "biases"))
+        name = f"{layer}.weight"
+        arrays[name] = mx.dequantize(arrays[name], scales, biases, own["group_size"], own["bits"])
+
+    config = AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    weights = {name: torch.from_numpy(np.array(array.astype(mx.float32))) for name, array in arrays.items()}
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def logprobs(model: Any, tokens: list[int]) -> list[float]:
+    """The log-probability of each token but the first."""
+    ids = torch.tensor(tokens)
+    with torch.no_grad():
+        scores = model(ids[None]).logits[0, :-1].log_softmax(-1)
+    return [round(score, 4) for score in scores.gather(1, ids[1:, None])[:, 0].tolist()]

@@ -1,0 +1,72 @@
+#!/usr/bin/env python3
+"""Remakes crates/checkpoint/tests/fixtures: a tensor of each weight type, beside the values that its makers' own
+library unpacks from it (NAME.expected, in f32).
+
+Usage: weight_fixtures.py
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import mlx.core as mx
+import numpy as np
+
+FIXTURES = Path(__file__).parent.parent / "crates/checkpoint/tests/fixtures"
+ROWS = 3
+GGUF_COLUMNS = 512
+MLX_COLUMNS = 256
+GGUF_TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+
+
+def random_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -> np.ndarray:
+    """Random bits reach every field of a block, which a quantizer's output would not."""
+    while True:
+        block = random.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            if np.isfinite(gguf.dequantize(block, kind)).all():
+                return block
+
+
+def write_gguf(path: Path) -> None:
+    random = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "types")
+    for name in GGUF_TYPES:
+        kind = gguf.GGMLQuantizationType[name]
+        blocks = ROWS * GGUF_COLUMNS // gguf.GGML_QUANT_SIZES[kind][0]
+        packed = np.concatenate([random_block(kind, random) for _ in range(blocks)]).reshape(ROWS, -1)
+        writer.add_tensor(f"{name}.weight", packed, raw_dtype=kind)
+        writer.add_tensor(f"{name}.expected", gguf.dequantize(packed, kind).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_mlx(folder: Path) -> None:
+    mx.random.seed(0)
+    tensors: dict[str, mx.array] = {}
+    quantization: dict[str, Any] = {"group_size": 64, "bits": 4, "mode": "affine"}
+    for bits in (2, 3, 4, 5, 6, 8):
+        for group, dtype in ((32, mx.float16), (64, mx.bfloat16), (128, mx.float32)):
+            name = f"bits{bits}_group{group}"
+            codes, scales, biases = mx.quantize(mx.random.normal((ROWS, MLX_COLUMNS)).astype(dtype), group, bits)
+            # Widened first, or mlx would round its result to the type of the scales.
+            expected = mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
+            parts = {"weight": codes, "scales": scales, "biases": biases, "expected": expected}
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+            if (bits, group) != (4, 64):
+                quantization[name] = {"group_size": group, "bits": bits}
+    plain = mx.random.normal((ROWS, MLX_COLUMNS)).astype(mx.bfloat16)
+    tensors |= {"plain.weight": plain, "plain.expected": plain.astype(mx.float32)}
+    quantization["plain"] = False
+    folder.mkdir(exist_ok=True)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    (folder / "config.json").write_text(json.dumps({"quantization": quantization}) + "\n")
+
+
+if __name__ == "__main__":
+    FIXTURES.mkdir(parents=True, exist_ok=True)
+    write_gguf(FIXTURES / "types.gguf")
+    write_mlx(FIXTURES / "mlx")
