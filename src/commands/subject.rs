@@ -18,7 +18,7 @@ pub struct SubjectArgs {
     #[arg(long, value_name = "NAME")]
     shape: Option<String>,
 
-    /// How the shape's weights are stored: q4_k_m, q4_0, mlx4 or bf16
+    /// How the shape's weights are stored, such as q4_k_m, q4_0, mlx4 or bf16
     #[arg(long, value_name = "TYPE", default_value = "q4_k_m")]
     weights: String,
 

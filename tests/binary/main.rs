@@ -11,3 +11,4 @@ mod real_model;
 mod replies;
 mod requests;
 mod settings;
+mod trials;

@@ -71,10 +71,15 @@ impl<'a> Bench<'a> {
         Self { engine, requests: 0 }
     }
 
-    /// Fails if a case's streams would be longer than the context.
+    /// Fails if a case's streams do not fit, one by one or together.
     pub fn check(&self, case: Case) -> Result<(), TrialError> {
         let (needed, context) = (case.prompt.saturating_add(case.generated).saturating_add(1), self.engine.context());
-        if needed > context { Err(TrialError::Context { needed, context }) } else { Ok(()) }
+        if needed > context {
+            return Err(TrialError::Context { needed, context });
+        }
+        let capacity = self.engine.capacity;
+        let room = capacity.streams.min(capacity.limits.pages / needed.div_ceil(PAGE_TOKENS));
+        if case.streams > room { Err(TrialError::Crowded(case.streams)) } else { Ok(()) }
     }
 
     /// Runs a case once and gives its tokens a second, over all streams.

@@ -63,7 +63,7 @@ pub struct Engine {
     queue: mpsc::Sender<Stream>,
     _thread: Joined,
     failure: Arc<OnceLock<EngineError>>,
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
     device: String,
 }
 

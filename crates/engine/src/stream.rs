@@ -15,7 +15,7 @@ use crate::scheduler::Capacity;
 use crate::{EngineError, Event, Finish, Reply, Request, RequestError, Usage};
 
 pub(crate) struct Stream {
-    /// Its prompt has moved to `tokens`, and its limit fits the context.
+    /// Its prompt has moved to `tokens`, its limit fits the context, and its stop tokens are sorted.
     request: Request,
     /// The prompt, then the reply so far.
     tokens: Vec<Token>,
@@ -39,6 +39,7 @@ impl Stream {
         request.check(capacity.vocabulary, capacity.context)?;
         let prompt_tokens = request.prompt.len();
         request.max_tokens = request.max_tokens.min(capacity.context - prompt_tokens);
+        request.stop_tokens.sort_unstable();
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let (sender, reply) = reply::channel(usage);
         let mut stream = Self {
@@ -151,7 +152,7 @@ impl Stream {
         self.tokens.push(token);
         self.penalties.record(token);
         self.usage.generated_tokens += 1;
-        let stop = self.request.stop_tokens.contains(&token);
+        let stop = self.request.stop_tokens.binary_search(&token).is_ok();
         self.sender.send(Ok(Event::Token { token, logprobs, stop }), self.usage);
         if stop || self.usage.generated_tokens == self.request.max_tokens {
             self.end(if stop { Finish::Stop } else { Finish::Length });

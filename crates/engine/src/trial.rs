@@ -25,7 +25,7 @@ pub enum TrialError {
         /// What fits.
         context: usize,
     },
-    /// The streams of a benchmark took turns.
+    /// The streams of a benchmark would have to take turns.
     #[error("{0} streams do not fit on the device together; ask for fewer, or for shorter prompts")]
     Crowded(usize),
 }

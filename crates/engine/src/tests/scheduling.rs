@@ -67,7 +67,7 @@ fn any_request() -> impl Strategy<Value = Request> {
     let picking =
         (prop::sample::select(&[0.0, 0.7]), any::<bool>(), prop::collection::vec((token(), -3f32..3.0), 0..4));
     let reporting = (prop::option::of(0..3usize), prop::option::weighted(0.2, 0..3usize));
-    (sizes, picking, reporting, prop::collection::vec(token(), 0..2), 0..2u32).prop_map(
+    (sizes, picking, reporting, prop::collection::vec(token(), 0..3), 0..2u32).prop_map(
         |((seed, prompt, max_tokens), (temperature, penalized, logit_bias), logprobs, stop_tokens, choice)| Request {
             filters: Filters { temperature, ..Filters::GREEDY },
             penalties: match penalized {

@@ -105,6 +105,7 @@ fn a_benchmark_gives_no_figure_for_what_did_not_run() {
     let case = Case { streams: 2, prompt: 10, generated: 5 };
     let broken = Fake { distort: |_, _, _| f32::INFINITY, ..Fake::new(ROOMY) };
     assert!(matches!(run(broken, 2, case), TrialError::Engine(EngineError::NotFinite { .. })));
+    assert!(matches!(run(Fake::new(Limits { pages: 1, ..ROOMY }), 2, case), TrialError::Crowded(2)));
     assert!(matches!(run(Fake::new(ROOMY), 1, case), TrialError::Crowded(2)));
     assert!(matches!(run(Fake::new(ROOMY), 2, Case { prompt: 1020, ..case }), TrialError::Context { .. }));
 }
