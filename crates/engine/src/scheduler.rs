@@ -74,7 +74,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Runs one batch. Given how many streams are decoding, `prompt_rows` says how many rows prompts may add.
-    pub(crate) fn step(&mut self, prompt_rows: impl FnOnce(usize) -> usize) -> Result<Step, BackendError> {
+    pub(crate) fn step(&mut self, prompt_rows: impl Fn(usize) -> usize) -> Result<Step, BackendError> {
         self.retire();
         self.admit();
         let mut shares = self.share_rows(prompt_rows);
@@ -117,10 +117,14 @@ impl<'a> Scheduler<'a> {
     }
 
     /// The rows of each running stream in the next batch: one for each that decodes, then chunks of prompts.
-    fn share_rows(&self, prompt_rows: impl FnOnce(usize) -> usize) -> Vec<usize> {
+    fn share_rows(&self, prompt_rows: impl Fn(usize) -> usize) -> Vec<usize> {
         let mut shares: Vec<usize> = self.running.iter().map(|stream| usize::from(stream.is_decoding())).collect();
         let decoding = shares.iter().sum();
-        let mut rows = prompt_rows(decoding).min(self.capacity.limits.rows - decoding);
+        // A short prompt's first token waits for the whole step too, so it keeps the step as brief as decoding would.
+        let shortest = self.running.iter().map(Stream::pending).min().unwrap_or(0);
+        let wanted =
+            if decoding == 0 { shortest.max(prompt_rows(1)).min(prompt_rows(0)) } else { prompt_rows(decoding) };
+        let mut rows = wanted.min(self.capacity.limits.rows - decoding);
         let mut outputs = self.capacity.limits.outputs - decoding;
 
         let mut prefilling: Vec<usize> = (0..shares.len()).filter(|&index| shares[index] == 0).collect();

@@ -145,14 +145,17 @@ fn running_streams_get_a_row_in_every_step_of_a_long_prompt() {
 }
 
 #[test]
-fn a_short_request_overtakes_a_long_prompt() {
+fn a_short_request_overtakes_a_long_prompt_in_a_brief_step() {
     let mut fake = Fake::new(ROOMY);
     let mut rig = Rig::new(&mut fake, 8);
     let _long = rig.submit(&request(1, 900, 1));
-    rig.step(16);
-    let _short = rig.submit(&request(2, 10, 1));
-    rig.step(16);
-    assert_eq!(rig.last_batch(), [(16, 6), (0, 10)]);
+    let prompt_rows = |decoding| if decoding == 0 { 128 } else { 16 };
+    rig.scheduler.step(prompt_rows).unwrap();
+    for (prompt, batch) in [(10, vec![(128, 6), (0, 10)]), (40, vec![(0, 40)])] {
+        let _short = rig.submit(&request(2, prompt, 1));
+        rig.scheduler.step(prompt_rows).unwrap();
+        assert_eq!(rig.last_batch(), batch);
+    }
 }
 
 #[test]

@@ -77,7 +77,8 @@ impl<'a> Driver<'a> {
                 scheduler.add(stream);
                 replies.push(reply);
             } else {
-                steps.push(scheduler.step(|_| chunks.next().unwrap_or(usize::MAX))?);
+                let chunk = chunks.next().unwrap_or(usize::MAX);
+                steps.push(scheduler.step(|_| chunk)?);
             }
         }
         let transcripts = requests.iter().zip(replies).map(|(request, reply)| Transcript::read(request, reply));
