@@ -54,7 +54,7 @@ impl Template {
         }
         for Source { name, origin, text } in sources {
             // Jinja reads every kind of line end in a template as a line feed.
-            let text = without_generation_tags(&text.replace("\r\n", "\n").replace('\r', "\n"));
+            let text = translate_tags(&text.replace("\r\n", "\n").replace('\r', "\n"));
             let compiled = environment.add_template_owned(name, text);
             compiled.map_err(|error| LoadError::Template { origin, problem: error.to_string() })?;
         }
@@ -95,14 +95,19 @@ fn prompt_error(error: &Error) -> PromptError {
     }
 }
 
-/// `{% generation %}` marks the assistant's text for training. Here it only opens a scope, as `{% with %}` does.
-fn without_generation_tags(source: &str) -> String {
-    let rename = |tag: &str| {
-        let body = tag.split_once("%}").map(|(body, _)| body.trim_matches(['-', '+']).trim());
-        match body {
-            Some("generation" | "endgeneration") => tag.replacen("generation", "with", 1),
+/// Rewrites the two kinds of tag that only Python's Jinja reads. `{% generation %}` marks the assistant's text for
+/// training and otherwise just opens a scope, as `{% with %}` does; and a block's head may end in a colon.
+fn translate_tags(source: &str) -> String {
+    let translate = |tag: &str| {
+        let body = tag.split_once("%}").map_or("", |(body, _)| body.trim_matches(['-', '+']).trim());
+        let opens_block = ["if", "elif", "else", "for", "macro"].iter().any(|word| body.starts_with(word));
+        match (body, body.strip_suffix(':')) {
+            ("generation" | "endgeneration", _) => tag.replacen("generation", "with", 1),
+            (_, Some(head)) if opens_block => tag.replacen(body, head, 1),
             _ => tag.to_owned(),
         }
     };
-    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
+    let mut pieces = source.split("{%");
+    let first = pieces.next().map(str::to_owned);
+    first.into_iter().chain(pieces.map(translate)).collect::<Vec<_>>().join("{%")
 }

@@ -5,10 +5,9 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::python::float;
+use super::python::{MAX_DEPTH, float};
 use crate::control::MARK;
 
-const MAX_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 
 struct Writer<'a, 'b, 'c> {

@@ -1,0 +1,92 @@
+use super::*;
+
+#[test]
+fn a_complete_model_resolves_without_the_network() {
+    let mut world = World::new(&PLAIN);
+    world.settings.offline = true;
+    assert!(matches!(world.hub().resolve(&id("org/repo"), &mut |_| ()), Err(HubError::Offline { .. })));
+    assert!(world.mock.state().requests.is_empty());
+
+    world.settings.offline = false;
+    let folder = world.pull("org/repo").unwrap();
+    world.mock.state().requests.clear();
+    assert_eq!(world.hub().resolve(&id("org/repo"), &mut |_| ()).unwrap(), folder);
+    assert!(world.mock.state().requests.is_empty());
+}
+
+#[test]
+fn a_snapshot_of_plain_files_counts_once_it_has_them_all() {
+    let world = World::new(&[]);
+    let snapshot = world.repo().join("snapshots").join("c".repeat(40));
+    fs::create_dir_all(&snapshot).unwrap();
+    for name in PLAIN {
+        assert_eq!(world.hub().cached(&id("org/repo")), None);
+        fs::write(snapshot.join(name), "1234").unwrap();
+    }
+    assert_eq!(world.hub().cached(&id("org/repo")), Some(snapshot));
+    assert_eq!(world.listed(), [("org/repo".into(), 12)]);
+}
+
+#[test]
+fn a_new_revision_downloads_only_what_changed() {
+    let world = World::new(&PLAIN);
+    world.pull("org/repo").unwrap();
+    world.mock.state().commit = "b".repeat(40);
+    world.mock.state().files.insert("config.json".into(), b"new".into());
+    world.pull("org/repo").unwrap();
+    assert_eq!(fs::read(world.hub().cached(&id("org/repo")).unwrap().join("config.json")).unwrap(), b"new");
+    assert_eq!((world.mock.ranges().len(), world.listed().len()), (1, 1));
+}
+
+#[test]
+fn removing_one_quantization_leaves_the_others_whole() {
+    let world = World::new(&["m-Q4_0.gguf", "m-Q8_0.gguf"]);
+    world.mock.state().files.insert("m-F16.gguf".into(), content("m-Q8_0.gguf"));
+    world.pull("org/repo:Q8_0").unwrap();
+    world.mock.state().commit = "b".repeat(40);
+    world.pull("org/repo:Q4_0").unwrap();
+    world.pull("org/repo:F16").unwrap();
+    assert_eq!(world.listed(), ["F16", "Q4_0", "Q8_0"].map(|quant| (format!("org/repo:{quant}"), 5000)));
+
+    let remove = |text| world.hub().remove(&id(text));
+    assert_eq!(remove("org/repo:q4_0").unwrap(), 5000);
+    assert_eq!(remove("org/repo:F16").unwrap(), 0, "Q8_0 shares its blob");
+    assert!(matches!(remove("org/repo:F16"), Err(HubError::NotCached { .. })));
+    assert!(fs::read(world.hub().cached(&id("org/repo:Q8_0")).unwrap()).unwrap() == content("m-Q8_0.gguf"));
+    remove("org/repo:Q8_0").unwrap();
+    assert!(!world.repo().exists());
+}
+
+#[test]
+fn removing_a_repository_leaves_its_neighbours() {
+    let world = World::new(&PLAIN);
+    world.pull("org/repo").unwrap();
+    fs::create_dir(world.settings.cache.join("models--org--repo2")).unwrap();
+    assert!(world.hub().remove(&id("org/repo")).unwrap() >= 15_000);
+    assert_eq!(names(&world.settings.cache), [".locks", "models--org--repo2"]);
+    assert!(matches!(world.hub().remove(&id("org/repo")), Err(HubError::NotCached { .. })));
+}
+
+#[test]
+fn variables_are_read_as_huggingface_hub_reads_them() {
+    let settings = |pairs: &[(&str, &str)]| {
+        Settings::from_variables(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into())).unwrap()
+    };
+    let home = tempfile::tempdir().unwrap();
+    let user = ("HOME", home.path().to_str().unwrap());
+    for (variable, cache) in [
+        (("HF_HOME", ""), ".cache/huggingface/hub"),
+        (("XDG_CACHE_HOME", "~/x"), "x/huggingface/hub"),
+        (("HF_HOME", "~/hf"), "hf/hub"),
+        (("HF_HUB_CACHE", "~/models"), "models"),
+    ] {
+        assert_eq!(settings(&[user, variable]).cache, home.path().join(cache));
+    }
+    fs::write(home.path().join("token"), "stored\r\n").unwrap();
+    assert_eq!(settings(&[("HF_HOME", user.1)]).token.unwrap(), "stored");
+    assert_eq!(settings(&[("HF_HOME", user.1), ("HF_TOKEN", "given")]).token.unwrap(), "given");
+    assert_eq!(
+        ["TRUE", "1", "0"].map(|value| settings(&[user, ("HF_HUB_OFFLINE", value)]).offline),
+        [true, true, false]
+    );
+}

@@ -1,0 +1,91 @@
+use super::*;
+
+const INDEX: &str = "model.safetensors.index.json";
+const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+
+fn sharded(index: &[&str]) -> World {
+    let extras = ["consolidated.safetensors", "pytorch_model.bin", "original/model.safetensors", "onnx/config.json"];
+    let world =
+        World::new(&[&PLAIN[..2], &SHARDS, &extras, &["README.md", "chat_template.jinja", "m-Q4_K_M.gguf"]].concat());
+    let map: serde_json::Value = index.iter().enumerate().map(|(tensor, &shard)| (tensor.to_string(), shard)).collect();
+    world.mock.state().files.insert(INDEX.into(), serde_json::json!({"weight_map": map}).to_string().into());
+    world
+}
+
+#[test]
+fn only_the_files_that_a_model_needs_are_downloaded() {
+    let world = sharded(&[SHARDS[0], SHARDS[1], SHARDS[0]]);
+    let folder = world.pull("org/repo").unwrap();
+    assert_eq!(names(&folder), ["chat_template.jinja", "config.json", SHARDS[0], SHARDS[1], INDEX, "tokenizer.json"]);
+    fs::remove_file(folder.join(SHARDS[1]).canonicalize().unwrap()).unwrap();
+    assert_eq!(world.hub().cached(&id("org/repo")), None);
+}
+
+#[test]
+fn an_index_may_name_only_the_repositorys_own_files() {
+    let message = sharded(&[SHARDS[0], "../outside"]).pull("org/repo").unwrap_err().to_string();
+    assert!(message.contains(INDEX) && message.contains("../outside"), "{message}");
+}
+
+#[test]
+fn a_quantization_is_found_under_the_names_in_use() {
+    let files = [
+        "M-7B.Q4_K_M.gguf",
+        "M-7B-Q4_K.gguf",
+        "m-7b-fp16.gguf",
+        "M-7B-BF16.gguf",
+        "m_7b_iq4_xs.gguf",
+        "M-7B-UD-Q2_K_XL.gguf",
+        "M #2 Q5-Q5_0.gguf",
+        "base-Q6_K.gguf",
+        "chat-Q6_K.gguf",
+        "mmproj-F16.gguf",
+        "imatrix.gguf",
+    ];
+    let world = World::new(&files);
+    let quants = ["", ":q4_k", ":F16", ":bf16", ":IQ4_XS", ":UD-Q2_K_XL", ":Q5_0", ":base-Q6_K", ":chat-Q6_K.gguf"];
+    for (quant, file) in quants.into_iter().zip(files) {
+        assert!(fs::read(world.pull(&format!("org/repo{quant}")).unwrap()).unwrap() == content(file), "{quant}");
+    }
+    for quant in ["Q6_K", "Q9"] {
+        let Err(HubError::Quant { mut available, .. }) = world.pull(&format!("org/repo:{quant}")) else { panic!() };
+        available.sort();
+        assert_eq!(available.join(" "), "BF16 F16 IQ4_XS Q2_K_XL Q4_K Q4_K_M Q5_0 base-Q6_K chat-Q6_K");
+    }
+}
+
+#[test]
+fn a_split_quantization_comes_with_all_its_parts() {
+    let parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
+    let world = World::new(&[parts[0], parts[1], "m-Q4_0-00001-of-00002.gguf"]);
+    let first = world.pull("org/repo:Q8_0").unwrap();
+    assert!(first.ends_with(parts[0]));
+    assert!(fs::read(first.with_file_name("m-Q8_0-00002-of-00002.gguf")).unwrap() == content(parts[1]));
+    assert!(world.pull("org/repo:Q4_0").unwrap_err().to_string().contains("only 1 of the 2 parts"));
+}
+
+#[test]
+fn a_repository_without_a_usable_model_is_refused_before_any_download() {
+    for (files, model, words) in [
+        (&["config.json", "pytorch_model.bin"][..], "org/repo", "neither safetensors nor GGUF"),
+        (&["config.json", "tokenizer.model", "model.safetensors"], "org/repo", "no tokenizer.json"),
+        (&PLAIN, "org/repo:Q4_0", "no GGUF files"),
+    ] {
+        let world = World::new(files);
+        assert!(world.pull(model).unwrap_err().to_string().contains(words), "{words}");
+        assert_eq!(world.mock.state().requests.len(), 1);
+    }
+}
+
+#[test]
+fn an_id_can_name_nothing_outside_its_own_folder() {
+    for text in ["org/repo", "A-1/b_2.5:UD-Q4_K_XL"] {
+        assert_eq!(id(text).to_string(), text);
+    }
+    let long = format!("a/{}", "b".repeat(97));
+    for text in [
+        "", "repo", "/a", "a/", "../a", "a/..", "a/b/c", "a--b/c", "a-/b", "a/b:", "a/b:../c", "a/b?c", "a\\b/c", &long,
+    ] {
+        assert!(matches!(text.parse::<ModelId>(), Err(HubError::BadId { .. })), "{text}");
+    }
+}
