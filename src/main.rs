@@ -6,13 +6,19 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tracing::Level;
 
 /// A local LLM server that gives the same reply bit for bit, however it was batched.
 #[derive(Parser)]
-#[command(name = "dalsegno", version)]
+#[command(name = "dalsegno", bin_name = "dalsegno", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+
+    /// How much to log: error, warn, info, debug or trace
+    #[arg(long, env = "DALSEGNO_LOG", value_name = "LEVEL", default_value = "info", global = true)]
+    #[arg(display_order = 100)]
+    log: Level,
 }
 
 #[derive(Subcommand)]
@@ -37,13 +43,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .without_time()
-        .log_internal_errors(false)
-        .init();
+    start_log(&cli);
     let result = match cli.command {
         Command::Run(args) => commands::run::run(args),
         Command::Serve(args) => commands::serve::run(args),
@@ -64,5 +64,16 @@ fn main() -> ExitCode {
             let _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn start_log(cli: &Cli) {
+    // Reporting that standard error is closed, on standard error, would panic.
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
+    let log = log.with_max_level(cli.log).with_target(false);
+    let log = if io::stderr().is_terminal() { log } else { log.with_ansi(false) };
+    match cli.command {
+        Command::Serve(_) => log.init(),
+        _ => log.without_time().init(),
     }
 }

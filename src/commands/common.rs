@@ -19,7 +19,7 @@ pub struct DeviceArgs {
     #[arg(long, env = "DALSEGNO_DEVICE", value_name = "auto|cpu|cuda")]
     pub device: Option<Device>,
 
-    /// CPU threads, which never change a reply [default: one for each core]
+    /// CPU threads, which never change a reply [default: one for each physical core]
     #[arg(long, env = "DALSEGNO_THREADS", value_name = "N")]
     pub threads: Option<NonZeroUsize>,
 }

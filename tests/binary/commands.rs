@@ -39,10 +39,13 @@ fn run_gives_the_servers_reply_however_the_prompt_arrives() {
 #[test]
 fn run_reports_a_seed_that_gives_the_reply_again() {
     let home = home();
-    let run = |args: &[&str]| dalsegno(home.path()).args(["run", "noise", "Hi", "--max-tokens=20"]).args(args).output();
-    let first = run(&[]).unwrap();
-    let note = String::from_utf8_lossy(&first.stderr).into_owned();
-    assert_eq!(stdout(run(&["--seed", note.split(' ').nth(1).unwrap()]).unwrap()), stdout(first));
+    let run = |args: &[&str]| {
+        dalsegno(home.path()).args(["run", "noise", "Hi", "--max-tokens=20"]).args(args).output().unwrap()
+    };
+    let first = run(&["--temperature=1"]);
+    let seed: String = first.stderr.iter().copied().map(char::from).filter(char::is_ascii_digit).collect();
+    assert_eq!(stdout(run(&["--temperature=1", "--seed", &seed])), stdout(first));
+    assert_eq!(run(&[]), run(&["--temperature=0"]), "without a default of the model's own, `run` is greedy");
 }
 
 #[test]

@@ -42,9 +42,9 @@ fn a_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt() {
 #[test]
 fn nulls_unknown_keys_and_hints_about_speed_change_nothing() {
     let server = Server::start(&["noise"]);
-    let optional = "model n seed stop stream stream_options top_k top_p min_p logit_bias top_logprobs tools tool_choice \
-        response_format presence_penalty frequency_penalty repetition_penalty max_completion_tokens ignore_eos \
-        chat_template_kwargs return_token_ids cache_prompt cache_salt draft prediction";
+    let optional = "model n seed stop stream stream_options top_k top_p min_p logit_bias top_logprobs tools \
+        tool_choice response_format presence_penalty frequency_penalty repetition_penalty max_completion_tokens \
+        ignore_eos chat_template_kwargs return_token_ids cache_prompt cache_salt draft prediction";
     let nulls = optional.split(' ').map(|key| (key, Value::Null)).collect();
     let harmless = json!({
         "unheard_of": {"a": 1}, "stream_options": {"other": 1}, "cache_prompt": false, "cache_salt": "s",

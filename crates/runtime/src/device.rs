@@ -55,26 +55,43 @@ pub enum DeviceError {
 
 /// Compiles `plan` for the chosen device, which loads its weights.
 pub fn backend(plan: &Plan, options: DeviceOptions) -> Result<Box<dyn Backend>, DeviceError> {
+    let cpu = || -> Result<Box<dyn Backend>, DeviceError> {
+        Ok(Box::new(CpuBackend::new(plan, CpuOptions { threads: options.threads, ..CpuOptions::default() })?))
+    };
     match options.device {
-        Device::Cpu => {}
-        Device::Cuda => return cuda(plan),
-        Device::Auto => match cuda(plan) {
-            Ok(backend) => return Ok(backend),
-            Err(DeviceError::NoCuda(reason)) if !reason.gpu_present() => tracing::debug!("using the CPU: {reason}"),
-            Err(DeviceError::NoCuda(reason)) => tracing::warn!("using the CPU, not the GPU: {reason}"),
-            // The CPU would fail on the same file.
-            Err(error @ DeviceError::Backend(BackendError::Read(_))) => return Err(error),
-            Err(DeviceError::Backend(reason)) => tracing::warn!("using the CPU, not the GPU: {reason}"),
-        },
+        Device::Cpu => cpu(),
+        Device::Cuda => cuda(plan),
+        Device::Auto => cuda(plan).or_else(|error| fall_back(error).and_then(|()| cpu())),
     }
-    let mut cpu = CpuOptions::default();
-    cpu.threads = options.threads;
-    Ok(Box::new(CpuBackend::new(plan, cpu)?))
 }
 
 fn cuda(plan: &Plan) -> Result<Box<dyn Backend>, DeviceError> {
     let gpu = Gpu::probe().map_err(DeviceError::NoCuda)?;
-    let mut options = CudaOptions::default();
-    options.kernel_cache = Home::find().map(|home| home.kernel_cache());
+    let options = CudaOptions { kernel_cache: Home::find().map(|home| home.kernel_cache()), ..CudaOptions::default() };
     Ok(Box::new(CudaBackend::new(plan, &gpu, options)?))
+}
+
+/// Says why the GPU is passed over, or hands the error back if the CPU would meet it too.
+fn fall_back(error: DeviceError) -> Result<(), DeviceError> {
+    match error {
+        DeviceError::Backend(BackendError::Read(_)) => return Err(error),
+        DeviceError::Backend(reason) => tracing::warn!("using the CPU, not the GPU: {reason}"),
+        DeviceError::NoCuda(reason) if reason.gpu_present() => tracing::warn!("using the CPU, not the GPU: {reason}"),
+        DeviceError::NoCuda(reason) => tracing::info!("using the CPU: {reason}"),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use dalsegno_plan::ReadError;
+
+    use super::*;
+
+    #[test]
+    fn auto_leaves_a_gpu_that_is_unusable_or_too_small_but_not_a_damaged_file() {
+        assert!(fall_back(DeviceError::NoCuda(Unavailable::Nvrtc { cuda: 12 })).is_ok());
+        assert!(fall_back(BackendError::Memory("the weights need 9 GB".into()).into()).is_ok());
+        assert!(fall_back(BackendError::Read(ReadError("the file is cut short".into())).into()).is_err());
+    }
 }

@@ -22,7 +22,10 @@ pub struct Located {
 #[derive(Debug, thiserror::Error)]
 pub enum LocateError {
     /// It is no path on this machine, and cannot be a hub id.
-    #[error("cannot open `{}`: {}{}; a model is a folder, a .gguf file or a hub id (org/repo)", .0.display(), .1, hint(.0))]
+    #[error(
+        "cannot open `{}`: {}{}; a model is a folder, a .gguf file or a hub id (org/repo)",
+        .0.display(), .1, hint(.0)
+    )]
     Path(PathBuf, io::Error),
     /// It starts with a folder that exists, so it may be a mistyped path, and the hub does not give it either.
     #[error("there is no file or folder `{}`{}, and as a hub id: {}", .0.display(), hint(.0), .1)]

@@ -175,7 +175,8 @@ impl Model {
         };
         match prompt {
             Prompt::Chat(conversation) => {
-                may_fit(conversation.messages.iter().map(|message| message.content.len()).sum())?;
+                // Even an empty message takes a token.
+                may_fit(conversation.messages.iter().map(|message| message.content.len() + self.longest_token).sum())?;
                 Ok(self.chat.encode(conversation)?)
             }
             Prompt::Text(text) => {

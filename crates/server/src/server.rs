@@ -97,7 +97,8 @@ impl Server {
             .build()
             .map_err(ServeError::System)?;
         let result = runtime.block_on(self.serve(load, ready));
-        runtime.shutdown_background();
+        // This drops the last connections and with them the models. A load in progress is not waited for.
+        runtime.shutdown_timeout(FAREWELL);
         result
     }
 

@@ -22,8 +22,7 @@ pub fn chat(session: &mut Session) -> anyhow::Result<()> {
     let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
     let mut editor = DefaultEditor::with_config(config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let (model, seed) = (&session.model, session.options.seed.unwrap_or_default());
-    note(format_args!("{} on {}, seed {seed}; /help lists the commands", model.name(), model.device()));
+    note(format_args!("{} on {}; /help lists the commands", session.model.name(), session.model.device()));
 
     while let Some(line) = read(&mut editor)? {
         match line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), "")) {

@@ -7,16 +7,13 @@ use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use dalsegno_runtime::{
     Conversation, Event, Finish, LoadOptions, Message, Model, Options, Prompt, Reply, RequestError, Role, draw_seed,
 };
 
 use super::common::{self, DeviceArgs};
 use input::PipedInput;
-
-/// For a checkpoint that names none. At the API's 1.0, small models wander.
-const FALLBACK_TEMPERATURE: f32 = 0.6;
 
 const HELP: &str = "\
 Examples:
@@ -41,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
 
-    /// 0 takes the likeliest token; higher is more varied [default: the model's own, else 0.6]
+    /// 0 takes the likeliest token; higher is more varied [default: the model's own, else 0]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
 
@@ -66,34 +63,32 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let located = common::locate(&args.model)?;
     let options =
         LoadOptions { device: args.device.options(), context: args.context.map(NonZeroUsize::get), max_streams: None };
-    let model = Model::load(&located, options).with_context(|| format!("cannot load {}", located.name))?;
+    let model = Model::load(&located, options)?;
     if !model.has_template() {
         ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", model.name());
         note(format_args!("{} has no chat template, so it continues your text", model.name()));
     }
 
-    let temperature = args.temperature.or(model.defaults().temperature).unwrap_or(FALLBACK_TEMPERATURE);
+    // Greedy where the checkpoint names no temperature, as in transformers. At the API's 1, small models wander.
+    let temperature = args.temperature.or(model.defaults().temperature).unwrap_or(0.0);
     let seed = args.seed.unwrap_or_else(draw_seed);
     let options =
         Options { max_tokens: args.max_tokens, temperature: Some(temperature), seed: Some(seed), ..Options::default() };
     let mut session = Session { model, options, system: args.system, turns: Vec::new() };
     let text = match (args.prompt, piped) {
-        (None, None) => return interactive::chat(&mut session),
-        (Some(prompt), None) => prompt,
-        (None, Some(piped)) => piped.wait()?,
+        (prompt, None) => prompt,
+        (None, Some(piped)) => Some(piped.wait()?),
         (Some(prompt), Some(piped)) => match if args.stdin { piped.wait()? } else { piped.wait_if_started()? } {
-            input if input.is_empty() => prompt,
-            input => format!("{prompt}\n\n{input}"),
+            input if input.is_empty() => Some(prompt),
+            input => Some(format!("{prompt}\n\n{input}")),
         },
     };
-    ensure!(!text.trim().is_empty(), "the prompt is empty; give PROMPT, pipe text in, or run in a terminal to chat");
-    for event in session.ask(&text)? {
-        session.show(&event?)?;
-    }
     if args.seed.is_none() && temperature > 0.0 {
-        note(format_args!("--seed {seed} gives this reply again"));
+        note(format_args!("sampling with --seed {seed}"));
     }
-    Ok(())
+    let Some(text) = text else { return interactive::chat(&mut session) };
+    ensure!(!text.trim().is_empty(), "the prompt is empty; give PROMPT, pipe text in, or run in a terminal to chat");
+    session.ask(&text)?.try_for_each(|event| Ok(session.show(&event?)?))
 }
 
 /// A model and what has been said to it.

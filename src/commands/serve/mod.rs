@@ -19,7 +19,7 @@ const HELP: &str = "\
 Routes: POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health.
 A request names a model by its hub id, or by its folder's or file's name without .gguf.
 
-Each option is also a key of settings.toml (max_streams = 16), which lives in $DALSEGNO_HOME or else in
+Each option but --log is also a key of settings.toml (max_streams = 16), which lives in $DALSEGNO_HOME or else in
 the platform's data folder (~/.local/share/dalsegno). Options win over variables, and those over the file.
 
 Example:
@@ -113,7 +113,7 @@ fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Model>> 
         found.push(located);
     }
     let load = |located: &Located| {
-        let model = Model::load(located, options).with_context(|| format!("cannot load {}", located.name))?;
+        let model = Model::load(located, options).with_context(|| located.name.clone())?;
         tracing::info!("loaded {} on {}, with a context of {} tokens", model.name(), model.device(), model.context());
         Ok(model)
     };
