@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,23 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 FIXTURES = Path(__file__).resolve().parent.parent / "crates/chat/tests/fixtures"
-PRE_TOKENIZERS = (
-    "llama-bpe tekken qwen2 deepseek-r1-qwen qwen35 smollm gpt-2 smaug-bpe stablelm2 gpt-4o deepseek-v3 "
-    "deepseek-coder poro-chat viking default"
-).split()
+PRE_TOKENIZERS = [
+    "llama-bpe",
+    "tekken",
+    "qwen2",
+    "deepseek-r1-qwen",
+    "qwen35",
+    "smollm",
+    "gpt-2",
+    "smaug-bpe",
+    "stablelm2",
+    "gpt-4o",
+    "deepseek-v3",
+    "deepseek-coder",
+    "poro-chat",
+    "viking",
+    "default",
+]
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<table>"]
 
 Json = dict[str, Any]
@@ -120,7 +134,7 @@ def render(tokenizer: PreTrainedTokenizerFast, template: str, inputs: Json) -> l
 
 def gguf_keys(tokenizer: Tokenizer) -> Json:
     vocab = tokenizer.get_vocab()
-    tokens = sorted(vocab, key=vocab.get)
+    tokens = sorted(vocab, key=lambda text: vocab[text])
     added = {i: 3 if token.special else 4 for i, token in tokenizer.get_added_tokens_decoder().items()}
     types = [added.get(i, 6 if text.startswith("<0x") else 1) for i, text in enumerate(tokens)]
     return {"tokens": tokens, "token_type": types, "bos_token_id": vocab["<s>"], "eos_token_id": vocab["</s>"]}
@@ -130,7 +144,12 @@ def llama_cpp_ids(program: str, keys: Json, texts: list[str]) -> list[list[int]]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "vocab.gguf"
         writer = gguf.GGUFWriter(path, "llama")
-        adders = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}
+        adders: dict[type, Callable[[str, Any], None]] = {
+            str: writer.add_string,
+            bool: writer.add_bool,
+            int: writer.add_uint32,
+            list: writer.add_array,
+        }
         for key, value in keys.items():
             adders[type(value)](f"tokenizer.ggml.{key}", value)
         writer.write_header_to_file()

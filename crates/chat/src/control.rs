@@ -96,8 +96,8 @@ impl Controls {
         marked
     }
 
-    /// The prompt, given what the template made of the conversation without marks and with them.
-    pub fn resolve(&self, plain: String, marked: &str) -> Prompt {
+    /// The prompt, given what the template made of marked text.
+    pub fn unmark(&self, marked: &str) -> Prompt {
         let (mut text, mut marks) = (String::with_capacity(marked.len()), Vec::new());
         let mut chars = marked.chars();
         while let Some(c) = chars.next() {
@@ -115,9 +115,12 @@ impl Controls {
             self.matcher.find_overlapping_iter(&text).filter_map(|found| first_mark(found.range())).collect();
         shielded.sort_unstable();
         shielded.dedup();
-        // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
-        let controls = |text| self.matcher.find_overlapping_iter(text).map(|found| found.pattern());
-        let ordinary = shielded.is_empty() && controls(text.as_str()).eq(controls(plain.as_str()));
-        Prompt { text: if ordinary { plain } else { text }, shielded }
+        Prompt { text, shielded }
+    }
+
+    /// Whether both texts spell the same control tokens in the same order.
+    pub fn spelled_alike<'a>(&self, first: &'a str, second: &'a str) -> bool {
+        let controls = |text: &'a str| self.matcher.find_overlapping_iter(text).map(|found| found.pattern());
+        controls(first).eq(controls(second))
     }
 }

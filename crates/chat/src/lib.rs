@@ -106,10 +106,20 @@ impl Chat {
         let now = chrono::Local::now();
         let plain = context::variables(conversation, &|text, _| text.to_owned());
         let marked = context::variables(conversation, &|text, author| self.controls.mark(text, author));
-        let text = template.render(&plain, now)?;
+        let ordinary = template.render(&plain, now).map(|text| Prompt { text, shielded: Vec::new() });
         if marked == plain {
-            return Ok(Prompt { text, shielded: Vec::new() });
+            return ordinary;
         }
-        Ok(self.controls.resolve(text, &template.render(&marked, now)?))
+        let guarded = match template.render(&marked, now) {
+            Ok(text) => self.controls.unmark(&text),
+            // The first error, if there is one, quotes the client without marks.
+            Err(error) => return ordinary.and(Err(error)),
+        };
+        if !guarded.shielded.is_empty() {
+            return Ok(guarded);
+        }
+        // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
+        let ordinary = ordinary?;
+        Ok(if self.controls.spelled_alike(&ordinary.text, &guarded.text) { ordinary } else { guarded })
     }
 }

@@ -62,6 +62,8 @@ fn a_template_cannot_be_led_to_assemble_a_control_token() {
         ("<{{ text | trim }}>{# <think> #}", " think "),
         ("<|{{ text }}", "turn|> more"),
         ("{{ text }}|>", "see <|turn"),
+        ("{{ text.replace('<img>', '<|turn|>') }}", "<img>"),
+        ("{{ raise_exception('no') if '<|end|>' in text }}{{ text }}", "<|end|>"),
         ("{{ text | tojson(ensure_ascii=true) }}{{ [text] }}", "<|turn|>"),
     ] {
         let chat = with_template("byte_level", &format!("{{% set text = messages[0].content %}}{template}"));
