@@ -20,7 +20,7 @@ import mlx_lm
 import reference
 import sentencepiece
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 Config = dict[str, Any]
@@ -107,7 +107,7 @@ def parse(config: Config) -> Any:
 def save_family(family: str) -> None:
     """Every weight, norm and bias is random, and large enough to matter."""
     torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(parse(base_config(family)))
+    model = reference.build(parse(base_config(family)))
     for name, tensor in model.named_parameters():
         if name.endswith("bias"):
             tensor.data.normal_(0, 0.3)
@@ -148,7 +148,7 @@ def convert_to_gguf(llama_cpp: Path, source: Path, out: Path, options: list[str]
 def convert_to_mlx(source: Path, out: Path) -> None:
     """At 4 bits, with one kind of tensor at 6 and one left as it is."""
 
-    def choose(name: str, _module: Any) -> bool | Config:
+    def choose(name: str, *_: Any) -> bool | Config:
         return {"bits": 6, "group_size": 32} if name.endswith("down_proj") else not name.endswith("v_proj")
 
     mlx_lm.convert(str(source), str(out), quantize=True, q_bits=4, q_group_size=32, quant_predicate=choose)

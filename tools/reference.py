@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # English, code and figures, so that no one kind of token decides the average.
-PASSAGE = """The lighthouse keeper kept two ledgers. In the first she wrote down the weather, the oil that the lamp had \
+PASSAGE = """\
+The lighthouse keeper kept two ledgers. In the first she wrote down the weather, the oil that the lamp had \
 burned and the ships that had passed; in the second, which nobody had asked for, she counted birds. By the autumn of \
 1931 the second ledger held 14,208 entries, and a professor came out from the mainland to copy it.
 
@@ -28,8 +29,14 @@ evening. She thought about it while the lamp went round twice. "The ships all kn
 """
 
 
+def build(config: Any) -> Any:
+    """A model with untrained weights."""
+    factory: Any = AutoModelForCausalLM
+    return factory.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+
+
 def load(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def load_mlx(folder: Path) -> Any:
@@ -37,7 +44,7 @@ def load_mlx(folder: Path) -> Any:
     quantization = json.loads((folder / "config.json").read_text())["quantization"]
     arrays: dict[str, Any] = {}
     for shard in folder.glob("model*.safetensors"):
-        arrays.update(mx.load(str(shard)))
+        arrays.update(cast(Any, mx.load(str(shard))))
     for layer in [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]:
         own = quantization[layer] if isinstance(quantization.get(layer), dict) else quantization
         scales, biases = (arrays.pop(f"{layer}.{part}").astype(mx.float32) for part in ("scales", "biases"))
@@ -46,11 +53,11 @@ def load_mlx(folder: Path) -> Any:
 
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = build(config)
     weights = {name: torch.from_numpy(np.array(array.astype(mx.float32))) for name, array in arrays.items()}
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     model.load_state_dict(weights)
-    return model.eval()
+    return model
 
 
 def logprobs(model: Any, tokens: list[int]) -> list[float]:

@@ -17,7 +17,8 @@ FIXTURES = Path(__file__).parent.parent / "crates/checkpoint/tests/fixtures"
 ROWS = 3
 GGUF_COLUMNS = 512
 MLX_COLUMNS = 256
-GGUF_TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+GGUF_TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
+GGUF_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 
 
 def random_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -> np.ndarray:

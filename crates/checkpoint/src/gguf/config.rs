@@ -124,11 +124,18 @@ pub(super) fn carry(metadata: &Metadata, prefix: &str, keys: &[(&str, &str)]) ->
             Value::Float(value) => json!(value),
             Value::Flag(value) => json!(value),
             Value::String(value) => json!(value),
-            Value::Integers(values) => json!(values),
-            Value::Floats(values) => json!(values),
-            Value::Strings(values) => json!(values),
+            Value::Integers(values) => list(values),
+            Value::Floats(values) => list(values),
+            Value::Strings(values) => list(values),
         };
         Some((ours.into(), value))
     };
     keys.iter().filter_map(entry).collect()
+}
+
+/// A setting has at most an item for each layer. A longer list, which as JSON would take far more memory than it does
+/// in the file, becomes a description that no family accepts.
+fn list<T: Clone + Into<Json>>(items: &[T]) -> Json {
+    const MAX_ITEMS: usize = 4096;
+    if items.len() > MAX_ITEMS { format!("a list of {} items", items.len()).into() } else { items.into() }
 }
