@@ -1,1 +1,31 @@
 //! Internal to Dalsegno: the CUDA back end.
+//!
+//! It builds without a toolkit. The driver and NVRTC load at run time, and the `.cu` files in `kernels/` are compiled
+//! for the card and the model, then cached. A plan is lowered once to a `program`, which becomes one graph for each
+//! bucket of row counts. Buckets may use different kernels, but all keep the order of arithmetic in
+//! `docs/arithmetic.md`.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod backend;
+mod batch;
+mod driver;
+mod gpu;
+mod kernel;
+mod launch;
+mod layout;
+mod nvrtc;
+mod pages;
+mod parallel;
+mod product;
+mod program;
+mod sampler;
+mod step;
+mod weights;
+
+pub use backend::{CudaBackend, CudaOptions};
+pub use gpu::{Gpu, Unavailable};
+
+#[cfg(test)]
+mod tests;

@@ -55,6 +55,31 @@ pub enum Op {
     Attend(Attention),
 }
 
+impl Op {
+    /// The buffer that it writes.
+    pub fn output(&self) -> BufferId {
+        match self {
+            Self::Embed { output, .. }
+            | Self::Norm { output, .. }
+            | Self::Linear { output, .. }
+            | Self::Gated { output, .. }
+            | Self::Attend(Attention { output, .. }) => *output,
+        }
+    }
+
+    /// Whether its result depends on what `buffer` holds.
+    pub fn reads(&self, buffer: BufferId) -> bool {
+        match self {
+            Self::Embed { .. } => false,
+            Self::Linear { input, output, write: Write::Add, .. } => [*input, *output].contains(&buffer),
+            Self::Norm { input, .. }
+            | Self::Linear { input, .. }
+            | Self::Gated { input, .. }
+            | Self::Attend(Attention { input, .. }) => *input == buffer,
+        }
+    }
+}
+
 /// Root-mean-square normalization: `x / sqrt(mean(x²) + epsilon) * weight`.
 #[derive(Clone, Debug)]
 pub struct Norm {

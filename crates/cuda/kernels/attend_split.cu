@@ -1,0 +1,109 @@
+// Attention for short windows, with the pieces spread over the chip. A block takes one key head, one piece and up to
+// 16 queries, and leaves the piece's sums for `attend_merge`.
+//
+// Older keys and values are fetched while the previous kernel still runs. The block rotates its own queries, and the
+// window's keys that fall in its piece. Warps share the scores by keys and the sums by columns, so that each single
+// sum runs as `attention.cuh` states it.
+#include "head.cuh"
+
+constexpr int QUERIES = 16, WARPS = 8;
+
+extern __shared__ __align__(128) u8 shared[];
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const __grid_constant__ Attention p) {
+  u8 *keys = shared, *values = keys + PIECE_BYTES, *queries = values + PIECE_BYTES;
+  u8* weights = queries + QUERIES * PADDED * 2;
+  float* tops = (float*)(weights + QUERIES * PIECE * 2);
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+  admit_next_kernel();
+
+  for (int item = blockIdx.x, items = p.work->splits * KV_HEADS; item < items; item += gridDim.x) {
+    Span span = p.work->split[item / KV_HEADS];
+    int kv_head = item % KV_HEADS, first_key = span.piece * PIECE;
+    int count = min(QUERIES, span.tokens * GROUP - span.query);
+    int end = span.start + (span.query + count - 1) / GROUP + 1;
+    fetch_piece<32 * WARPS>(p, shared_address(keys), span.pages, kv_head, false, first_key, span.start, end);
+    fetch_piece<32 * WARPS>(p, shared_address(values), span.pages, kv_head, true, first_key, span.start, end);
+    commit_copies();
+    if (item == blockIdx.x) await_inputs();
+
+    int first_new = max(span.start, first_key), fresh = max(min(end, first_key + PIECE) - first_new, 0);
+    for (int task = warp; task < count + 2 * fresh; task += WARPS) {
+      if (task < count) {
+        int query = span.query + task;
+        Head(p, span.row + query / GROUP, kv_head * GROUP + query % GROUP, lane).store_swizzled<QUERIES>(queries, task, lane);
+      } else {
+        bool value = (task - count) % 2;
+        int position = first_new + (task - count) / 2, token = position - span.start;
+        u8* page = span.pages[position / PAGE_TOKENS];
+        Head head(p, span.row + token, HEADS + value * KV_HEADS + kv_head, lane);
+        head.store_swizzled<PIECE>(value ? values : keys, position - first_key, lane);
+        // Of the spans that see a token, the one with its first query writes it.
+        if (token * GROUP >= span.query) head.store(p.in_page(page, kv_head, value, position), lane);
+      }
+    }
+    await_copies<0>();
+    __syncthreads();
+
+    // This lane's two queries are g and g + 8.
+    int token[2] = {(span.query + g) / GROUP, (span.query + g + 8) / GROUP};
+    float score[2][4] = {};
+    bool scoring = 16 * warp < PIECE;
+    if (scoring) {
+#pragma unroll
+      for (int step = 0; step < PADDED / 16; step++) {
+        u32 a[4];
+        load_matrices<false>(a, shared_address(queries) + swizzled<QUERIES>(lane % 16, 2 * step + lane / 16));
+        score_step(score[0], score[1], a, shared_address(keys), 16 * warp, step, lane);
+      }
+#pragma unroll
+      for (int q = 0; q < 2; q++) {
+        float highest = NO_SCORE;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          float& s = score[i / 2][2 * q + i % 2];
+          if (!p.visible(first_key + 16 * warp + i / 2 * 8 + 2 * t + i % 2, span.start + token[q])) s = MINUS_INFINITY;
+          highest = fmaxf(highest, s);
+        }
+        highest = warp_max<4>(highest);
+        if (t == 0) tops[warp * QUERIES + g + 8 * q] = highest;
+      }
+    }
+    __syncthreads();
+
+    float top[2] = {NO_SCORE, NO_SCORE};
+#pragma unroll
+    for (int q = 0; q < 2; q++) {
+#pragma unroll
+      for (int other = 0; other < PIECE / 16; other++) top[q] = fmaxf(top[q], tops[other * QUERIES + g + 8 * q]);
+      top[q] *= p.scale;
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        if (scoring)
+          *(u32*)(weights + swizzled<QUERIES>(g + 8 * q, 2 * warp + half) + 4 * t) =
+              weight_pair(p, score[half][2 * q], score[half][2 * q + 1], top[q]);
+    }
+    __syncthreads();
+
+    for (int column = 16 * warp; column < PADDED; column += 16 * WARPS) {
+      float sum[2][4] = {}, total[4] = {};
+#pragma unroll
+      for (int step = 0; step < PIECE / 16; step++) {
+        u32 a[4];
+        load_matrices<false>(a, shared_address(weights) + swizzled<QUERIES>(lane % 16, 2 * step + lane / 16));
+        value_step(sum[0], sum[1], a, shared_address(values), column, step, lane);
+        if (column == 0) mma<false>(total, a, F16_ONES, F16_ONES);
+      }
+#pragma unroll
+      for (int q = 0; q < 2; q++) {
+        if (g + 8 * q >= count) continue;
+        int at = (span.slot + token[q] * span.stride) * HEADS + kv_head * GROUP + (span.query + g + 8 * q) % GROUP;
+        float2* to = (float2*)(p.sums + (u64)at * PADDED + column) + t;
+        to[0] = make_float2(sum[0][2 * q], sum[0][2 * q + 1]);
+        to[4] = make_float2(sum[1][2 * q], sum[1][2 * q + 1]);
+        if (column == 0 && t == 0) p.weights[at] = make_float2(top[q], total[2 * q]);
+      }
+    }
+    __syncthreads();
+  }
+}

@@ -1,0 +1,124 @@
+// What the attention kernels share. HEAD_SIZE, KV_HEADS, GROUP (query heads to a key head), PIECE and PAGE_TOKENS are
+// fixed when they are compiled.
+//
+// A layer's part of a page is, for each key head, its keys and then its values: a row of f16 for each token.
+//
+// Order of arithmetic: keys are cut at multiples of PIECE. In a piece, a score is the tensor core's sum over the head
+// in steps of 16; with c = scale * log2(e) and top = c * the highest visible score, a weight is 2^fma(score, c, -top)
+// rounded to f16; and the tensor core sums weight * value, and weight * 1, over the piece in steps of 16. `Softmax`
+// then merges the pieces in order. Queries are always the A operand, so decode and prefill run the same sums.
+#pragma once
+#include "batch.cuh"
+#include "rows.cuh"
+
+constexpr int HEADS = KV_HEADS * GROUP;
+constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;  // A head in shared memory, where zeros fill it up.
+constexpr int PIECE_BYTES = PIECE * PADDED * 2;
+constexpr u32 F16_ONES = 0x3c003c00u;
+constexpr float NO_SCORE = -1e30f;  // Stands for the highest of no scores; unlike infinity it subtracts from itself.
+
+struct Attention {
+  Rows input;
+  Rows output;
+  const AttentionWork* work;
+  const Row* const* row;
+  const float2* turns;
+  const float* query_norm;  // Null if there is none.
+  const float* key_norm;
+  u8* queries;      // Folded attention: the rotated queries in f16, by row and head.
+  float* sums;      // Split attention: each piece's weighted values, by slot and head,
+  float2* weights;  // and its top and total weight.
+  u64 layer;        // Bytes from the start of a page.
+  float query_epsilon;
+  float key_epsilon;
+  float scale;  // Includes log2(e).
+  int pairs;    // Rotated pairs in a head.
+  int window;   // Keys that a query sees.
+  int unused;
+
+  INLINE u8* in_page(u8* page, int kv_head, bool value, int position) const {
+    return page + layer + ((kv_head * 2 + value) * PAGE_TOKENS + (u32)position % PAGE_TOKENS) * HEAD_SIZE * 2;
+  }
+
+  INLINE bool visible(int key, int position) const { return (u32)(position - key) < (u32)window; }
+};
+
+// Where 16 bytes lie in a matrix of ROWS rows in shared memory: panels of 64 columns, with the 128-byte swizzle.
+template <int ROWS>
+INLINE u32 swizzled(u32 row, u32 chunk) {
+  return (chunk / 8 * ROWS + row) * 128 + (chunk ^ row) % 8 * 16;
+}
+
+// Starts to copy a piece's keys or values, leaving out positions from `held` to `end` and writing zeros past `end`.
+template <int THREADS>
+INLINE void fetch_piece(const Attention& p, u32 to, u8* const* pages, int kv_head, bool value, int first, int held, int end) {
+  constexpr int CHUNKS = PADDED / 8, PER_PAGE = PAGE_TOKENS * CHUNKS;
+  u8* page[PIECE / PAGE_TOKENS];
+#pragma unroll
+  for (int i = 0; i < PIECE / PAGE_TOKENS; i++) page[i] = pages[(u32)min(first + i * PAGE_TOKENS, end - 1) / PAGE_TOKENS];
+#pragma unroll
+  for (int i = 0; i < PIECE / PAGE_TOKENS; i++)
+#pragma unroll
+    for (int round = 0; round < PER_PAGE / THREADS; round++) {
+      u32 at = round * THREADS + threadIdx.x % THREADS, token = at / CHUNKS, chunk = at % CHUNKS;
+      int key = i * PAGE_TOKENS + token;
+      bool inside = chunk * 8 < HEAD_SIZE;
+      if (first + key < held || first + key >= end)
+        copy_async_or_zero(to + swizzled<PIECE>(key, chunk), p.in_page(page[i], kv_head, value, token) + (inside ? chunk * 16 : 0),
+                           inside && first + key < end);
+    }
+}
+
+// Four 8 x 8 matrices, whose rows the lanes address eight at a time.
+template <bool TRANSPOSE>
+INLINE void load_matrices(u32 (&m)[4], u32 address) {
+#define LDMATRIX(HOW)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                       \
+               : "r"(address)                                                         \
+               : "memory")
+  if constexpr (TRANSPOSE) LDMATRIX(".trans");
+  else LDMATRIX("");
+#undef LDMATRIX
+}
+
+// Adds one step over the head to the scores of 16 keys.
+INLINE void score_step(float (&low)[4], float (&high)[4], const u32 (&query)[4], u32 keys, int first_key, int step, int lane) {
+  u32 b[4];
+  load_matrices<false>(b, keys + swizzled<PIECE>(first_key + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+  mma<false>(low, query, b[0], b[1]);
+  mma<false>(high, query, b[2], b[3]);
+}
+
+// Adds one step over the keys to the sums of 16 columns of the values.
+INLINE void value_step(float (&low)[4], float (&high)[4], const u32 (&weights)[4], u32 values, int first_column, int step, int lane) {
+  u32 b[4];
+  load_matrices<true>(b, values + swizzled<PIECE>(16 * step + lane % 16, first_column / 8 + lane / 16));
+  mma<false>(low, weights, b[0], b[1]);
+  mma<false>(high, weights, b[2], b[3]);
+}
+
+INLINE u32 weight_pair(const Attention& p, float first, float second, float top) {
+  return f16_pair(hardware_exp2(fmaf(first, p.scale, -top)), hardware_exp2(fmaf(second, p.scale, -top)));
+}
+
+// A query's softmax over the pieces so far. A piece with no visible key changes nothing.
+struct Softmax {
+  float top = NO_SCORE, total = 0.0f, keep, take;
+
+  INLINE void next_piece(float piece_top, float piece_total) {
+    float highest = fmaxf(top, piece_top);
+    keep = hardware_exp2(top - highest), take = hardware_exp2(piece_top - highest);
+    top = highest;
+    merge(total, piece_total);
+  }
+
+  INLINE void merge(float& sum, float piece_sum) const { sum = fmaf(piece_sum, take, sum * keep); }
+
+  // A mean of f16 values needs no scale to be an f16 operand.
+  INLINE void store(const Attention& p, int row, int head, int column, float first, float second) const {
+    float inverse = 1.0f / total;
+    p.output.store(row, head * HEAD_SIZE + column, saturate_f16(first * inverse), saturate_f16(second * inverse));
+    if (head == 0 && column == 0 && p.output.form != PLAIN) p.output.scale[row] = 1.0f;
+  }
+};

@@ -1,0 +1,33 @@
+// Looks up each row's token in a packed matrix. A block takes a row and a warp a unit.
+#include "batch.cuh"
+#include "format.cuh"
+#include "rows.cuh"
+
+struct Embed {
+  const u8* weights;
+  const Row* const* row;
+  const int* rows;
+  Rows output;
+};
+
+extern "C" __global__ void __launch_bounds__(1024) embed(const __grid_constant__ Embed p) {
+  using Format = FORMAT;
+  admit_next_kernel();
+  await_inputs();
+  if (blockIdx.x >= *p.rows) return;
+  int token = (*p.row)[blockIdx.x].token, lane = threadIdx.x % 32, units = p.output.stride / UNIT_COLUMNS;
+  if (lane / 4 != token % 8) return;
+  bool lower = token % TILE_ROWS >= 8;
+  for (int unit = threadIdx.x / 32; unit < units; unit += blockDim.x / 32) {
+    Format packed;
+    packed.load(p.weights + ((u64)(token / TILE_ROWS) * units + unit) * Format::BYTES, lane);
+    float2* to = (float2*)(p.output.plain(blockIdx.x) + unit * UNIT_COLUMNS) + lane % 4;
+#pragma unroll
+    for (int step = 0; step < UNIT_STEPS; step++) {
+      u32 a[4];
+      packed.operand(a, step);
+      to[8 * step] = widen_pair<Format::BF16>(lower ? a[1] : a[0]);
+      to[8 * step + 4] = widen_pair<Format::BF16>(lower ? a[3] : a[2]);
+    }
+  }
+}

@@ -1,0 +1,52 @@
+// A warp turns one head of a row into f16: queries and keys through their norm and rotation, values as they are.
+//
+// Order of arithmetic: a lane adds the squares of its columns in order, and the warp adds its lanes by butterfly. A
+// value is (x * weight) * factor; a rotated one is fma(partner, ±sine, value * cosine); then it saturates.
+#pragma once
+#include "attention.cuh"
+
+// Lane l holds columns 64j + 2l and the next in pair j; zeros past the head's size.
+struct Head {
+  u32 pair[PADDED / 64];
+
+  // Heads are counted through the queries, keys and values of the input.
+  INLINE Head(const Attention& p, int row, int head, int lane) {
+    constexpr int VALUES = PADDED / 32;
+    bool query = head < HEADS, rotated = head < HEADS + KV_HEADS;
+    const float* input = p.input.plain(row) + head * HEAD_SIZE;
+    const float* norm = query ? p.query_norm : rotated ? p.key_norm : nullptr;
+    float x[VALUES], partner[VALUES], squares = 0.0f;
+    float2 turn[VALUES];
+#pragma unroll
+    for (int i = 0; i < VALUES; i++) {
+      int column = i / 2 * 64 + 2 * lane + i % 2;
+      bool inside = column < HEAD_SIZE, turned = rotated && column < 2 * p.pairs, leading = column < p.pairs;
+      int other = leading ? column + p.pairs : column - p.pairs;
+      x[i] = inside ? __ldcg(input + column) : 0.0f;
+      partner[i] = turned ? __ldcg(input + other) : 0.0f;
+      turn[i] = turned ? __ldcg(p.turns + row * p.pairs + min(column, other)) : make_float2(1.0f, 0.0f);
+      float weight = norm && inside ? norm[column] : 1.0f, partner_weight = norm && turned ? norm[other] : 1.0f;
+      squares = fmaf(x[i], x[i], squares);
+      x[i] *= weight;
+      partner[i] *= leading ? -partner_weight : partner_weight;
+    }
+    float factor = 1.0f;
+    if (norm) factor = 1.0f / sqrtf(warp_sum(squares) / HEAD_SIZE + (query ? p.query_epsilon : p.key_epsilon));
+#pragma unroll
+    for (int i = 0; i < VALUES; i++) x[i] = saturate_f16(fmaf(partner[i] * factor, turn[i].y, x[i] * factor * turn[i].x));
+#pragma unroll
+    for (int j = 0; j < PADDED / 64; j++) pair[j] = f16_pair(x[2 * j], x[2 * j + 1]);
+  }
+
+  INLINE void store(u8* to, int lane) const {
+#pragma unroll
+    for (int j = 0; j < PADDED / 64; j++)
+      if (64 * j + 2 * lane < HEAD_SIZE) ((u32*)to)[32 * j + lane] = pair[j];
+  }
+
+  template <int ROWS>
+  INLINE void store_swizzled(u8* matrix, int row, int lane) const {
+#pragma unroll
+    for (int j = 0; j < PADDED / 64; j++) *(u32*)(matrix + swizzled<ROWS>(row, 8 * j + lane / 4) + lane % 4 * 4) = pair[j];
+  }
+};

@@ -1,0 +1,129 @@
+// A matrix product that spreads the segments of K over warps: for few rows, and for every row count before Hopper.
+//
+// A block takes TILES tiles and 8 * OCTETS rows, with one warp for each segment. A warp streams its weights through
+// its own ring of STAGES units, which it starts to fill before the previous kernel has ended. Activations (FRAGMENTS)
+// go through the ring too if there are only RING_ROWS of them, which leaves registers for the next kernel to start in.
+// Otherwise they go straight into registers, one unit ahead. `product.cuh` gives the order of arithmetic.
+#include "product.cuh"
+
+extern __shared__ __align__(16) u8 shared[];
+
+constexpr int FRAGMENTS_PER_WARP = TILES * OCTETS;
+constexpr int COUPLES = UNIT_STEPS / 2;  // A lane reads its activations two steps at a time.
+constexpr int RING_ROW_BYTES = 320;      // A unit's 256, padded so that neighbouring rows use other banks.
+
+template <class Format>
+INLINE void multiply(const Product& p, const Part& part, int first_tile) {
+  constexpr int WEIGHT_BYTES = TILES * Format::BYTES, STAGE_BYTES = WEIGHT_BYTES + RING_ROWS * RING_ROW_BYTES;
+  int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
+  int first_unit = p.segment_start(segment), units = p.segment_start(segment + 1) - first_unit;
+  int rows = *p.rows, first_row = blockIdx.y * 8 * OCTETS;
+  if (first_row >= rows) return;
+
+  u8* ring = shared + segment * WARP_BYTES;
+  u64 tile_bytes = (u64)p.units() * Format::BYTES;
+  const u8* weights = part.weights + first_tile * tile_bytes + first_unit * Format::BYTES + lane * 16;
+  const u8* input = p.input.data + ((u64)first_row * p.input.stride + first_unit * UNIT_COLUMNS) * 2;
+  auto fetch_weights = [&](int unit, int stage) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int at = 0; at < Format::BYTES; at += 512)
+        if (at + 512 <= Format::BYTES || at + lane * 16 < Format::BYTES)
+          copy_async(shared_address(ring) + stage * STAGE_BYTES + tile * Format::BYTES + at + lane * 16,
+                     weights + tile * tile_bytes + unit * Format::BYTES + at);
+  };
+  auto fetch_rows = [&](int unit, int stage) {
+#pragma unroll
+    for (int first = 0; first < RING_ROWS; first += 2)
+      if (int row = first + lane / 16; row < rows)
+        copy_async(shared_address(ring) + stage * STAGE_BYTES + WEIGHT_BYTES + row * RING_ROW_BYTES + lane % 16 * 16,
+                   input + row * 2 * p.input.stride + unit * 256 + lane % 16 * 16);
+  };
+  auto read_rows = [&](uint4(&b)[OCTETS][COUPLES], int unit) {
+#pragma unroll
+    for (int i = 0; i < OCTETS * COUPLES; i++)
+      if (int row = i % OCTETS * 8 + lane / 4; !RING_ROWS && unit < units && first_row + row < rows)
+        b[i % OCTETS][i / OCTETS] = *(const uint4*)(input + row * 2 * p.input.stride + unit * 256 + i / OCTETS * 64 + lane % 4 * 16);
+  };
+
+  for (int stage = 0; stage < min(STAGES, units); stage++) fetch_weights(stage, stage);
+  await_inputs();
+  admit_next_kernel();
+  for (int stage = 0; stage < STAGES; stage++) {
+    if (stage < units) fetch_rows(stage, stage);
+    commit_copies();
+  }
+  uint4 even[OCTETS][COUPLES] = {}, odd[OCTETS][COUPLES] = {};
+  read_rows(even, 0);
+
+  Outputs outputs;
+  auto load_outputs = [&](int fragment) {
+    outputs.load(p, part, first_tile + fragment / OCTETS, first_row + fragment % OCTETS * 8, rows, lane);
+  };
+  if (RING_ROWS && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+
+  float sum[TILES][OCTETS][4] = {};
+  int stage = 0;
+  auto add_unit = [&](int unit, uint4(&b)[OCTETS][COUPLES], uint4(&next)[OCTETS][COUPLES]) {
+    read_rows(next, unit + 1);
+    await_copies<STAGES - 1>();
+    __syncwarp();
+    const u8* data = ring + stage * STAGE_BYTES;
+    Format packed[TILES];
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) packed[tile].load(data + tile * Format::BYTES, lane);
+#pragma unroll
+    for (int step = 0; step < UNIT_STEPS; step++) {
+      if constexpr (RING_ROWS)
+        if (step % 2 == 0)
+          b[0][step / 2] = *(const uint4*)(data + WEIGHT_BYTES + min(lane / 4, rows - 1) * RING_ROW_BYTES + step * 32 + lane % 4 * 16);
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++) {
+        u32 a[4];
+        packed[tile].operand(a, step);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+          const uint4& two = b[octet][step / 2];
+          mma<Format::BF16>(sum[tile][octet], a, step % 2 ? two.z : two.x, step % 2 ? two.w : two.y);
+        }
+      }
+    }
+    __syncwarp();
+    if (unit + STAGES < units) fetch_weights(unit + STAGES, stage), fetch_rows(unit + STAGES, stage);
+    commit_copies();
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  };
+#pragma unroll 1
+  for (int unit = 0; unit < units; unit++) {
+    add_unit(unit, even, odd);
+    if (!RING_ROWS && ++unit < units) add_unit(unit, odd, even);
+  }
+
+  // The rings are drained, and now carry the segments' sums.
+#pragma unroll
+  for (int fragment = 0; fragment < FRAGMENTS_PER_WARP; fragment++) {
+    const float(&c)[4] = sum[fragment / OCTETS][fragment % OCTETS];
+    ((float4*)ring)[fragment * 32 + lane] = make_float4(c[0], c[1], c[2], c[3]);
+  }
+  if (!RING_ROWS && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+  __syncthreads();
+  for (int fragment = segment; fragment < FRAGMENTS_PER_WARP; fragment += p.segments) {
+    if (fragment != segment) load_outputs(fragment);
+    float total[4] = {};
+    for (int other = 0; other < p.segments; other++) {
+      float4 c = ((const float4*)(shared + other * WARP_BYTES))[fragment * 32 + lane];
+      total[0] += c.x, total[1] += c.y, total[2] += c.z, total[3] += c.w;
+    }
+    outputs.store(p, total);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256, !RING_ROWS ? 1 : TILES == 1 ? 4 : 3)
+    product_few(const __grid_constant__ Product p) {
+  int tile = blockIdx.x * TILES;
+#ifdef SECOND_FORMAT
+  if (tile >= p.parts[0].tiles) return multiply<SECOND_FORMAT>(p, p.parts[1], tile - p.parts[0].tiles);
+#endif
+  multiply<FORMAT>(p, p.parts[0], tile);
+}

@@ -1,0 +1,243 @@
+// The keyed sampler, with the bits of `dalsegno_plan::sampling`. A block takes a row of logits. Requests and results
+// lie in host memory that the device can reach.
+#include "math.cuh"
+#include "rows.cuh"
+
+constexpr int THREADS = 1024;
+constexpr int SHORTLIST = 4096;
+constexpr float UNIT_MASS = 1099511627776.0f;
+constexpr float NOISE_BOUND = 17.0f;
+
+struct Adjustment {
+  int token;
+  float bias, repetition, penalty;
+  float raw;  // The kernel keeps the logit here.
+};
+
+struct Pick {
+  Adjustment* adjustments;
+  u64 key;
+  u64 top_p;  // In units of 2^-64; all ones keeps everything.
+  int adjustment_count;
+  int given;         // The token, or -1 to draw one.
+  int alternatives;  // Or -1 if no log-probabilities are wanted.
+  int top_k;
+  float temperature;
+  float lowest_score;
+};
+
+struct Picked {
+  int token;  // Or -1 if the logits were not finite.
+  float logit, best, log_total;
+  int top_token[MAX_ALTERNATIVES];  // In no order.
+  float top_logit[MAX_ALTERNATIVES];
+};
+
+struct Sample {
+  Rows logits;
+  const Pick* picks;
+  Picked* results;
+  int vocabulary;
+  int unused;
+};
+
+// A rank orders tokens by logit, and equals by the lower token. Zero is below every rank.
+INLINE u64 rank_of(float logit, int token) {
+  u32 bits = __float_as_uint(logit + 0.0f);
+  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~(u32)token;
+}
+
+INLINE float logit_of(u64 rank) {
+  u32 order = rank >> 32;
+  return __uint_as_float(order >> 31 ? order & 0x7fffffffu : ~order);
+}
+
+INLINE int token_of(u64 rank) { return ~(u32)rank; }
+
+INLINE u64 mass(float score) { return (u64)(exact_exp(score) * UNIT_MASS); }
+
+INLINE float gumbel(u64 key, int token) {
+  u64 z = key + (token + 1ull) * 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return -exact_ln(-exact_ln(((float)(u32)((z ^ z >> 31) >> 41) + 0.5f) / 8388608.0f));
+}
+
+template <class Combine>
+INLINE u64 block_reduce(u64 x, Combine combine) {
+  __shared__ u64 of_warp[32];
+  for (int step = 16; step; step /= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, step));
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  __syncthreads();
+  x = of_warp[threadIdx.x % 32];
+  for (int step = 16; step; step /= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+}
+
+INLINE u64 block_sum(u64 x) { return block_reduce(x, [](u64 a, u64 b) { return a + b; }); }
+INLINE u64 block_max(u64 x) { return block_reduce(x, [](u64 a, u64 b) { return max(a, b); }); }
+
+// A rank that exactly `count` reach, found by bisection; zero if there are fewer.
+template <class Reaching>
+INLINE u64 separator(int count, Reaching reaching) {
+  u64 floor = 0;
+  for (u64 bit = 1ull << 63; bit; bit /= 2) {
+    int found = reaching(floor | bit);
+    if (found >= count) floor |= bit;
+    if (found == count) break;
+  }
+  return floor;
+}
+
+__shared__ u64 shortlist[SHORTLIST];
+__shared__ int counter;
+
+// The tokens of a row whose rank reaches `floor`: read from the shortlist if they all lie there, else from the row.
+struct Candidates {
+  const float* logits;
+  int vocabulary;
+  u64 floor = 0;
+  int listed = -1;
+
+  // Visits this thread's share of the whole row, by ascending token.
+  template <class Visit>
+  INLINE void scan(Visit visit) const {
+    constexpr int AT_ONCE = 4;
+    for (int first = 4 * threadIdx.x; first < vocabulary; first += 4 * THREADS * AT_ONCE) {
+      alignas(16) float quads[4 * AT_ONCE];
+      auto token = [&](int i) { return first + i / 4 * 4 * THREADS + i % 4; };
+#pragma unroll
+      for (int i = 0; i < 4 * AT_ONCE; i += 4)
+        if (token(i) < vocabulary) *(float4*)&quads[i] = __ldcg((const float4*)(logits + token(i)));
+#pragma unroll
+      for (int i = 0; i < 4 * AT_ONCE; i++)
+        if (token(i) < vocabulary) visit(quads[i], token(i));
+    }
+  }
+
+  template <class Visit>
+  INLINE void each(Visit visit) const {
+    float lowest = logit_of(floor);  // NaN for a floor of zero, which then stops nothing.
+    if (listed < 0)
+      scan([&](float logit, int token) {
+        if (!(logit < lowest) && rank_of(logit, token) >= floor) visit(rank_of(logit, token));
+      });
+    for (int i = threadIdx.x; i < listed; i += THREADS)
+      if (shortlist[i] >= floor) visit(shortlist[i]);
+  }
+
+  // The best rank of this thread's share of the row. `poison` turns NaN if a logit is not finite.
+  INLINE u64 own_best(float& poison) const {
+    float best = MINUS_INFINITY;
+    int best_token = -1;
+    scan([&](float logit, int token) {
+      poison = fmaf(logit, 0.0f, poison);
+      if (logit > best) best = logit, best_token = token;
+    });
+    return best_token < 0 ? 0 : rank_of(best, best_token);
+  }
+
+  // Narrows a whole row to its `count` best. That many of the threads' own bests give a floor that few others reach.
+  INLINE void keep_best(int count, u64 own) {
+    if (count >= vocabulary) return;
+    if (count <= THREADS) {
+      if (threadIdx.x == 0) counter = 0;
+      floor = separator(count, [&](u64 rank) { return __syncthreads_count(own >= rank); });
+      each([&](u64 rank) {
+        int place = atomicAdd(&counter, 1);
+        if (place < SHORTLIST) shortlist[place] = rank;
+      });
+      __syncthreads();
+      if (counter <= SHORTLIST) listed = counter;
+    }
+    u64 mine = (int)threadIdx.x < listed ? shortlist[threadIdx.x] : 0;
+    u64 exact = separator(count, [&](u64 bound) {
+      if (listed >= 0 && listed <= THREADS) return __syncthreads_count(mine >= bound);
+      int found = 0;
+      each([&](u64 rank) { found += rank >= bound; });
+      return (int)block_sum(found);
+    });
+    floor = max(floor, exact);
+  }
+};
+
+INLINE void describe(Candidates row, int alternatives, u64 own, float best, Picked& result) {
+  u64 total = 0;
+  row.scan([&](float logit, int) { total += mass(logit - best); });
+  total = block_sum(total);
+  if (threadIdx.x == 0) result.best = best, result.log_total = exact_ln((float)total / UNIT_MASS);
+  if (alternatives == 0) return;
+  row.keep_best(alternatives, own);
+  if (threadIdx.x == 0) counter = 0;
+  __syncthreads();
+  row.each([&](u64 rank) {
+    int place = atomicAdd(&counter, 1);
+    result.top_token[place] = token_of(rank), result.top_logit[place] = logit_of(rank);
+  });
+  __syncthreads();
+}
+
+INLINE int draw(Candidates kept, const Pick& pick, u64 own, u64 best) {
+  if (pick.temperature == 0.0f) return token_of(best);
+  auto score = [&](u64 rank) { return (logit_of(rank) - logit_of(best)) / pick.temperature; };
+  auto kept_mass = [&] {
+    u64 total = 0;
+    kept.each([&](u64 rank) { total += mass(score(rank)); });
+    return block_sum(total);
+  };
+  if (pick.top_k) kept.keep_best(pick.top_k, own);
+  u64 quota = ~pick.top_p ? max(__umul64hi(kept_mass(), pick.top_p), 1ull) : 0;
+
+  // If the tokens ahead of the winner fill the quota, it is outside the nucleus: draw again among those.
+  for (;;) {
+    u64 winner = rank_of(gumbel(pick.key, token_of(best)), token_of(best));
+    kept.each([&](u64 rank) {
+      float s = score(rank);
+      if (s >= pick.lowest_score && s + NOISE_BOUND >= logit_of(winner))
+        winner = max(winner, rank_of(s + gumbel(pick.key, token_of(rank)), token_of(rank)));
+    });
+    int token = token_of(block_max(winner));
+    if (!quota || token == token_of(best)) return token;
+    kept.floor = rank_of(__ldcg(kept.logits + token), token) + 1;
+    if (kept_mass() < quota) return token;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ Sample p) {
+  __shared__ Pick pick;
+  if (threadIdx.x == 0) pick = p.picks[blockIdx.x];
+  await_inputs();
+  Picked& result = p.results[blockIdx.x];
+  float* logits = p.logits.plain(blockIdx.x);
+  Candidates row{logits, p.vocabulary};
+  float poison = 0.0f;
+  u64 own = row.own_best(poison);
+  if (__syncthreads_or(poison != 0.0f)) {
+    if (threadIdx.x == 0) result.token = -1;
+    return;
+  }
+  u64 best = block_max(own);
+  if (pick.alternatives >= 0) describe(row, pick.alternatives, own, logit_of(best), result);
+
+  if (pick.adjustment_count) {
+    for (int i = threadIdx.x; i < pick.adjustment_count; i += THREADS) {
+      Adjustment a = pick.adjustments[i];
+      float raw = __ldcg(logits + a.token), biased = raw + a.bias;
+      float adjusted = (biased > 0.0f ? biased / a.repetition : biased * a.repetition) - a.penalty;
+      logits[a.token] = fminf(fmaxf(adjusted, -3.4028234664e38f), 3.4028234664e38f);
+      if (pick.alternatives >= 0) pick.adjustments[i].raw = raw;
+    }
+    __syncthreads();
+    own = row.own_best(poison);
+    best = block_max(own);
+  }
+
+  int token = pick.given >= 0 ? pick.given : draw(row, pick, own, best);
+  if (threadIdx.x == 0) result.token = token;
+  if (pick.alternatives < 0) return;
+  bool adjusted = false;
+  for (int i = threadIdx.x; i < pick.adjustment_count; i += THREADS)
+    if (pick.adjustments[i].token == token) adjusted = true, result.logit = pick.adjustments[i].raw;
+  if (!__syncthreads_or(adjusted) && threadIdx.x == 0) result.logit = __ldcg(logits + token);
+}

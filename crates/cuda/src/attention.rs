@@ -1,0 +1,95 @@
+//! Launches of the attention kernels (`kernels/attention.cuh`).
+//!
+//! A short window spreads its pieces over the chip and merges them afterwards; a long one folds them in one block.
+
+use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::{KvLayer, PAGE_TOKENS};
+
+use crate::batch::{AttentionWork, Merge, Row, Span};
+use crate::driver::{Address, Grid};
+use crate::gpu::Chip;
+use crate::kernel::Kernel;
+use crate::launch::{Bucket, Launch, Rows};
+
+/// Queries in a span of split attention.
+pub const SPLIT_QUERIES: usize = 16;
+/// Queries in a span of folded attention.
+pub const FOLD_QUERIES: usize = 128;
+
+/// What decides how a batch's attention is cut into spans. Layers that agree in it share their tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub kv: KvLayer,
+    /// Query heads for each key head.
+    pub group: usize,
+    /// Keys that a query sees.
+    pub window: usize,
+}
+
+impl Geometry {
+    /// Keys in a piece. This is part of the order of arithmetic.
+    pub fn piece(&self) -> usize {
+        if self.kv.head_size <= 128 { 128 } else { 64 }
+    }
+
+    pub fn heads(&self) -> usize {
+        self.kv.heads * self.group
+    }
+
+    /// The head's size in shared memory and in a slot.
+    pub fn padded(&self) -> usize {
+        self.kv.head_size.next_multiple_of(64)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Attention {
+    pub input: Rows,
+    pub output: Rows,
+    pub work: Address,
+    pub row: Address,
+    pub turns: Address,
+    pub query_norm: Address,
+    pub key_norm: Address,
+    pub queries: Address,
+    pub sums: Address,
+    pub weights: Address,
+    pub layer: u64,
+    pub query_epsilon: f32,
+    pub key_epsilon: f32,
+    pub scale: f32,
+    pub pairs: u32,
+    pub window: u32,
+    pub unused: u32,
+}
+
+pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
+    let parameters = Attention { output: parameters.output.laid_out(bucket, chip), ..*parameters };
+    let launch = |name, blocks, threads, shared| {
+        let kernel = Kernel::new(name)
+            .define("HEAD_SIZE", geometry.kv.head_size)
+            .define("KV_HEADS", geometry.kv.heads)
+            .define("GROUP", geometry.group)
+            .define("PIECE", geometry.piece())
+            .define("PAGE_TOKENS", PAGE_TOKENS);
+        let kernel = kernel.mirroring::<Row>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
+        Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)
+    };
+    let piece_bytes = geometry.piece() * geometry.padded() * 2;
+    let mut launches = Vec::new();
+    if bucket.fold {
+        // Each further window can add a span that is not full; the kernel loops if there are more.
+        let spans = (bucket.rows * geometry.group).div_ceil(FOLD_QUERIES) + 4;
+        launches.push(launch("attend_rotate", [bucket.rows, 1], 256, 0));
+        launches.push(launch("attend_fold", [spans * geometry.kv.heads, 1], 256, 2 * piece_bytes));
+    }
+    if bucket.split {
+        let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece()) * 2 + 8 * 4);
+        let resident = (chip.shared / (shared + 1024)).clamp(1, crate::product::knob("SPLIT_RES", 3));
+        launches.push(launch("attend_split", [resident * chip.multiprocessors, 1], 256, shared));
+        let blocks = (geometry.heads() * geometry.kv.head_size / 2).div_ceil(64);
+        launches.push(launch("attend_merge", [blocks, bucket.rows.min(32)], 64, 0));
+    }
+    launches
+}

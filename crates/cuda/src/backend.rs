@@ -1,0 +1,195 @@
+//! Loads a program onto the card and runs batches through its graphs.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use dalsegno_plan::sampling::{Pick, Picked};
+use dalsegno_plan::{Backend, BackendError, Limits, PageId, Plan, Window};
+
+use crate::batch::TABLE_BYTES;
+use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
+use crate::gpu::{Chip, Gpu};
+use crate::kernel::Kernel;
+use crate::launch::Bucket;
+use crate::pages::Pages;
+use crate::parallel;
+use crate::program::{List, Program};
+use crate::sampler::Sampler;
+use crate::weights::Packer;
+
+/// Sizes of the largest batch, in order of preference.
+const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
+/// Device memory left for graphs, the driver and whatever else uses the card.
+const RESERVE_BYTES: usize = 384 << 20;
+/// As many pages as a batch's tables can list.
+const MOST_PAGES: usize = 1 << 20;
+
+/// How to run on a GPU. None of it changes a result.
+#[derive(Clone, Debug, Default)]
+pub struct CudaOptions {
+    /// A folder for compiled kernels. Without one, each load compiles them.
+    pub kernel_cache: Option<PathBuf>,
+    /// Uses only the instructions and the shared memory that every supported card has.
+    pub portable: bool,
+}
+
+/// A plan on an NVIDIA GPU.
+pub struct CudaBackend {
+    // Fields drop in order: the stream drains before anything that its work uses goes.
+    stream: Stream,
+    graphs: HashMap<(List, Bucket), Graph>,
+    functions: HashMap<Kernel, Function>,
+    program: Program,
+    tables: HostMemory,
+    sampler: Sampler,
+    pages: Pages,
+    _memory: Vec<Memory>,
+    context: Arc<Context>,
+    chip: Chip,
+    limits: Limits,
+    vocabulary: usize,
+    description: String,
+}
+
+impl CudaBackend {
+    /// Compiles the plan's kernels, or finds them cached, and loads its weights.
+    pub fn new(plan: &Plan, gpu: &Gpu, options: CudaOptions) -> Result<Self> {
+        let chip = if options.portable { gpu.chip.portable() } else { gpu.chip };
+        let context = Context::open(gpu.device)?;
+        let rows = batch_rows(plan, context.free_memory()?)?;
+        let mut memory = Vec::new();
+        let mut program = Program::lower(plan, rows, &mut |bytes| {
+            memory.push(Memory::zeroed(&context, bytes)?);
+            Ok(memory[memory.len() - 1].address)
+        })?;
+
+        let kernels = program.kernels(&chip);
+        let functions = parallel::map(&kernels, |(): &mut (), (kernel, shared)| {
+            let cubin = kernel.compile(&gpu.nvrtc, chip.architecture, options.kernel_cache.as_deref())?;
+            context.enter()?;
+            Ok((kernel.clone(), Function::load(&context, &cubin, kernel.name, *shared)?))
+        })?;
+        let strips: Vec<_> = (program.stacks.iter())
+            .flat_map(|(stack, &address)| (0..stack.strips(plan)).map(move |strip| (stack, address, strip)))
+            .collect();
+        parallel::map(&strips, |packer: &mut Packer, &(stack, address, strip)| {
+            packer.send(&context, plan, stack, address, strip)
+        })?;
+        for (address, values) in std::mem::take(&mut program.vectors) {
+            context.write(address, bytemuck::cast_slice(&values))?;
+        }
+        context.finish_writes()?;
+
+        let pages = (context.free_memory()?.saturating_sub(RESERVE_BYTES) / plan.page_bytes().max(1)).min(MOST_PAGES);
+        let (major, minor) = gpu.nvrtc.version;
+        Ok(Self {
+            stream: Stream::new(&context)?,
+            graphs: HashMap::new(),
+            functions: functions.into_iter().collect(),
+            tables: HostMemory::new(&context, TABLE_BYTES)?,
+            sampler: Sampler::new(&context, program.logits, plan.vocabulary(), program.outputs)?,
+            pages: Pages::new(&context, plan.page_bytes().max(1), pages),
+            limits: Limits { rows, outputs: program.outputs, pages },
+            program,
+            _memory: memory,
+            context,
+            chip,
+            vocabulary: plan.vocabulary(),
+            description: format!("{} (sm_{}, NVRTC {major}.{minor})", gpu.name, chip.architecture),
+        })
+    }
+
+    /// Queues a list, recording its graph if this bucket is new.
+    fn run(&mut self, list: List, bucket: Bucket) -> Result<()> {
+        let graph = match self.graphs.entry((list, bucket)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(self.stream.record(|| {
+                for (index, launch) in self.program.launches(list, bucket, &self.chip).iter().enumerate() {
+                    let early = index > 0 && self.chip.launches_early();
+                    self.stream.launch(&self.functions[&launch.kernel], launch.grid, &launch.parameters, early)?;
+                }
+                Ok(())
+            })?),
+        };
+        self.stream.replay(graph)
+    }
+}
+
+/// The largest batch whose scratch leaves most of the spare memory to pages.
+fn batch_rows(plan: &Plan, free: usize) -> Result<usize> {
+    let size = |rows| {
+        let mut total = 0;
+        Program::lower(plan, rows, &mut |bytes| {
+            total += bytes;
+            Ok(1)
+        })?;
+        Ok::<_, BackendError>(total)
+    };
+    let fewest = BATCH_ROWS[BATCH_ROWS.len() - 1];
+    let least = size(fewest)?;
+    let needed = least + plan.page_bytes() + RESERVE_BYTES;
+    let spare = free.checked_sub(needed).ok_or_else(|| {
+        BackendError::Memory(format!(
+            "the model needs {} MiB on the GPU, and {} MiB are free",
+            needed >> 20,
+            free >> 20
+        ))
+    })?;
+    for rows in BATCH_ROWS {
+        if size(rows)? - least <= spare / 8 {
+            return Ok(rows);
+        }
+    }
+    Ok(fewest)
+}
+
+impl Backend for CudaBackend {
+    fn describe(&self) -> String {
+        self.description.clone()
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn take_page(&mut self) -> Option<PageId> {
+        self.pages.take()
+    }
+
+    fn free_page(&mut self, page: PageId) {
+        self.pages.give_back(page);
+    }
+
+    fn forward(&mut self, windows: &[Window<'_>]) -> Result<()> {
+        self.context.enter()?;
+        self.stream.finish()?;
+        let batch = self.program.tables.write(windows, |page| self.pages.address(page), self.tables.bytes())?;
+        assert!(batch.trunk.rows <= self.limits.rows && batch.outputs <= self.limits.outputs, "the batch is too large");
+        self.stream.upload(self.program.tables.address, &mut self.tables, batch.bytes)?;
+        self.run(List::Trunk, batch.trunk)?;
+        if batch.outputs > 0 {
+            self.run(List::Head, Bucket::holding(batch.outputs))?;
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, picks: &[Pick<'_>]) -> Result<Vec<Option<Picked>>> {
+        self.context.enter()?;
+        if !picks.is_empty() {
+            let launch = self.sampler.prepare(picks)?;
+            self.stream.launch(&self.functions[&launch.kernel], launch.grid, &launch.parameters, false)?;
+        }
+        self.stream.finish()?;
+        Ok(self.sampler.results(picks))
+    }
+
+    fn logits(&mut self, output: usize) -> Result<Vec<f32>> {
+        self.context.enter()?;
+        self.stream.finish()?;
+        let mut logits = vec![0.0; self.vocabulary];
+        self.context.read(self.program.logits.plain_row(output), &mut logits)?;
+        Ok(logits)
+    }
+}

@@ -1,0 +1,218 @@
+//! Writes the tables that describe a batch to the kernels (`kernels/batch.cuh`).
+//!
+//! They are one block of bytes at a fixed address: a [`Header`], an [`AttentionWork`] for each geometry, and then the
+//! arrays that those point to.
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::{BackendError, PAGE_TOKENS, PageId, Window};
+
+use crate::attention::{FOLD_QUERIES, Geometry, SPLIT_QUERIES};
+use crate::driver::{Address, Result};
+use crate::launch::Bucket;
+
+/// The size of the block. A million pages fit beside everything else.
+pub const TABLE_BYTES: usize = 16 << 20;
+
+/// The longest window that takes split attention.
+const SPLIT_TOKENS: usize = 16;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    rows: u32,
+    outputs: u32,
+    row: Address,
+    output_row: Address,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Row {
+    token: u32,
+    position: u32,
+    page: Address,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Span {
+    pages: Address,
+    row: u32,
+    start: u32,
+    tokens: u32,
+    query: u32,
+    piece: u32,
+    slot: u32,
+    stride: u32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Merge {
+    row: u32,
+    slot: u32,
+    pieces: u32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct AttentionWork {
+    split: Address,
+    merge: Address,
+    fold: Address,
+    fold_row: Address,
+    splits: u32,
+    merges: u32,
+    folds: u32,
+    fold_rows: u32,
+}
+
+/// The tables' place on the device, and what their contents depend on.
+pub struct Tables {
+    pub address: Address,
+    pub geometries: Vec<Geometry>,
+    /// Pieces, over all rows, that split attention has room for.
+    pub slots: usize,
+}
+
+/// What a written batch needs.
+pub struct Written {
+    pub bytes: usize,
+    pub trunk: Bucket,
+    pub outputs: usize,
+}
+
+impl Tables {
+    pub fn rows(&self) -> Address {
+        self.address + offset_of!(Header, rows) as Address
+    }
+
+    pub fn outputs(&self) -> Address {
+        self.address + offset_of!(Header, outputs) as Address
+    }
+
+    pub fn row(&self) -> Address {
+        self.address + offset_of!(Header, row) as Address
+    }
+
+    pub fn output_row(&self) -> Address {
+        self.address + offset_of!(Header, output_row) as Address
+    }
+
+    pub fn work(&self, geometry: usize) -> Address {
+        self.address + (size_of::<Header>() + geometry * size_of::<AttentionWork>()) as Address
+    }
+
+    /// Describes `windows` in `block`, which is then copied to the tables' address.
+    pub fn write(&self, windows: &[Window<'_>], page: impl Fn(PageId) -> Address, block: &mut [u8]) -> Result<Written> {
+        let used = (self.work(self.geometries.len()) - self.address) as usize;
+        let mut writer = Writer { block, address: self.address, used };
+        let (mut rows, mut outputs) = (Vec::new(), Vec::new());
+        let (mut split, mut fold) = (Vec::new(), Vec::new());
+        let mut slots = self.slots;
+        let shortest_piece = self.geometries.iter().map(Geometry::piece).min().unwrap_or(1);
+        for window in windows {
+            let (row, end) = (rows.len(), window.start + window.tokens.len());
+            let pages: Vec<_> = window.pages[..end.div_ceil(PAGE_TOKENS)].iter().map(|&id| page(id)).collect();
+            rows.extend(window.tokens.iter().zip(window.start..).map(|(&token, position)| Row {
+                token,
+                position: position as u32,
+                page: pages[position / PAGE_TOKENS],
+            }));
+            outputs.extend((rows.len() - window.outputs..rows.len()).map(|row| row as u32));
+            let span = Span {
+                pages: writer.push(&pages)?,
+                row: row as u32,
+                start: window.start as u32,
+                tokens: window.tokens.len() as u32,
+                ..Span::zeroed()
+            };
+            let needed = window.tokens.len() * end.div_ceil(shortest_piece);
+            if window.tokens.len() <= SPLIT_TOKENS && needed <= slots {
+                slots -= needed;
+                split.push(span);
+            } else {
+                fold.push(span);
+            }
+        }
+
+        let fold_rows: Vec<u32> = fold.iter().flat_map(|span| span.row..span.row + span.tokens).collect();
+        let fold_row = writer.push(&fold_rows)?;
+        for (index, geometry) in self.geometries.iter().enumerate() {
+            let ((splits, merges), folds) = (split_spans(geometry, &split), fold_spans(geometry, &fold));
+            let work = AttentionWork {
+                split: writer.push(&splits)?,
+                merge: writer.push(&merges)?,
+                fold: writer.push(&folds)?,
+                fold_row,
+                splits: splits.len() as u32,
+                merges: merges.len() as u32,
+                folds: folds.len() as u32,
+                fold_rows: fold_rows.len() as u32,
+            };
+            writer.put(self.work(index), &work);
+        }
+        let (row, output_row) = (writer.push(&rows)?, writer.push(&outputs)?);
+        writer.put(self.address, &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row });
+        let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
+        Ok(Written { bytes: writer.used, trunk, outputs: outputs.len() })
+    }
+}
+
+/// Cuts short windows by queries and pieces. Each row of a window gets a slot for every piece that any of them sees.
+fn split_spans(geometry: &Geometry, windows: &[Span]) -> (Vec<Span>, Vec<Merge>) {
+    let (group, length) = (geometry.group as u32, geometry.piece() as u32);
+    let first_piece = |position: u32| (position + 1).saturating_sub(geometry.window as u32) / length;
+    let (mut spans, mut merges, mut slot) = (Vec::new(), Vec::new(), 0);
+    for window in windows {
+        let lowest = first_piece(window.start);
+        let stride = (window.start + window.tokens - 1) / length + 1 - lowest;
+        for query in (0..window.tokens * group).step_by(SPLIT_QUERIES) {
+            let last = window.start + ((query + SPLIT_QUERIES as u32 - 1) / group).min(window.tokens - 1);
+            let pieces = first_piece(window.start + query / group)..=last / length;
+            spans.extend(pieces.map(|piece| Span { query, piece, slot: slot + piece - lowest, stride, ..*window }));
+        }
+        merges.extend((0..window.tokens).map(|token| {
+            let (first, last) = (first_piece(window.start + token), (window.start + token) / length);
+            let slot = slot + token * stride + first - lowest;
+            Merge { row: window.row + token, slot, pieces: last + 1 - first, unused: 0 }
+        }));
+        slot += window.tokens * stride;
+    }
+    (spans, merges)
+}
+
+/// Cuts long windows by queries. Spans with the most keys come first, so that the chip's work ends together.
+fn fold_spans(geometry: &Geometry, windows: &[Span]) -> Vec<Span> {
+    let group = geometry.group as u32;
+    let mut spans: Vec<_> = (windows.iter())
+        .flat_map(|window| (0..window.tokens * group).step_by(FOLD_QUERIES).map(|query| Span { query, ..*window }))
+        .collect();
+    spans.sort_by_key(|span| std::cmp::Reverse(span.start + span.query / group));
+    spans
+}
+
+struct Writer<'a> {
+    block: &'a mut [u8],
+    address: Address,
+    used: usize,
+}
+
+impl Writer<'_> {
+    /// Appends an array, and gives its address on the device.
+    fn push<T: Pod>(&mut self, items: &[T]) -> Result<Address> {
+        let start = self.used.next_multiple_of(16);
+        self.used = start + size_of_val(items);
+        let full = || BackendError::Memory("a batch holds more pages than its tables have room for".into());
+        self.block.get_mut(start..self.used).ok_or_else(full)?.copy_from_slice(bytemuck::cast_slice(items));
+        Ok(self.address + start as Address)
+    }
+
+    fn put<T: Pod>(&mut self, at: Address, item: &T) {
+        self.block[(at - self.address) as usize..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(item));
+    }
+}

@@ -1,0 +1,135 @@
+//! Finds the driver, a card and NVRTC, or says what is missing.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use crate::nvrtc::Nvrtc;
+
+const OLDEST_ARCHITECTURE: u32 = 80;
+const OLDEST_CUDA: u32 = 12;
+
+/// Why CUDA cannot be used. Each message says what to do about it.
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    /// The driver sees no card.
+    #[error("no NVIDIA GPU was found")]
+    NoGpu,
+    /// The driver's library is missing.
+    #[error("the NVIDIA driver was not found; to use an NVIDIA GPU, install its driver (version 525 or later)")]
+    NoDriver,
+    /// The driver does not work, or is too old.
+    #[error("the NVIDIA driver cannot be used ({0}); install version 525 or later, and restart if it was just updated")]
+    Driver(String),
+    /// The card has no suitable tensor cores.
+    #[error("{name} has compute capability {}.{}, and 8.0 or later is needed", .architecture / 10, .architecture % 10)]
+    OldGpu {
+        /// The card.
+        name: String,
+        /// Its compute capability, times ten.
+        architecture: u32,
+    },
+    /// No NVRTC fits both the driver and the card.
+    #[error(
+        "no NVRTC that suits this GPU and driver was found; install the CUDA {cuda} toolkit, or run `pip install {}`",
+        if *.cuda == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" }
+    )]
+    Nvrtc {
+        /// The newest major version of CUDA that the driver runs.
+        cuda: u32,
+    },
+}
+
+impl Unavailable {
+    /// Whether the machine has an NVIDIA card at all, so that the message is worth a warning.
+    pub fn gpu_present(&self) -> bool {
+        match self {
+            Self::NoGpu => false,
+            Self::NoDriver => has_nvidia_pci_device(),
+            Self::Driver(_) | Self::OldGpu { .. } | Self::Nvrtc { .. } => true,
+        }
+    }
+}
+
+fn has_nvidia_pci_device() -> bool {
+    let nvidia = |device: &Path| std::fs::read_to_string(device.join("vendor")).is_ok_and(|id| id.trim() == "0x10de");
+    std::fs::read_dir("/sys/bus/pci/devices").is_ok_and(|devices| devices.flatten().any(|entry| nvidia(&entry.path())))
+}
+
+/// What launches are sized by. None of it changes the order of arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Chip {
+    /// The compute capability, times ten.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+    /// Bytes of shared memory that one block may have.
+    pub shared: usize,
+    /// Whether to use only what every supported card has.
+    pub portable: bool,
+}
+
+impl Chip {
+    /// The same card, used as the least capable one would be.
+    pub fn portable(self) -> Self {
+        Self { shared: self.shared.min(99 << 10), portable: true, ..self }
+    }
+
+    pub fn has_wgmma(&self) -> bool {
+        self.architecture == 90 && !self.portable
+    }
+
+    pub fn launches_early(&self) -> bool {
+        self.architecture >= 90 && !self.portable
+    }
+}
+
+/// The first card that the driver shows (see `CUDA_VISIBLE_DEVICES`), with a compiler for it.
+pub struct Gpu {
+    pub(crate) device: sys::CUdevice,
+    pub(crate) name: String,
+    pub(crate) chip: Chip,
+    pub(crate) nvrtc: Arc<Nvrtc>,
+}
+
+impl Gpu {
+    /// Looks for a usable card. This is quick and harmless on a machine without one.
+    pub fn probe() -> Result<Self, Unavailable> {
+        // SAFETY: this only loads NVIDIA's library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Unavailable::NoDriver);
+        }
+        let unusable = |error: DriverError| match error.0 {
+            sys::CUresult::CUDA_ERROR_NO_DEVICE => Unavailable::NoGpu,
+            sys::CUresult::CUDA_ERROR_STUB_LIBRARY => Unavailable::NoDriver,
+            code => Unavailable::Driver(format!("{code:?}")),
+        };
+        result::init().map_err(unusable)?;
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(unusable)?;
+        let cuda = version as u32 / 1000;
+        if cuda < OLDEST_CUDA {
+            return Err(Unavailable::Driver(format!("it stops at CUDA {cuda}")));
+        }
+
+        let device = result::device::get(0).map_err(unusable)?;
+        let name = result::device::get_name(device).map_err(unusable)?;
+        // SAFETY: the device is one that the driver returned.
+        let read = |attribute| unsafe { result::device::get_attribute(device, attribute) }.map_err(unusable);
+        let architecture = (read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+            + read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
+        if architecture < OLDEST_ARCHITECTURE {
+            return Err(Unavailable::OldGpu { name, architecture });
+        }
+        let chip = Chip {
+            architecture,
+            multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            portable: false,
+        };
+        let nvrtc = Nvrtc::find(OLDEST_CUDA..=cuda, architecture).ok_or(Unavailable::Nvrtc { cuda })?;
+        Ok(Self { device, name, chip, nvrtc: Arc::new(nvrtc) })
+    }
+}

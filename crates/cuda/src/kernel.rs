@@ -1,0 +1,122 @@
+//! Kernels as source and settings, compiled for a card and cached on disk.
+//!
+//! A cache file is named by a hash of everything that the compiler sees, and holds the hash of its cubin and then
+//! the cubin. One that is damaged or cannot be written only costs a compilation.
+
+use std::fmt::{Display, Write as _};
+use std::io::Write as _;
+use std::path::Path;
+use std::{fs, io};
+
+use dalsegno_plan::BackendError;
+
+use crate::nvrtc::Nvrtc;
+
+const CACHE_FORMAT: u32 = 1;
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+pub const FILES: &[(&str, &str)] = files![
+    "attend_fold.cu",
+    "attend_merge.cu",
+    "attend_rotate.cu",
+    "attend_split.cu",
+    "attention.cuh",
+    "batch.cuh",
+    "common.cuh",
+    "embed.cu",
+    "format.cuh",
+    "head.cuh",
+    "hopper.cuh",
+    "math.cuh",
+    "prepare.cu",
+    "product.cuh",
+    "product_few.cu",
+    "product_many.cu",
+    "rows.cuh",
+    "sample.cu",
+    "turns.cu",
+];
+
+/// The function `name` of `kernels/{name}.cu`, under some macro definitions.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub name: &'static str,
+    defines: String,
+    checks: String,
+}
+
+impl Kernel {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, defines: String::new(), checks: String::new() }
+    }
+
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        let _ = writeln!(self.defines, "#define {name} {value}");
+        self
+    }
+
+    /// Makes the compilation fail unless the source has a struct of `T`'s name and size.
+    pub fn mirroring<T>(mut self) -> Self {
+        let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+        let _ = writeln!(self.checks, "static_assert(sizeof({name}) == {});", size_of::<T>());
+        self
+    }
+
+    pub fn compile(&self, nvrtc: &Nvrtc, architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>, BackendError> {
+        let source = format!("{}#include \"{}.cu\"\n{}", self.defines, self.name, self.checks);
+        let target = format!("-arch=sm_{architecture}{}", if architecture == 90 { "a" } else { "" });
+        let options = [target.as_str(), "--std=c++17", "--fmad=false"];
+        let mut key = blake3::Hasher::new();
+        key.update(format!("{:?} {options:?} {source}", nvrtc.version).as_bytes());
+        for (_, text) in FILES {
+            key.update(text.as_bytes());
+        }
+        let path = cache.map(|folder| folder.join(format!("{}-{}.v{CACHE_FORMAT}", self.name, key.finalize())));
+        if let Some(cubin) = path.as_deref().and_then(read_cached) {
+            return Ok(cubin);
+        }
+        let cubin = (nvrtc.compile(&source, FILES, &options))
+            .map_err(|log| BackendError::Device(format!("the kernel {} does not compile: {log}", self.name)))?;
+        if let Some(Err(error)) = path.map(|path| write_cached(&path, &cubin)) {
+            tracing::debug!("the kernel {} was not cached: {error}", self.name);
+        }
+        Ok(cubin)
+    }
+}
+
+fn read_cached(path: &Path) -> Option<Vec<u8>> {
+    let file = fs::read(path).ok()?;
+    let (hash, cubin) = file.split_at_checked(blake3::OUT_LEN)?;
+    (blake3::hash(cubin).as_bytes() == hash).then(|| cubin.to_vec())
+}
+
+fn write_cached(path: &Path, cubin: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(blake3::hash(cubin).as_bytes())?;
+    file.write_all(cubin)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_cache_file_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new").join("kernel");
+        write_cached(&path, b"some machine code").unwrap();
+        assert_eq!(read_cached(&path).unwrap(), b"some machine code");
+        let whole = fs::read(&path).unwrap();
+        for length in [0, 20, whole.len() - 1] {
+            fs::write(&path, &whole[..length]).unwrap();
+            assert_eq!(read_cached(&path), None);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Packs weights into the units that `kernels/format.cuh` describes and reads.
+
+use dalsegno_plan::{Encoding, Float, Levels, NESTED_BLOCK, Rows, Scales, Scheme};
+use half::f16;
+
+/// Matrix rows in a tile.
+pub const TILE_ROWS: usize = 16;
+/// Columns in a unit of a tile.
+pub const UNIT_COLUMNS: usize = 128;
+
+/// Operand registers that a lane takes from a unit.
+const REGISTERS: usize = 32;
+
+/// An encoding as the device holds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Format(pub Encoding);
+
+/// One row of some [`Rows`]; `None` pads a tile with zeros.
+pub type RowOf<'a> = Option<(&'a Rows, usize)>;
+
+impl Format {
+    /// Whether products with it take bf16 rather than f16.
+    pub fn is_bf16(&self) -> bool {
+        self.0 == Encoding::Float(Float::Bf16)
+    }
+
+    pub fn unit_bytes(&self) -> usize {
+        match &self.0 {
+            Encoding::Float(_) => TILE_ROWS * UNIT_COLUMNS * 2,
+            Encoding::Quantized(scheme) => usize::from(scheme.bits) * 256 + record_words(scheme) * 32,
+        }
+    }
+
+    /// The type that reads it in a kernel.
+    pub fn reader(&self) -> String {
+        let Encoding::Quantized(Scheme { bits, group, levels, scales, mins }) = self.0 else {
+            return format!("Dense<{}>", self.is_bf16());
+        };
+        let (zero, table) = match levels {
+            Levels::Offset(zero) => (zero, 0),
+            Levels::Table(table) => (128, u128::from_le_bytes(table.map(biased))),
+        };
+        let (nested, low, high) = (scales == Scales::Nested, table as u64, (table >> 64) as u64);
+        format!("Quantized<{bits}, {group}, {zero}, {nested}, {mins}, {low}ull, {high}ull>")
+    }
+
+    /// Writes all the units of a tile.
+    pub fn pack_tile(&self, rows: &[RowOf<'_>], columns: usize, tile: &mut [u32]) {
+        for (index, unit) in tile.chunks_exact_mut(self.unit_bytes() / 4).enumerate() {
+            let first = index * UNIT_COLUMNS;
+            for g in 0..TILE_ROWS / 2 {
+                let couple = [rows[g], rows[g + 8]];
+                let values = couple.map(|row| self.values(row, columns, first));
+                for t in 0..4 {
+                    let mut registers = [0; REGISTERS];
+                    for (r, register) in registers.iter_mut().enumerate() {
+                        let (row, column) = (&values[r % 2], r / 2 * 8 + 2 * t);
+                        *register = u32::from(row[column]) | u32::from(row[column + 1]) << 16;
+                    }
+                    self.pack_lane(&registers, 4 * g + t, unit);
+                }
+                if let Encoding::Quantized(scheme) = &self.0 {
+                    let records = &mut unit[usize::from(scheme.bits) * 64..];
+                    interleave(&record(scheme, couple, columns, first)[..record_words(scheme)], g, 8, records);
+                }
+            }
+        }
+    }
+
+    /// A unit's worth of a row's codes or 16-bit floats, with zeros past its end.
+    fn values(&self, row: RowOf<'_>, columns: usize, first: usize) -> [u16; UNIT_COLUMNS] {
+        let mut values = [0; UNIT_COLUMNS];
+        let Some((rows, row)) = row else { return values };
+        let bytes =
+            |size: usize| rows.data[(row * columns + first) * size..(row + 1) * columns * size].chunks_exact(size);
+        match self.0 {
+            Encoding::Quantized(_) => values.iter_mut().zip(bytes(1)).for_each(|(to, code)| *to = code[0].into()),
+            Encoding::Float(Float::F32) => {
+                values.iter_mut().zip(bytes(4)).for_each(|(to, value)| *to = narrow(Float::F32.read(value)));
+            }
+            Encoding::Float(_) => {
+                values.iter_mut().zip(bytes(2)).for_each(|(to, value)| *to = u16::from_le_bytes([value[0], value[1]]));
+            }
+        }
+        values
+    }
+
+    fn pack_lane(&self, registers: &[u32; REGISTERS], lane: usize, unit: &mut [u32]) {
+        let Encoding::Quantized(scheme) = &self.0 else { return interleave(registers, lane, 32, unit) };
+        match scheme.bits {
+            8 => pack_plane::<8>(registers, 0, lane, unit),
+            4.. => pack_plane::<4>(registers, 0, lane, unit),
+            _ => pack_plane::<2>(registers, 0, lane, unit),
+        }
+        match scheme.bits {
+            3 => pack_plane::<1>(registers, 2, lane, &mut unit[2 * 64..]),
+            5 => pack_plane::<1>(registers, 4, lane, &mut unit[4 * 64..]),
+            6 => pack_plane::<2>(registers, 4, lane, &mut unit[4 * 64..]),
+            _ => {}
+        }
+    }
+}
+
+/// Writes `WIDTH` bits of each of a lane's codes, from bit `lowest` up.
+fn pack_plane<const WIDTH: usize>(registers: &[u32; REGISTERS], lowest: u32, lane: usize, plane: &mut [u32]) {
+    let mut words = [0; 16];
+    let (per_word, per_byte) = (16 / WIDTH, (4 / WIDTH).max(1));
+    for (word, registers) in words.iter_mut().zip(registers.chunks_exact(per_word)) {
+        for (r, register) in registers.iter().enumerate() {
+            let at = if WIDTH == 8 { r * 8 } else { r / 2 / per_byte * 8 + r / 2 % per_byte * WIDTH + r % 2 * 4 };
+            *word |= (register >> lowest & (((1 << WIDTH) - 1) * 0x10001)) << at;
+        }
+    }
+    interleave(&words[..2 * WIDTH], lane, 32, plane);
+}
+
+/// Places the words of one of `count` readers in runs of up to four, so that the readers' runs lie side by side.
+#[inline(always)]
+fn interleave(words: &[u32], reader: usize, count: usize, to: &mut [u32]) {
+    let run = 1 << words.len().trailing_zeros().min(2);
+    for (index, words) in words.chunks_exact(run).enumerate() {
+        to[(index * count + reader) * run..][..run].copy_from_slice(words);
+    }
+}
+
+fn scale_words(scheme: &Scheme) -> usize {
+    let groups = UNIT_COLUMNS / scheme.group;
+    if scheme.scales == Scales::Nested { 1 + groups / 2 } else { groups }
+}
+
+fn record_words(scheme: &Scheme) -> usize {
+    scale_words(scheme) * (1 + usize::from(scheme.mins))
+}
+
+/// The scales and minimums of a unit's rows `g` and `g + 8`.
+fn record(scheme: &Scheme, couple: [RowOf<'_>; 2], columns: usize, first: usize) -> [u32; 16] {
+    let mut words = [0; 16];
+    let groups = (columns - first).min(UNIT_COLUMNS) / scheme.group;
+    for (half, row) in couple.into_iter().enumerate() {
+        let Some((rows, row)) = row else { continue };
+        let start = row * columns + first;
+        let kinds = [(&rows.scales, &rows.sub_scales), (&rows.mins, &rows.sub_mins)];
+        let records = words[..record_words(scheme)].chunks_exact_mut(scale_words(scheme));
+        for (words, (outer, inner)) in records.zip(kinds) {
+            let pair = |value: f32| u32::from(narrow(value)) << (16 * half);
+            if scheme.scales == Scales::Nested {
+                words[0] |= pair(outer[start / NESTED_BLOCK]);
+                for (group, &multiplier) in inner[start / scheme.group..][..groups].iter().enumerate() {
+                    words[1 + group / 2] |= u32::from(biased(multiplier)) << (group % 2 * 16 + half * 8);
+                }
+            } else {
+                for (word, &value) in words.iter_mut().zip(&outer[start / scheme.group..][..groups]) {
+                    *word |= pair(value);
+                }
+            }
+        }
+    }
+    words
+}
+
+fn biased(value: i8) -> u8 {
+    value as u8 ^ 0x80
+}
+
+fn narrow(value: f32) -> u16 {
+    f16::from_f32(value).to_bits()
+}

@@ -1,0 +1,146 @@
+//! Launches of the matrix products (`kernels/product.cuh`).
+//!
+//! The number of segments is part of the order of arithmetic, and follows from the weights' shape alone. Everything
+//! else here only moves work around.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Address, Grid};
+use crate::gpu::Chip;
+use crate::kernel::Kernel;
+use crate::launch::{Bucket, Launch, Rows};
+use crate::layout::{Format, UNIT_COLUMNS};
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("DS_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+/// What becomes of a finished product.
+#[derive(Clone, Copy, Debug)]
+pub enum Finish {
+    Store,
+    Add,
+    /// The weights are a [`Stack::Gated`](crate::weights::Stack::Gated).
+    Gate,
+    /// The output holds the gate's product already.
+    GateOutput,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Part {
+    pub weights: Address,
+    pub bias: Address,
+    pub tiles: u32,
+    pub column: u32,
+    pub end: u32,
+    pub unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Product {
+    parts: [Part; 2],
+    input: Rows,
+    output: Rows,
+    rows: Address,
+    segments: u32,
+    unused: u32,
+}
+
+/// A product with one or two packed stacks that take the same operands.
+pub struct ProductStep {
+    pub parts: Vec<(Format, Part)>,
+    pub input: Rows,
+    pub output: Rows,
+    /// Where the device finds the number of rows.
+    pub rows: Address,
+    pub finish: Finish,
+}
+
+impl ProductStep {
+    fn tiles(&self) -> usize {
+        self.parts.iter().map(|(_, part)| part.tiles as usize).sum()
+    }
+
+    fn units(&self) -> usize {
+        self.input.stride() / UNIT_COLUMNS
+    }
+
+    /// Enough segments that a single row keeps a large chip busy, each of at least two units.
+    fn segments(&self) -> usize {
+        knob("WARPS", 2048).div_ceil(self.tiles()).next_power_of_two().min(8).min(self.units() / 2).max(1)
+    }
+
+    fn unit_bytes(&self) -> usize {
+        self.parts.iter().map(|(format, _)| format.unit_bytes()).max().unwrap_or_default()
+    }
+
+    pub fn launch(&self, bucket: Bucket, chip: &Chip) -> Launch {
+        let (mut kernel, grid) = if bucket.is_many(chip) { self.many(bucket, chip) } else { self.few(bucket, chip) };
+        let mut parts = [Part::zeroed(); 2];
+        for (((format, part), to), name) in self.parts.iter().zip(&mut parts).zip(["FORMAT", "SECOND_FORMAT"]) {
+            kernel = kernel.define(name, format.reader());
+            *to = *part;
+        }
+        let finish = match self.finish {
+            Finish::Store => "STORE",
+            Finish::Add => "ADD",
+            Finish::Gate => "GATE",
+            Finish::GateOutput => "GATE_OUTPUT",
+        };
+        let (input, segments) = (self.input.laid_out(bucket, chip), self.segments() as u32);
+        let parameters = Product { parts, input, output: self.output, rows: self.rows, segments, unused: 0 };
+        Launch::new(kernel.define("FINISH", finish), grid, &parameters)
+    }
+
+    fn few(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
+        const RING_ROW_BYTES: usize = 320;
+        let (octets, segments) = (bucket.rows.div_ceil(8).min(4), self.segments());
+        let bands = bucket.rows.div_ceil(8 * octets);
+        let roomy = 2 * (self.unit_bytes() + bucket.rows * RING_ROW_BYTES) * segments <= chip.shared;
+        let ring_rows = if bucket.rows <= knob("RING_ROWS", 8) && roomy { bucket.rows } else { 0 };
+        let stage_bytes = |tiles: usize| tiles * self.unit_bytes() + ring_rows * RING_ROW_BYTES;
+
+        // Tiles in one warp share their activations, which matters more with more rows.
+        let warps = self.tiles() * segments * bands;
+        let wanted = if octets == 1 { knob("PER_SM1", 7) } else { knob("PER_SM4", 5) } * chip.multiprocessors;
+        let most = if ring_rows > 0 {
+            2
+        } else if octets == 4 {
+            knob("MAX_T4", 2)
+        } else {
+            4
+        };
+        let fits = |&tiles: &usize| tiles <= most && 2 * stage_bytes(tiles) * segments <= chip.shared;
+        let tiles = [4, 2].into_iter().filter(fits).find(|tiles| warps / tiles >= wanted).unwrap_or(1);
+
+        // The rings leave room for the next product's, which fill while this one runs.
+        let stage_bytes = stage_bytes(tiles);
+        let budget = chip.shared * knob("RING", 44) / 100;
+        let resident = (warps / tiles / segments).div_ceil(chip.multiprocessors) * segments;
+        let stages = (budget / (resident * stage_bytes)).min(self.units().div_ceil(segments)).clamp(2, 8);
+        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16);
+        let kernel = Kernel::new("product_few")
+            .define("TILES", tiles)
+            .define("OCTETS", octets)
+            .define("RING_ROWS", ring_rows)
+            .define("STAGES", stages)
+            .define("WARP_BYTES", warp_bytes);
+        (kernel, Grid { blocks: [self.tiles() / tiles, bands], threads: 32 * segments, shared: warp_bytes * segments })
+    }
+
+    fn many(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
+        const BARRIER_BYTES: usize = 16;
+        let patches = |octets: usize| self.tiles() / 8 * bucket.rows.div_ceil(8 * octets);
+        let octets = if bucket.rows <= 64 || patches(8) <= chip.multiprocessors { 8 } else { 16 };
+        let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + 8 * self.unit_bytes()).next_multiple_of(1024);
+        let stages = (chip.shared / (stage_bytes + BARRIER_BYTES)).min(8);
+        let kernel = Kernel::new("product_many")
+            .define("OCTETS", octets)
+            .define("STAGES", stages)
+            .define("STAGE_BYTES", stage_bytes);
+        let blocks = [patches(octets).min(chip.multiprocessors), 1];
+        (kernel, Grid { blocks, threads: 384, shared: stages * (stage_bytes + BARRIER_BYTES) })
+    }
+}

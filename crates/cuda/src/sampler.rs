@@ -1,0 +1,148 @@
+//! Passes picks to `kernels/sample.cu` and reads its results, through host memory that the kernel reaches directly.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::sampling::{self, Choice, Filters, Logprobs, MAX_TOP_LOGPROBS};
+
+use crate::driver::{Address, Context, Grid, HostMemory, Result};
+use crate::kernel::Kernel;
+use crate::launch::{Launch, Rows};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Adjustment {
+    token: u32,
+    bias: f32,
+    repetition: f32,
+    penalty: f32,
+    raw: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Pick {
+    adjustments: Address,
+    key: u64,
+    top_p: u64,
+    adjustment_count: u32,
+    given: i32,
+    alternatives: i32,
+    top_k: u32,
+    temperature: f32,
+    lowest_score: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Picked {
+    token: i32,
+    logit: f32,
+    best: f32,
+    log_total: f32,
+    top_token: [u32; MAX_TOP_LOGPROBS],
+    top_logit: [f32; MAX_TOP_LOGPROBS],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Sample {
+    logits: Rows,
+    picks: Address,
+    results: Address,
+    vocabulary: u32,
+    unused: u32,
+}
+
+pub struct Sampler {
+    context: Arc<Context>,
+    logits: Rows,
+    vocabulary: usize,
+    picks: HostMemory,
+    results: HostMemory,
+    adjustments: HostMemory,
+}
+
+impl Sampler {
+    pub fn new(context: &Arc<Context>, logits: Rows, vocabulary: usize, outputs: usize) -> Result<Self> {
+        Ok(Self {
+            context: context.clone(),
+            logits,
+            vocabulary,
+            picks: HostMemory::new(context, outputs * size_of::<Pick>())?,
+            results: HostMemory::new(context, outputs * size_of::<Picked>())?,
+            adjustments: HostMemory::new(context, 1 << 20)?,
+        })
+    }
+
+    /// The kernel of every launch.
+    pub fn kernel() -> Kernel {
+        launch(&Sample::zeroed(), 1).kernel
+    }
+
+    /// Writes the picks. The previous launch must have ended.
+    pub fn prepare(&mut self, picks: &[sampling::Pick<'_>]) -> Result<Launch> {
+        fn parts<'a>(pick: &sampling::Pick<'a>) -> (i32, &'a [sampling::Adjustment], Filters, u64) {
+            match pick.choice {
+                Choice::Given(token) => (token as i32, &[], Filters::GREEDY, 0),
+                Choice::Draw { adjustments, filters, key } => (-1, adjustments, filters, key),
+            }
+        }
+        let bytes = picks.iter().map(|pick| parts(pick).1.len()).sum::<usize>() * size_of::<Adjustment>();
+        if bytes > self.adjustments.bytes().len() {
+            self.adjustments = HostMemory::new(&self.context, bytes.next_power_of_two())?;
+        }
+        let mut address = self.adjustments.address();
+        let mut free = bytemuck::cast_slice_mut::<_, Adjustment>(&mut self.adjustments.bytes()[..bytes]).iter_mut();
+        for (pick, to) in picks.iter().zip(bytemuck::cast_slice_mut::<_, Pick>(self.picks.bytes())) {
+            let (given, adjustments, filters, key) = parts(pick);
+            for (&sampling::Adjustment { token, bias, repetition, penalty }, to) in adjustments.iter().zip(&mut free) {
+                *to = Adjustment { token, bias, repetition, penalty, raw: 0.0 };
+            }
+            *to = Pick {
+                adjustments: address,
+                key,
+                top_p: filters.top_p_fraction().unwrap_or(u64::MAX),
+                adjustment_count: adjustments.len() as u32,
+                given,
+                alternatives: pick.logprobs.map_or(-1, |count| count.min(MAX_TOP_LOGPROBS) as i32),
+                top_k: filters.top_k.min(self.vocabulary as u32),
+                temperature: filters.temperature,
+                lowest_score: filters.lowest_score(),
+            };
+            address += (adjustments.len() * size_of::<Adjustment>()) as Address;
+        }
+        let parameters = Sample {
+            logits: self.logits,
+            picks: self.picks.address(),
+            results: self.results.address(),
+            vocabulary: self.vocabulary as u32,
+            unused: 0,
+        };
+        Ok(launch(&parameters, picks.len()))
+    }
+
+    /// Reads the results, once the launch has ended.
+    pub fn results(&mut self, picks: &[sampling::Pick<'_>]) -> Vec<Option<sampling::Picked>> {
+        let vocabulary = self.vocabulary;
+        let convert = |(pick, result): (&sampling::Pick<'_>, &Picked)| {
+            let token = u32::try_from(result.token).ok()?;
+            let logprob = |logit: f32| (logit + 0.0 - result.best) - result.log_total;
+            let logprobs = pick.logprobs.map(|count| {
+                let mut top: Vec<_> =
+                    result.top_token.into_iter().zip(result.top_logit).take(count.min(vocabulary)).collect();
+                top.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+                top.iter_mut().for_each(|entry| entry.1 = logprob(entry.1));
+                Logprobs { chosen: logprob(result.logit), top }
+            });
+            Some(sampling::Picked { token, logprobs })
+        };
+        picks.iter().zip(bytemuck::cast_slice(self.results.bytes())).map(convert).collect()
+    }
+}
+
+fn launch(parameters: &Sample, rows: usize) -> Launch {
+    let kernel = Kernel::new("sample").define("MAX_ALTERNATIVES", MAX_TOP_LOGPROBS);
+    let kernel = kernel.mirroring::<Adjustment>().mirroring::<Pick>().mirroring::<Picked>();
+    Launch::new(kernel, Grid { blocks: [rows, 1], threads: 1024, shared: 0 }, parameters)
+}

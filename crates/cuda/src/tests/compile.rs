@@ -1,0 +1,59 @@
+//! Every kernel compiles for every architecture, and every launch fits its card. No card is needed.
+
+use std::collections::HashSet;
+
+use super::plans;
+use crate::gpu::Chip;
+use crate::kernel::{FILES, Kernel};
+use crate::nvrtc::Nvrtc;
+use crate::parallel;
+use crate::program::Program;
+
+const CHIPS: [Chip; 3] = [
+    Chip { architecture: 80, multiprocessors: 108, shared: 163 << 10, portable: false },
+    Chip { architecture: 90, multiprocessors: 132, shared: 227 << 10, portable: false },
+    Chip { architecture: 120, multiprocessors: 170, shared: 99 << 10, portable: false },
+];
+
+fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
+    Program::lower(plan, 4096, &mut |_| Ok(1)).unwrap().kernels(chip)
+}
+
+#[test]
+fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
+    let large = ["q4_k_m", "q8_0", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
+    for (name, plan) in plans::odd().iter().chain(&large) {
+        for chip in &CHIPS {
+            for (kernel, shared) in kernels(plan, chip) {
+                assert!(shared <= chip.shared, "{name}: {kernel:?} on {chip:?}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC 12.8 or later"]
+fn nvrtc_compiles_every_kernel_for_every_architecture() {
+    let odd = plans::odd();
+    let whole = odd.iter().filter(|(name, _)| ["mixed encodings", "heads of 256"].contains(&name.as_str()));
+    let large = plans::shape("qwen3-8b", "q4_k_m");
+    let mut names = HashSet::new();
+    for chip in &CHIPS {
+        let mut all = HashSet::<Kernel>::new();
+        for plan in whole.clone().map(|(_, plan)| plan).chain([&large]) {
+            all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel));
+        }
+        // The embedding is the smallest kernel that unpacks a format.
+        for (_, plan) in plans::families() {
+            all.extend(
+                kernels(&plan, chip).into_iter().map(|(kernel, _)| kernel).filter(|kernel| kernel.name == "embed"),
+            );
+        }
+        let nvrtc = Nvrtc::find(12..=13, chip.architecture).expect("NVRTC is installed");
+        let all: Vec<_> = all.into_iter().collect();
+        parallel::map(&all, |(): &mut (), kernel| kernel.compile(&nvrtc, chip.architecture, None)).unwrap();
+        println!("sm_{}: {} kernels", chip.architecture, all.len());
+        names.extend(all.iter().map(|kernel| kernel.name));
+    }
+    assert_eq!(names, FILES.iter().filter_map(|(file, _)| file.strip_suffix(".cu")).collect());
+}

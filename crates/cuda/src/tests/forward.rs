@@ -1,0 +1,101 @@
+//! Logits: close to the CPU's, and bit-equal however they were batched.
+
+use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_plan::{Backend, Encoding, Float, Plan, Window};
+
+use super::{cuda, logits, pages, plans, tokens};
+use crate::{CudaBackend, parallel};
+
+/// Enough to cross two pieces of attention.
+const LENGTH: usize = 300;
+
+/// The largest, over the rows, of the distance from `reference` as a share of its length.
+fn error(ours: &[Vec<f32>], reference: &[Vec<f32>]) -> f32 {
+    let row = |(ours, reference): (&Vec<f32>, &Vec<f32>)| {
+        let distance: f32 = ours.iter().zip(reference).map(|(a, b)| (a - b) * (a - b)).sum();
+        (distance / reference.iter().map(|b| b * b).sum::<f32>()).sqrt()
+    };
+    ours.iter().zip(reference).map(row).map(f32::abs).max_by(f32::total_cmp).unwrap()
+}
+
+fn first_difference(ours: &[Vec<f32>], plain: &[Vec<f32>]) -> Option<usize> {
+    ours.iter().zip(plain).position(|(a, b)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits()))
+}
+
+fn on_cpu(plan: &Plan, tokens: &[u32]) -> Vec<Vec<f32>> {
+    let mut cpu = CpuBackend::new(plan, CpuOptions { threads: Some(1), ..CpuOptions::default() }).unwrap();
+    logits(&mut cpu, &[tokens], &[64]).remove(0)
+}
+
+/// Every way in which the plan goes wrong on the GPU.
+fn faults(name: &str, plan: &Plan, portable_too: bool) -> Vec<String> {
+    let mut faults = Vec::new();
+    let (ours, other) = (tokens(plan, LENGTH, 0), tokens(plan, LENGTH, 1));
+    let mut gpu = cuda(plan, false);
+    let plain = logits(&mut gpu, &[&ours], &[1]).remove(0);
+
+    let bf16 = plan.matrices.iter().any(|matrix| matrix.encoding == Encoding::Float(Float::Bf16));
+    let exact = error(&plain, &on_cpu(&plans::widened(plan), &ours));
+    let packed = error(&plain, &on_cpu(plan, &ours));
+    println!("{name}: {exact:.5} from f32 arithmetic, {packed:.5} from the CPU back end");
+    if !(exact < if bf16 { 0.03 } else { 0.006 } && packed < 0.08) {
+        faults.push(format!("{name}: errors of {exact} and {packed}"));
+    }
+
+    let mut compare = |gpu: &mut CudaBackend, kernels: &str| {
+        let mut check = |streams: &[&[u32]], chunks: &[usize]| {
+            let batched = logits(gpu, streams, chunks).pop().unwrap();
+            if let Some(position) = first_difference(&batched, &plain) {
+                let (count, error) = (streams.len(), error(&batched, &plain));
+                faults.push(format!("{name}{kernels}: {count} streams by {chunks:?} differ at {position}, by {error}"));
+            }
+        };
+        for chunk in [3, 7, 16, 29, 50, 127, 256] {
+            check(&[&ours], &[chunk]);
+        }
+        check(&[&other, &other[..90], &ours], &[1, 40, 5, 1, 17, 2, 100]);
+        check(&[vec![&other[..140]; 39], vec![&ours[..140]]].concat(), &[1, 1, 2]);
+    };
+    compare(&mut gpu, "");
+    if portable_too {
+        compare(&mut cuda(plan, true), " (portable)");
+    }
+    faults
+}
+
+fn check_all(plans: &[(String, Plan)], portable_too: bool) {
+    let faults: Vec<_> = plans.iter().flat_map(|(name, plan)| faults(name, plan, portable_too)).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_every_family_and_weight_type_matches_the_cpu_and_itself() {
+    // A few at a time: compiling and the reference take longer than the card does.
+    let families = plans::families();
+    let shares: Vec<_> = families.chunks(families.len().div_ceil(6)).collect();
+    parallel::map(&shares, |(): &mut (), share| {
+        check_all(share, false);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_odd_shapes_match_the_cpu_and_themselves_with_and_without_hopper_kernels() {
+    check_all(&plans::odd(), true);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_a_long_prompt_in_one_batch_ends_like_one_read_token_by_token() {
+    let plan = plans::shape("tiny-qwen3", "q4_k_m");
+    let mut gpu = cuda(&plan, false);
+    let tokens = tokens(&plan, gpu.limits().rows - 3, 0);
+    let plain = logits(&mut gpu, &[&tokens], &[1]).remove(0);
+    let pages = pages(&mut gpu, tokens.len());
+    gpu.forward(&[Window { start: 0, tokens: &tokens, pages: &pages, outputs: 100 }]).unwrap();
+    let last: Vec<_> = (0..100).map(|output| gpu.logits(output).unwrap()).collect();
+    assert_eq!(first_difference(&last, &plain[tokens.len() - 100..]), None);
+}

@@ -1,0 +1,115 @@
+//! Reads matrices a strip at a time, packs them and sends them to the device.
+
+use dalsegno_plan::{Matrix, MatrixId, Plan, Rows};
+
+use crate::driver::{Address, Context, Result};
+use crate::layout::{Format, RowOf, TILE_ROWS, UNIT_COLUMNS};
+
+/// Rows that are packed together. A packed matrix is padded to a whole number of strips.
+pub const STRIP_ROWS: usize = 8 * TILE_ROWS;
+
+/// Matrices of one encoding and width that the device holds as one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Stack {
+    /// One after another.
+    Joined(Vec<MatrixId>),
+    /// A gate and an up matrix, eight rows of each in every tile.
+    Gated([MatrixId; 2]),
+}
+
+impl Stack {
+    fn matrices<'a>(&self, plan: &'a Plan) -> Vec<&'a Matrix> {
+        match self {
+            Self::Joined(ids) => ids.iter().map(|&id| &plan[id]).collect(),
+            Self::Gated(ids) => ids.iter().map(|&id| &plan[id]).collect(),
+        }
+    }
+
+    pub fn format(&self, plan: &Plan) -> Format {
+        Format(self.matrices(plan)[0].encoding)
+    }
+
+    /// Columns that a product with it writes.
+    pub fn outputs(&self, plan: &Plan) -> usize {
+        match self {
+            Self::Joined(ids) => ids.iter().map(|&id| plan[id].rows).sum(),
+            Self::Gated([gate, _]) => plan[*gate].rows,
+        }
+    }
+
+    pub fn strips(&self, plan: &Plan) -> usize {
+        self.matrices(plan).iter().map(|matrix| matrix.rows).sum::<usize>().div_ceil(STRIP_ROWS)
+    }
+
+    pub fn strip_bytes(&self, plan: &Plan) -> usize {
+        let units = self.matrices(plan)[0].columns.div_ceil(UNIT_COLUMNS);
+        STRIP_ROWS / TILE_ROWS * units * self.format(plan).unit_bytes()
+    }
+
+    /// Which matrix, and which of its rows, a packed row holds. `None` for padding.
+    fn source(&self, matrices: &[&Matrix], packed: usize) -> Option<(usize, usize)> {
+        if let Self::Gated(_) = self {
+            let row = packed / TILE_ROWS * 8 + packed % 8;
+            return (row < matrices[0].rows).then_some((packed / 8 % 2, row));
+        }
+        let mut row = packed;
+        for (index, matrix) in matrices.iter().enumerate() {
+            if row < matrix.rows {
+                return Some((index, row));
+            }
+            row -= matrix.rows;
+        }
+        None
+    }
+
+    /// Reorders the matrices' biases, which lie one after another, like the packed rows.
+    pub fn arrange(&self, plan: &Plan, bias: &[f32]) -> Vec<f32> {
+        let matrices = self.matrices(plan);
+        let start = |index: usize| matrices[..index].iter().map(|matrix| matrix.rows).sum::<usize>();
+        (0..self.strips(plan) * STRIP_ROWS)
+            .map(|packed| self.source(&matrices, packed).map_or(0.0, |(index, row)| bias[start(index) + row]))
+            .collect()
+    }
+}
+
+/// A thread's reusable buffers.
+#[derive(Default)]
+pub struct Packer {
+    rows: Vec<Rows>,
+    words: Vec<u32>,
+}
+
+impl Packer {
+    /// Packs one strip of the stack that starts at `address`.
+    pub fn send(
+        &mut self,
+        context: &Context,
+        plan: &Plan,
+        stack: &Stack,
+        address: Address,
+        strip: usize,
+    ) -> Result<()> {
+        let matrices = stack.matrices(plan);
+        let sources: Vec<_> = (0..STRIP_ROWS).map(|row| stack.source(&matrices, strip * STRIP_ROWS + row)).collect();
+        self.rows.resize_with(matrices.len().max(self.rows.len()), Rows::default);
+        let mut firsts = vec![0; matrices.len()];
+        for (index, matrix) in matrices.iter().enumerate() {
+            let mut wanted = sources.iter().flatten().filter(|source| source.0 == index).map(|source| source.1);
+            if let Some(first) = wanted.next() {
+                firsts[index] = first;
+                matrix.source.read(first..wanted.next_back().unwrap_or(first) + 1, &mut self.rows[index])?;
+            }
+        }
+        let rows: Vec<RowOf<'_>> =
+            sources.iter().map(|source| source.map(|(index, row)| (&self.rows[index], row - firsts[index]))).collect();
+
+        let (format, bytes) = (stack.format(plan), stack.strip_bytes(plan));
+        self.words.resize(bytes / 4, 0);
+        let tiles = self.words.chunks_exact_mut(bytes / 4 / (STRIP_ROWS / TILE_ROWS));
+        for (rows, tile) in rows.chunks_exact(TILE_ROWS).zip(tiles) {
+            format.pack_tile(rows, matrices[0].columns, tile);
+        }
+        context.enter()?;
+        context.write(address + (strip * bytes) as Address, bytemuck::cast_slice(&self.words))
+    }
+}
