@@ -3,7 +3,7 @@
 use std::mem::take;
 
 use dalsegno_plan::sampling::{Pick, Picked, pick};
-use dalsegno_plan::scalar::{Partial, normalize};
+use dalsegno_plan::scalar::{Partial, Precision, normalize};
 use dalsegno_plan::{Backend, BackendError, BufferId, Limits, Op, PAGE_TOKENS, PageId, Plan, Token, Window};
 
 use crate::attention::{Attend, MAX_PARTIALS};
@@ -139,7 +139,7 @@ impl<S: Simd> Backend for Loaded<S> {
         let (plan, state) = (&self.plan, &mut self.state);
         let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
         state.turn(plan, windows);
-        state.run(plan, &plan.trunk, &tokens, windows);
+        state.run(plan, &plan.trunk, &tokens, windows, Precision::Single);
 
         // The rows that need logits move to the front.
         let (width, mut kept, mut end) = (plan[plan.hidden].width, Vec::new(), 0);
@@ -149,7 +149,7 @@ impl<S: Simd> Backend for Loaded<S> {
             state.buffers[plan.hidden.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
             kept.extend_from_slice(&tokens[rows]);
         }
-        state.run(plan, &plan.head, &kept, &[]);
+        state.run(plan, &plan.head, &kept, &[], Precision::Double);
         self.outputs = kept.len();
         Ok(())
     }
@@ -194,7 +194,7 @@ impl<S: Simd> State<S> {
     }
 
     /// Runs `ops` over one row for each of `tokens`.
-    fn run(&mut self, plan: &Plan, ops: &[Op], tokens: &[Token], windows: &[Window<'_>]) {
+    fn run(&mut self, plan: &Plan, ops: &[Op], tokens: &[Token], windows: &[Window<'_>], precision: Precision) {
         if tokens.is_empty() {
             return;
         }
@@ -221,11 +221,11 @@ impl<S: Simd> State<S> {
                     );
                 }),
                 Op::Linear { input, weights: stack, bias, write, .. } => {
-                    let product = activations.prepare(simd, pool, weights, stack, rows_of(*input));
+                    let product = activations.prepare(simd, pool, weights, stack, rows_of(*input), precision);
                     product.stack(pool, bias.as_deref(), *write, output);
                 }
                 Op::Gated { input, gate, up, bias, activation, .. } => {
-                    let product = activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input));
+                    let product = activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input), precision);
                     product.gated(pool, bias.as_deref(), *activation, output);
                 }
                 Op::Attend(op) => {

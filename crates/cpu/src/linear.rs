@@ -2,8 +2,10 @@
 //! out once, then threads share the strips. One thread computes the whole of an output, so there is no order to keep
 //! between them.
 
+use std::array::from_fn;
+
 use bytemuck::Zeroable;
-use dalsegno_plan::scalar::{BLOCK, gate};
+use dalsegno_plan::scalar::{BLOCK, Precision, gate, remainder};
 use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
 
 use crate::kernels::Sums;
@@ -21,6 +23,8 @@ const GRAIN: usize = 16 << 10;
 pub struct Activations {
     blocks: Vec<Block>,
     chunks: Vec<Chunk>,
+    /// Each block and its remainder, which a kernel takes for two rows.
+    pairs: Vec<[Block; 2]>,
 }
 
 /// Rows of activations, ready to be multiplied by some matrices.
@@ -29,6 +33,8 @@ pub struct Product<'a, S> {
     weights: &'a Weights,
     matrices: Vec<&'a Packed>,
     rows: usize,
+    /// Rows of `blocks` for each row.
+    terms: usize,
     blocks: &'a [Block],
     chunks: &'a [Chunk],
 }
@@ -41,42 +47,72 @@ impl Activations {
         weights: &'a Weights,
         matrices: &[MatrixId],
         input: &[f32],
+        precision: Precision,
     ) -> Product<'a, S> {
         let matrices: Vec<&Packed> = matrices.iter().map(|&id| weights.matrix(id)).collect();
         let columns = matrices[0].columns;
         let is_float = |matrix: &&Packed| matches!(matrix.encoding, Encoding::Float(_));
-        let mut product = Product { simd, weights, rows: input.len() / columns, blocks: &[], chunks: &[], matrices };
+        let mut product =
+            Product { simd, weights, rows: input.len() / columns, terms: 1, blocks: &[], chunks: &[], matrices };
         if product.matrices.iter().any(is_float) {
-            let copy = |values: &[f32], chunk: &mut Chunk| chunk.0[..values.len()].copy_from_slice(values);
-            product.chunks = lay_out(simd, pool, input, columns, CHUNK, &mut self.chunks, copy);
+            product.chunks = lay_out(simd, pool, input, columns, &mut self.chunks);
         }
-        if !product.matrices.iter().all(is_float) {
-            product.blocks = lay_out(
-                simd,
-                pool,
-                input,
-                columns,
-                BLOCK,
-                &mut self.blocks,
-                #[inline(always)]
-                |values, block| *block = Block::new(&values.as_chunks().0[0]),
-            );
+        if product.matrices.iter().all(is_float) {
+            return product;
         }
+        (product.terms, product.blocks) = match precision {
+            Precision::Single => (1, lay_out(simd, pool, input, columns, &mut self.blocks)),
+            Precision::Double => (2, lay_out(simd, pool, input, columns, &mut self.pairs).as_flattened()),
+        };
         product
     }
 }
 
-/// Converts each `width` values of each row into an item, at `[part of K][row]`.
-fn lay_out<'a, S: Simd, T: Zeroable + Copy + Send>(
+/// A form of some consecutive activations.
+trait Part: Zeroable + Copy + Send {
+    const WIDTH: usize;
+
+    /// Only float matrices can leave fewer than `WIDTH` values at the end of a row.
+    fn set(&mut self, values: &[f32]);
+}
+
+impl Part for Chunk {
+    const WIDTH: usize = CHUNK;
+
+    #[inline(always)]
+    fn set(&mut self, values: &[f32]) {
+        self.0[..values.len()].copy_from_slice(values);
+    }
+}
+
+impl Part for Block {
+    const WIDTH: usize = BLOCK;
+
+    #[inline(always)]
+    fn set(&mut self, values: &[f32]) {
+        *self = Self::new(&values.as_chunks().0[0]);
+    }
+}
+
+impl Part for [Block; 2] {
+    const WIDTH: usize = BLOCK;
+
+    #[inline(always)]
+    fn set(&mut self, values: &[f32]) {
+        let values = &values.as_chunks().0[0];
+        *self = [Block::new(values), Block::new(&remainder(values))];
+    }
+}
+
+/// Converts each row into parts, at `[part of K][row]`.
+fn lay_out<'a, S: Simd, T: Part>(
     simd: S,
     pool: &mut Pool,
     input: &[f32],
     columns: usize,
-    width: usize,
     storage: &'a mut Vec<T>,
-    convert: impl Fn(&[f32], &mut T) + Sync,
 ) -> &'a [T] {
-    let (rows, parts) = (input.len() / columns, columns.div_ceil(width));
+    let (rows, parts) = (input.len() / columns, columns.div_ceil(T::WIDTH));
     storage.resize(storage.len().max(rows * parts), T::zeroed());
     let (items, batch) = (Disjoint::new(storage), GRAIN.div_ceil(columns));
     pool.run(rows.div_ceil(batch), &|batches| {
@@ -84,9 +120,9 @@ fn lay_out<'a, S: Simd, T: Zeroable + Copy + Send>(
             #[inline(always)]
             || {
                 for row in batches.start * batch..rows.min(batches.end * batch) {
-                    for (part, values) in input[row * columns..][..columns].chunks(width).enumerate() {
+                    for (part, values) in input[row * columns..][..columns].chunks(T::WIDTH).enumerate() {
                         // SAFETY: each row is in one batch only.
-                        convert(values, &mut unsafe { items.part(part * rows + row, 1) }[0]);
+                        unsafe { items.part(part * rows + row, 1)[0].set(values) };
                     }
                 }
             },
@@ -100,11 +136,11 @@ impl<S: Simd> Product<'_, S> {
     pub fn stack(&self, pool: &mut Pool, bias: Option<&[f32]>, write: Write, output: &mut [f32]) {
         let (width, output) = (output.len() / self.rows, Disjoint::new(output));
         pool.run(self.matrices.iter().map(|matrix| matrix.strips()).sum(), &|strips| {
-            let mut sums = vec![Sums::zeroed(); self.rows];
+            let mut sums = vec![Sums::zeroed(); self.rows * self.terms];
             for strip in strips {
                 let (matrix, strip, offset) = self.locate(strip);
                 let count = self.multiply(matrix, strip, bias.map(|bias| &bias[offset..]), &mut sums);
-                for (row, sums) in sums.iter().enumerate() {
+                for (row, sums) in sums[..self.rows].iter().enumerate() {
                     // SAFETY: these columns belong to this strip alone.
                     let output = unsafe { output.part(row * width + offset + strip * STRIP, count) };
                     match write {
@@ -120,15 +156,15 @@ impl<S: Simd> Product<'_, S> {
     pub fn gated(&self, pool: &mut Pool, bias: Option<&[f32]>, activation: Activation, output: &mut [f32]) {
         let (width, output) = (output.len() / self.rows, Disjoint::new(output));
         pool.run(self.matrices[0].strips(), &|strips| {
-            let mut sums = vec![Sums::zeroed(); 2 * self.rows];
-            let (gates, ups) = sums.split_at_mut(self.rows);
+            let mut sums = vec![Sums::zeroed(); 2 * self.rows * self.terms];
+            let (gates, ups) = sums.split_at_mut(self.rows * self.terms);
             for strip in strips {
                 let count = self.multiply(self.matrices[0], strip, bias, gates);
                 self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
                 self.simd.enter(
                     #[inline(always)]
                     || {
-                        for (row, (gates, ups)) in gates.iter().zip(&*ups).enumerate() {
+                        for (row, (gates, ups)) in gates[..self.rows].iter().zip(&*ups).enumerate() {
                             // SAFETY: these columns belong to this strip alone.
                             let output = unsafe { output.part(row * width + strip * STRIP, count) };
                             for ((output, &value), &up) in output.iter_mut().zip(&gates.0).zip(&ups.0) {
@@ -152,13 +188,23 @@ impl<S: Simd> Product<'_, S> {
         (self.matrices[index], strip, offset)
     }
 
-    /// Replaces `sums` with one strip's outputs, bias included, and returns how many of each row's are real.
+    /// Puts one strip's outputs, bias included, at the start of `sums`, which has room for each term of each row.
+    /// Returns how many of a row's outputs are real.
     fn multiply(&self, matrix: &Packed, strip: usize, bias: Option<&[f32]>, sums: &mut [Sums]) -> usize {
         sums.fill(Sums::zeroed());
         let panels = self.weights.strip(matrix, strip);
         match &matrix.encoding {
-            Encoding::Float(kind) => float::multiply(self.simd, *kind, matrix.columns, panels, self.chunks, sums),
-            Encoding::Quantized(scheme) => quantized::multiply(self.simd, scheme, panels, self.blocks, sums),
+            Encoding::Float(kind) => {
+                float::multiply(self.simd, *kind, matrix.columns, panels, self.chunks, &mut sums[..self.rows]);
+            }
+            Encoding::Quantized(scheme) => {
+                quantized::multiply(self.simd, scheme, panels, self.blocks, sums);
+                if self.terms == 2 {
+                    for row in 0..self.rows {
+                        sums[row] = Sums(from_fn(|output| sums[2 * row].0[output] + sums[2 * row + 1].0[output]));
+                    }
+                }
+            }
         }
         if let Some(bias) = bias {
             sums.iter_mut().for_each(|sums| add(&mut sums.0, &bias[strip * STRIP..]));

@@ -78,12 +78,16 @@ unsafe fn advance<S: Simd, const VECTORS: usize, const ROWS: usize>(
     inputs: [*const f32; ROWS],
     held: &mut [[S::Floats; VECTORS]; ROWS],
 ) {
-    for vector in 0..VECTORS {
+    let mut factors = [simd.splat(0.0); ROWS];
+    for (factor, input) in factors.iter_mut().zip(inputs) {
         // SAFETY: the caller vouches for this step.
+        *factor = simd.splat(unsafe { *input.add(step) });
+    }
+    for vector in 0..VECTORS {
+        // SAFETY: likewise.
         let weights = unsafe { simd.read_floats(grid.float, grid.start.add(step * grid.along + vector * grid.across)) };
-        for (held, input) in held.iter_mut().zip(inputs) {
-            // SAFETY: likewise.
-            held[vector] = simd.mul_add(weights, simd.splat(unsafe { *input.add(step) }), held[vector]);
+        for (held, factor) in held.iter_mut().zip(factors) {
+            held[vector] = simd.settle(simd.mul_add(weights, factor, held[vector]));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -25,6 +26,15 @@ macro_rules! methods {
             // SAFETY: `self` exists only if the processor has the instructions.
             unsafe { $body }
         }
+    )*};
+}
+
+/// A loop of at most eight turns, written out. The compiler would leave it rolled, and a tenth slower.
+macro_rules! unrolled {
+    (for $index:ident below $count:ident $body:block) => { unrolled!($index $count $body 0 1 2 3 4 5 6 7) };
+    ($index:ident $count:ident $body:block $($turn:literal)*) => {$(
+        let $index: usize = $turn;
+        if $index < $count $body
     )*};
 }
 
@@ -65,34 +75,52 @@ impl Simd for Avx2 {
             _mm256_and_si256(moved, _mm256_set1_epi8((((1 << width) - 1) << to) as i8))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn look_up(table: [i8; 16], codes: __m256i) -> __m256i { _mm256_shuffle_epi8(cast([table; 2]), codes) }
+        fn look_up(table: [u8; 16], codes: __m256i) -> __m256i { _mm256_shuffle_epi8(cast([table; 2]), codes) }
 
-        fn dot_unsigned(codes: &[__m256i], bits: usize, quads: &[[i8; QUAD]]) -> __m256 {
-            // One `maddubs` leaves two products in each 16-bit half of a lane, together at most 2 · 127 · (2^bits - 1).
-            // So 2^(7 - bits) of them stay below 2 · 127 · 128 = 32,512.
-            let depth = 1 << (7 - bits);
-            let (mut halves, mut sums) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-            for index in 0..codes.len() {
-                let quad = _mm256_set1_epi32(cast(quads[index]));
-                halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(codes[index], quad));
-                if (index + 1) % depth == 0 || index + 1 == codes.len() {
-                    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
-                    halves = _mm256_setzero_si256();
+        fn settle(value: __m256) -> __m256 { cast(settle(cast(value))) }
+    }
+
+    #[inline(always)]
+    fn dots<const ROWS: usize>(
+        self,
+        codes: [&[__m256i]; 2],
+        bits: usize,
+        rows: [&[[i8; QUAD]]; ROWS],
+    ) -> [[__m256; 2]; ROWS] {
+        // One `maddubs` leaves two products in each 16-bit half of a lane, together at most 2 · 127 · (2^bits - 1).
+        // So 2^(7 - bits) of them stay below 2 · 127 · 128 = 32,512.
+        let (depth, steps) = (1 << (7 - bits), codes[0].len());
+        // SAFETY: `self` exists only if the processor has the instructions.
+        unsafe {
+            let zero = _mm256_setzero_si256();
+            let (mut halves, mut sums) = ([[zero; 2]; ROWS], [[zero; 2]; ROWS]);
+            unrolled!(for step below steps {
+                let weights = [codes[0][step], codes[1][step]];
+                for row in 0..ROWS {
+                    let quad = _mm256_set1_epi32(cast(rows[row][step]));
+                    let first = settle(_mm256_maddubs_epi16(weights[0], quad));
+                    let products = [first, settle(_mm256_maddubs_epi16(weights[1], quad))];
+                    for ((half, sum), product) in halves[row].iter_mut().zip(&mut sums[row]).zip(products) {
+                        *half = if step % depth == 0 { product } else { settle(_mm256_add_epi16(*half, product)) };
+                        if (step + 1) % depth == 0 || step + 1 == steps {
+                            *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(*half, _mm256_set1_epi16(1)));
+                        }
+                    }
                 }
+            });
+            let mut dots = [[_mm256_setzero_ps(); 2]; ROWS];
+            for (dot, &sum) in dots.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+                *dot = _mm256_cvtepi32_ps(sum);
             }
-            _mm256_cvtepi32_ps(sums)
-        }
-
-        fn dot_signed(levels: &[__m256i], quads: &[[i8; QUAD]]) -> __m256 {
-            // The sign moves to the activation, which is never -128. Two products are at most 2 · 128 · 127 = 32,512,
-            // so `maddubs` does not saturate.
-            let mut sums = _mm256_setzero_si256();
-            for index in 0..levels.len() {
-                let signed = _mm256_sign_epi8(_mm256_set1_epi32(cast(quads[index])), levels[index]);
-                let halves = _mm256_maddubs_epi16(_mm256_abs_epi8(levels[index]), signed);
-                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
-            }
-            _mm256_cvtepi32_ps(sums)
+            dots
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle(mut value: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nostack, preserves_flags, readonly)) };
+    value
 }

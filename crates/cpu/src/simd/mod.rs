@@ -51,13 +51,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn field(self, bytes: Self::Bytes, width: usize, from: usize, to: usize) -> Self::Bytes;
     fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     /// The table's entry for each byte, which is below 16.
-    fn look_up(self, table: [i8; 16], codes: Self::Bytes) -> Self::Bytes;
+    fn look_up(self, table: [u8; 16], codes: Self::Bytes) -> Self::Bytes;
 
-    /// In each lane, the exact sum over at most eight `i` of `codes[i] · quads[i]`. Codes are unsigned and have
-    /// `bits` bits, at most 7. No entry of a quad is -128.
-    fn dot_unsigned(self, codes: &[Self::Bytes], bits: usize, quads: &[[i8; QUAD]]) -> Self::Floats;
-    /// The same for any signed bytes.
-    fn dot_signed(self, levels: &[Self::Bytes], quads: &[[i8; QUAD]]) -> Self::Floats;
+    /// For each row and each of the two `codes`: in each lane, the exact sum over at most eight `i` of
+    /// `codes[i] · row[i]`. Codes are unsigned and have `bits` bits, at most 7. No entry of a row is -128.
+    fn dots<const ROWS: usize>(
+        self,
+        codes: [&[Self::Bytes]; 2],
+        bits: usize,
+        rows: [&[[i8; QUAD]]; ROWS],
+    ) -> [[Self::Floats; 2]; ROWS];
+
+    /// Returns `value`, but makes the compiler finish it before going on. Left alone, it would start later work
+    /// early and spill a tile that needs every register.
+    fn settle(self, value: Self::Floats) -> Self::Floats {
+        value
+    }
 
     /// Reads a vector of floats.
     ///

@@ -73,23 +73,28 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
-    fn look_up(self, table: [i8; 16], codes: Bytes) -> Bytes {
-        codes.map(|code| table[usize::from(code & 15)] as u8)
+    fn look_up(self, table: [u8; 16], codes: Bytes) -> Bytes {
+        codes.map(|code| table[usize::from(code & 15)])
     }
 
-    fn dot_unsigned(self, codes: &[Bytes], _: usize, quads: &[[i8; QUAD]]) -> Floats {
-        self.dot_signed(codes, quads)
+    fn dots<const ROWS: usize>(
+        self,
+        codes: [&[Bytes]; 2],
+        _: usize,
+        rows: [&[[i8; QUAD]]; ROWS],
+    ) -> [[Floats; 2]; ROWS] {
+        rows.map(|row| codes.map(|codes| dot(codes, row)))
     }
+}
 
-    #[inline(never)]
-    fn dot_signed(self, levels: &[Bytes], quads: &[[i8; QUAD]]) -> Floats {
-        let mut sums = [0; LANES * QUAD];
-        for (levels, quad) in levels.iter().zip(quads) {
-            let repeated = [*quad; LANES];
-            for ((sum, &level), &value) in sums.iter_mut().zip(levels).zip(repeated.as_flattened()) {
-                *sum += i32::from(i16::from(level as i8) * i16::from(value));
-            }
+#[inline(never)]
+fn dot(codes: &[Bytes], row: &[[i8; QUAD]]) -> Floats {
+    let mut sums = [0; LANES * QUAD];
+    for (codes, quad) in codes.iter().zip(row) {
+        let repeated = [*quad; LANES];
+        for ((sum, &code), &level) in sums.iter_mut().zip(codes).zip(repeated.as_flattened()) {
+            *sum += i32::from(i16::from(code) * i16::from(level));
         }
-        from_fn(|lane| sums[lane * QUAD..][..QUAD].iter().sum::<i32>() as f32)
     }
+    from_fn(|lane| sums[lane * QUAD..][..QUAD].iter().sum::<i32>() as f32)
 }

@@ -8,7 +8,7 @@
 //!
 //! Every part is made of vectors, one lane a row. Unpacked, a block's codes are eight *quads*: vectors whose lanes
 //! hold four consecutive codes. They are stored as one or two bit planes. A plane `w` bits wide is `w` vectors, and
-//! quad `q` sits in vector `q % w`, from bit `q / w * w` of each byte. Eight-bit codes are stored less 128, as signed.
+//! quad `q` sits in vector `q % w`, from bit `q / w * w` of each byte.
 
 use dalsegno_plan::scalar::BLOCK;
 use dalsegno_plan::{Float, Scales, Scheme};
@@ -31,6 +31,8 @@ pub struct Layout {
     pub runs: usize,
     /// Blocks in a unit.
     pub blocks: usize,
+    /// A vector of scales.
+    pub scale_bytes: usize,
     /// From a scale to its minimum.
     pub to_min: usize,
     /// From a unit to its first block.
@@ -48,11 +50,13 @@ impl Layout {
             Scales::Nested => (Float::F16, true),
         };
         let (runs, scales) = (BLOCK.div_ceil(scheme.group), BLOCK.div_ceil(scheme.block()));
-        let (kinds, to_min) = (1 + usize::from(scheme.mins), scales * LANES * float.size());
+        let (kinds, scale_bytes) = (1 + usize::from(scheme.mins), LANES * float.size());
+        let to_min = scales * scale_bytes;
         let code_bytes = usize::from(scheme.bits) * LANES * QUAD;
         let block_bytes = code_bytes + if nested { kinds * runs * LANES } else { 0 };
         let blocks = scheme.block().div_ceil(BLOCK);
-        Self { float, nested, runs, blocks, to_min, header_bytes: kinds * to_min, block_bytes, scales, code_bytes }
+        let header_bytes = kinds * to_min;
+        Self { float, nested, runs, blocks, scale_bytes, to_min, header_bytes, block_bytes, scales, code_bytes }
     }
 
     pub fn unit_bytes(&self) -> usize {
@@ -65,7 +69,7 @@ impl Layout {
 
     /// The vector of a row's `index`th stored scale.
     pub fn scale(&self, index: usize) -> usize {
-        index / self.scales * self.unit_bytes() + index % self.scales * LANES * self.float.size()
+        index / self.scales * self.unit_bytes() + index % self.scales * self.scale_bytes
     }
 
     /// The codes of a row's `index`th block.

@@ -8,9 +8,6 @@ use half::slice::HalfFloatSliceExt;
 use super::{Layout, PANELS, planes};
 use crate::simd::{LANES, QUAD};
 
-/// Flips the top bit of four codes, which takes 128 from each and makes it signed.
-const TO_SIGNED: u32 = 0x8080_8080;
-
 type Panels<'a> = [&'a mut [u8]; PANELS];
 
 /// Writes up to a strip of rows into its panels.
@@ -64,12 +61,12 @@ fn pack_codes<const BITS: usize>(codes: &[u8], places: &[usize], lane: &mut [u8]
     let (low, high) = const { planes(BITS) };
     let mask = |width: usize| ((1 << width) - 1) * 0x0101_0101_u32;
     for (block, &place) in codes.as_chunks::<BLOCK>().0.iter().zip(places) {
-        let mut words = [if BITS == 8 { TO_SIGNED } else { 0 }; BITS];
+        let mut words = [0; BITS];
         for (quad, codes) in block.as_chunks().0.iter().enumerate() {
             let codes = u32::from_le_bytes(*codes);
-            words[quad % low] ^= (codes & mask(low)) << (quad / low * low);
+            words[quad % low] |= (codes & mask(low)) << (quad / low * low);
             if high > 0 {
-                words[low + quad % high] ^= (codes >> low & mask(high)) << (quad / high * high);
+                words[low + quad % high] |= (codes >> low & mask(high)) << (quad / high * high);
             }
         }
         let vectors = &mut lane[place..place + (BITS - 1) * LANES * QUAD + QUAD];
@@ -136,11 +133,7 @@ pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) ->
                 let byte = vectors[(first + quad % width) * LANES * QUAD + index % QUAD];
                 byte >> (quad / width * width) & (u8::MAX >> (8 - width))
             };
-            match (low, high) {
-                (8, _) => field(0, low) ^ TO_SIGNED as u8,
-                (_, 0) => field(0, low),
-                _ => field(0, low) | field(low, high) << low,
-            }
+            field(0, low) | if high > 0 { field(low, high) << low } else { 0 }
         }));
     }
     for index in 0..columns / scheme.block() {

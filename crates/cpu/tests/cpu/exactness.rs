@@ -2,7 +2,7 @@
 
 use dalsegno_plan::sampling::{Choice, Filters, Pick, pick};
 use dalsegno_plan::scalar::{PIECE, forward};
-use dalsegno_plan::{Backend, Encoding, Float, Levels, Scheme, Token, Window};
+use dalsegno_plan::{Backend, Encoding, Float, Levels, Op, Scheme, Token, Window, Write};
 
 use crate::models::{F32, Heads, Q4, Seed, TABLE, encodings, float_rows, matrix, product, transformer};
 use crate::{assert_same_bits, load, logits, take_pages};
@@ -11,16 +11,21 @@ use crate::{assert_same_bits, load, logits, take_pages};
 fn every_encoding_looks_up_and_multiplies_like_the_statement() {
     let mut seed = Seed(1);
     for encoding in encodings() {
-        let (rows, blocks) = (1 + seed.below(70), 1 + seed.below(3));
+        let (rows, blocks) = (1 + seed.below(70), 1 + seed.below(2));
         let columns = match encoding {
             Encoding::Float(_) => 131 * blocks,
             Encoding::Quantized(scheme) => scheme.block().max(32) * blocks,
         };
         let tied = matrix(seed.rows(rows, columns, encoding), rows, columns, encoding);
-        let plan = product(tied.clone(), tied);
-        let tokens = seed.tokens(5, &plan);
+        let mut plan = product(tied.clone(), tied);
+        // A product in the trunk takes each row once; the head's takes it twice.
+        let (input, output) = (plan.hidden, plan.add_buffer(plan[plan.hidden].clone()));
+        let weights = vec![seed.matrix(&mut plan, columns, columns, encoding)];
+        plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
+        plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input });
+        let tokens = seed.tokens(7, &plan);
         let expected = forward(&plan, &tokens).unwrap();
-        for (threads, portable, chunk) in [(1, false, 1), (2, false, 5), (1, true, 5)] {
+        for (threads, portable, chunk) in [(1, false, 1), (2, false, 7), (1, true, 7)] {
             let case = format!("{encoding:?}, {rows} x {columns}, portable {portable}, chunk {chunk}");
             assert_same_bits(&logits(&mut load(&plan, threads, portable), &tokens, chunk), &expected, &case);
         }

@@ -70,7 +70,7 @@ fn pages_run_out_at_the_limit_and_come_back_when_freed() {
 #[test]
 fn a_model_larger_than_memory_is_refused_with_its_size() {
     let mut plan = small();
-    (plan.matrices[1].rows, plan.matrices[1].columns) = (1 << 30, 1 << 20);
+    (plan.matrices[0].rows, plan.matrices[0].columns) = (1 << 30, 1 << 20);
     let Err(BackendError::Memory(message)) = CpuBackend::new(&plan, CpuOptions::default()) else { panic!("it loaded") };
     assert!(message.contains("needs 21474"), "{message}");
 }

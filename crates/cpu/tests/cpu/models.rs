@@ -59,7 +59,7 @@ impl Seed {
         plan.add_matrix(matrix(self.rows(rows, columns, encoding), rows, columns, encoding))
     }
 
-    fn norm(&mut self, width: usize) -> Norm {
+    pub fn norm(&mut self, width: usize) -> Norm {
         Norm { weight: self.floats(width, 2.0), epsilon: 1e-5 }
     }
 }
@@ -150,7 +150,7 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
     let plan = &mut model;
     let [hidden, normed, stacked, attended, gated, logits] =
         [width, width, queries + 2 * keys, queries, inner, vocabulary].map(|width| buffer(plan, width));
-    let [table, head] = [q4, half].map(|encoding| seed.matrix(plan, vocabulary, width, encoding));
+    let [table, head] = [half, q4].map(|encoding| seed.matrix(plan, vocabulary, width, encoding));
     let linear = |input, weights, bias, output, write| Op::Linear { input, weights, bias, output, write };
 
     let mut trunk = vec![Op::Embed { table, output: hidden }];

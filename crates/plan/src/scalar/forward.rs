@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{attend, gate, normalize, place_head, product, saturate};
+use super::{Precision, attend, gate, normalize, place_head, product, saturate};
 use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token, Write};
 
 /// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
@@ -15,8 +15,8 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
     let mut stream = Stream { plan, weights, buffers, history: vec![Vec::new(); plan.kv_layers.len()] };
     let mut logits = Vec::new();
     for &token in tokens {
-        for op in plan.trunk.iter().chain(&plan.head) {
-            stream.run(op, token)?;
+        for (ops, precision) in [(&plan.trunk, Precision::Single), (&plan.head, Precision::Double)] {
+            ops.iter().try_for_each(|op| stream.run(op, token, precision))?;
         }
         logits.push(stream.buffers[plan.logits.0].clone());
     }
@@ -32,7 +32,7 @@ struct Stream<'a> {
 }
 
 impl Stream<'_> {
-    fn run(&mut self, op: &Op, token: Token) -> Result<(), ReadError> {
+    fn run(&mut self, op: &Op, token: Token, precision: Precision) -> Result<(), ReadError> {
         let (output, row) = match op {
             Op::Embed { table, output } => {
                 let (table, mut rows) = (&self.plan[*table], Rows::default());
@@ -45,14 +45,14 @@ impl Stream<'_> {
                 (output, row)
             }
             Op::Linear { input, weights, bias, output, write } => {
-                let mut row = self.stack(weights, bias.as_deref(), &self.buffers[input.0]);
+                let mut row = self.stack(weights, bias.as_deref(), &self.buffers[input.0], precision);
                 if *write == Write::Add {
                     add(&mut row, &self.buffers[output.0]);
                 }
                 (output, row)
             }
             Op::Gated { input, gate: gated, up, bias, activation, output } => {
-                let both = self.stack(&[*gated, *up], bias.as_deref(), &self.buffers[input.0]);
+                let both = self.stack(&[*gated, *up], bias.as_deref(), &self.buffers[input.0], precision);
                 let (gates, ups) = both.split_at(both.len() / 2);
                 (output, gates.iter().zip(ups).map(|(&value, &up)| gate(*activation, value, up)).collect())
             }
@@ -62,8 +62,9 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn stack(&self, matrices: &[MatrixId], bias: Option<&[f32]>, input: &[f32]) -> Vec<f32> {
-        let products = matrices.iter().flat_map(|&id| product(&self.weights[id.0], &self.plan[id].encoding, input));
+    fn stack(&self, matrices: &[MatrixId], bias: Option<&[f32]>, input: &[f32], precision: Precision) -> Vec<f32> {
+        let products =
+            matrices.iter().flat_map(|&id| product(&self.weights[id.0], &self.plan[id].encoding, input, precision));
         let mut row: Vec<f32> = products.collect();
         add(&mut row, bias.unwrap_or_default());
         row

@@ -12,7 +12,7 @@ use half::f16;
 pub use forward::forward;
 
 use crate::math::{ROUNDER, exp};
-use crate::{Activation, Encoding, MAX_HEAD_SIZE, Norm, Rows, Scheme};
+use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Rows, Scheme};
 
 /// Partial sums in a long sum: term `i` goes to lane `i % LANES`.
 pub const LANES: usize = 8;
@@ -71,39 +71,70 @@ pub fn quantize(values: &[f32; BLOCK]) -> (f32, [i8; BLOCK]) {
     (largest / 127.0, levels)
 }
 
-/// The product of each of `rows` with `input`.
-pub fn product(rows: &Rows, encoding: &Encoding, input: &[f32]) -> Vec<f32> {
-    match encoding {
-        Encoding::Float(_) => {
-            rows.values(encoding).chunks_exact(input.len()).map(|weights| dot(weights, input)).collect()
-        }
-        Encoding::Quantized(scheme) => {
-            let blocks: Vec<_> = input.as_chunks().0.iter().map(quantize).collect();
-            (0..rows.data.len()).step_by(input.len()).map(|first| quantized_dot(rows, scheme, first, &blocks)).collect()
-        }
+/// What [`quantize`] leaves out.
+#[inline(always)]
+pub fn remainder(values: &[f32; BLOCK]) -> [f32; BLOCK] {
+    let (step, levels) = quantize(values);
+    let mut rest = *values;
+    for (rest, level) in rest.iter_mut().zip(levels) {
+        *rest = f32::from(level).mul_add(-step, *rest);
     }
+    rest
+}
+
+/// How finely activations meet quantized weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// They are quantized once, as in the trunk.
+    Single,
+    /// The product with their quantized [`remainder`] is added. The head is worth it: it runs over few rows, and its
+    /// errors go straight into the log-probabilities.
+    Double,
+}
+
+/// The product of each of `rows` with `input`.
+pub fn product(rows: &Rows, encoding: &Encoding, input: &[f32], precision: Precision) -> Vec<f32> {
+    let Encoding::Quantized(scheme) = encoding else {
+        return rows.values(encoding).chunks_exact(input.len()).map(|weights| dot(weights, input)).collect();
+    };
+    let (blocks, rests): (Vec<_>, Vec<_>) =
+        input.as_chunks().0.iter().map(|values| (quantize(values), quantize(&remainder(values)))).unzip();
+    let output = |first| match precision {
+        Precision::Single => quantized_dot(rows, scheme, first, &blocks),
+        Precision::Double => quantized_dot(rows, scheme, first, &blocks) + quantized_dot(rows, scheme, first, &rests),
+    };
+    (0..rows.data.len()).step_by(input.len()).map(output).collect()
 }
 
 fn dot(weights: &[f32], input: &[f32]) -> f32 {
     weights.iter().zip(input).fold(0.0, |sum, (weight, value)| weight.mul_add(*value, sum))
 }
 
-/// Adds one term for each run of weights that share both a scale and a step. Its integer sums are exact in f32.
+/// Adds two terms for each run of weights that share both a scale and a step. The integer sums are exact in f32.
 fn quantized_dot(rows: &Rows, scheme: &Scheme, mut at: usize, blocks: &[(f32, [i8; BLOCK])]) -> f32 {
+    let zero = zero_code(&scheme.levels);
     let mut sum = 0.0;
     for (step, levels) in blocks {
         for run in levels.chunks(scheme.group) {
             let (scale, min) = rows.group(scheme, at / scheme.group);
-            let products = run.iter().zip(&rows.data[at..]).map(|(&x, &code)| i32::from(x) * scheme.levels.of(code));
-            let mut term = products.sum::<i32>() as f32 * scale;
-            if scheme.mins {
-                term = min.mul_add(run.iter().map(|&x| i32::from(x)).sum::<i32>() as f32, term);
-            }
-            sum = term.mul_add(*step, sum);
+            let codes = rows.data[at..].iter().map(|&code| scheme.levels.of(code) + i32::from(zero));
+            let dot: i32 = run.iter().zip(codes).map(|(&level, code)| i32::from(level) * code).sum();
+            let total: i32 = run.iter().map(|&level| i32::from(level)).sum();
+            sum = scale.mul_add(-f32::from(zero), min).mul_add(total as f32 * step, sum);
+            sum = (dot as f32).mul_add(scale * step, sum);
             at += run.len();
         }
     }
     sum
+}
+
+/// What is added to a weight's level so that products see an unsigned byte.
+#[inline(always)]
+pub fn zero_code(levels: &Levels) -> u8 {
+    match levels {
+        Levels::Offset(zero) => *zero,
+        Levels::Table(_) => 128,
+    }
 }
 
 /// `activation(gate) * up`.

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::sampling::noise_key;
-use crate::{Float, Levels, Scales};
+use crate::{Float, Scales};
 
 /// Seeded values between -1 and 1.
 fn seeded(seed: u64, count: usize) -> Vec<f32> {
@@ -55,11 +55,11 @@ fn a_float_product_is_the_dot_product() {
     let (weights, input) = (seeded(4, 3 * 500), seeded(5, 500));
     let rows = Rows { data: weights.iter().flat_map(|weight| weight.to_le_bytes()).collect(), ..Rows::default() };
     let exact = weights.chunks(500).map(|row| exact_dot(row, &input));
-    assert_close(&product(&rows, &Encoding::Float(Float::F32), &input), exact, 2e-5);
+    assert_close(&product(&rows, &Encoding::Float(Float::F32), &input, Precision::Single), exact, 2e-5);
 }
 
 #[test]
-fn a_quantized_product_is_that_of_the_weights_values_and_the_rounded_activations() {
+fn a_quantized_product_is_that_of_the_weights_values_and_the_once_or_twice_rounded_activations() {
     let (count, input) = (3 * 512, seeded(6, 512));
     let rounded: Vec<f32> = (input.as_chunks().0.iter().map(quantize))
         .flat_map(|(step, levels)| levels.map(|level| f32::from(level) * step))
@@ -77,7 +77,9 @@ fn a_quantized_product_is_that_of_the_weights_values_and_the_rounded_activations
             };
             let (encoding, weights) = (Encoding::Quantized(scheme), rows.values(&Encoding::Quantized(scheme)));
             let exact = weights.chunks(512).map(|row| exact_dot(row, &rounded));
-            assert_close(&product(&rows, &encoding, &input), exact, 1e-4);
+            assert_close(&product(&rows, &encoding, &input, Precision::Single), exact, 2e-4);
+            let exact = weights.chunks(512).map(|row| exact_dot(row, &input));
+            assert_close(&product(&rows, &encoding, &input, Precision::Double), exact, 3e-3);
         }
     }
 }
