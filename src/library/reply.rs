@@ -12,6 +12,8 @@ use super::{Error, ErrorKind, Model};
 pub enum Event {
     /// More of the answer, in whole characters.
     Text(String),
+    /// More of what the model thinks before it answers.
+    Reasoning(String),
     /// The last event.
     End(Summary),
 }
@@ -64,15 +66,17 @@ impl Iterator for Reply {
 
     fn next(&mut self) -> Option<Self::Item> {
         Some(match self.events.next()? {
-            Ok(runtime::Event::Prompt(delta) | runtime::Event::Text(delta)) => Ok(Event::Text(delta.text)),
+            Ok(runtime::Event::Text(delta)) => Ok(Event::Text(delta.text)),
+            Ok(runtime::Event::Reasoning(delta)) => Ok(Event::Reasoning(delta.text)),
             Ok(runtime::Event::End(end)) => Ok(Event::End(Summary {
                 finish: match end.finish {
-                    runtime::Finish::StopToken | runtime::Finish::StopString => Finish::Stop,
                     runtime::Finish::Length => Finish::Length,
+                    _ => Finish::Stop,
                 },
                 prompt_tokens: end.usage.prompt_tokens,
                 completion_tokens: end.usage.completion_tokens,
             })),
+            Ok(_) => return self.next(),
             Err(error) => Err(Error::new(ErrorKind::Generation, error)),
         })
     }

@@ -12,7 +12,7 @@ pub(crate) fn variables(conversation: &Conversation, guard: Guard) -> Map<String
     variables.insert("add_generation_prompt".into(), true.into());
     variables.insert("documents".into(), Value::Null);
     variables.extend(conversation.template_kwargs.iter().map(|(name, value)| (name.clone(), guarded(value, guard))));
-    let tools: Vec<_> = conversation.tools.iter().map(|tool| guarded(tool, guard)).collect();
+    let tools: Vec<_> = conversation.tools.iter().map(|tool| guarded(&tool.definition(), guard)).collect();
     variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
     variables.insert("messages".into(), conversation.messages.iter().map(|turn| message(turn, guard)).collect());
     variables

@@ -1,16 +1,69 @@
 //! The one form of a chat request. Every API dialect translates into it, so equal content gives equal tokens.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-/// Everything that a chat template reads.
+use crate::tool::INPUT;
+use crate::{Tool, ToolChoice};
+
+/// What a text model sees in place of an image, a sound or a file.
+pub const ATTACHMENT: &str = "[attachment omitted]";
+
+/// Everything that decides the prompt and the shape of the reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
     /// The turns so far, oldest first.
     pub messages: Vec<Message>,
-    /// Tool definitions in the form that templates expect: `{"type": "function", "function": {...}}`.
-    pub tools: Vec<Value>,
+    /// What the model may call.
+    pub tools: Vec<Tool>,
+    /// Whether it does.
+    pub tool_choice: ToolChoice,
+    /// `Some(false)` ends the reply after one call.
+    pub parallel_tool_calls: Option<bool>,
+    /// Whether and how long the model thinks before it answers.
+    pub reasoning: Reasoning,
+    /// If the last message is the assistant's, the reply goes on with it instead of starting a new turn.
+    pub continue_final_message: bool,
     /// Further template variables, such as `enable_thinking`. They cannot replace `messages` or `tools`.
     pub template_kwargs: Map<String, Value>,
+}
+
+/// Wishes about reasoning. What is `None`, or means nothing to a model, is left to its template.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reasoning {
+    /// On or off. An effort or a budget alone turns it on.
+    pub enabled: Option<bool>,
+    /// How hard to think.
+    pub effort: Option<Effort>,
+    /// The most tokens of reasoning, after which the block is closed and the answer begins.
+    pub budget: Option<usize>,
+}
+
+impl Reasoning {
+    /// Reads an effort as any dialect names it. `none` turns reasoning off.
+    pub fn from_effort(name: &str) -> Option<Self> {
+        let effort = match name {
+            "none" => return Some(Self { enabled: Some(false), ..Self::default() }),
+            "minimal" | "low" => Effort::Low,
+            "medium" => Effort::Medium,
+            "high" => Effort::High,
+            "xhigh" | "max" => Effort::Max,
+            _ => return None,
+        };
+        Some(Self { effort: Some(effort), ..Self::default() })
+    }
+}
+
+/// How hard to think. A template gets the nearest level that it knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
+    /// Briefly.
+    Low,
+    /// Between the two.
+    Medium,
+    /// At length.
+    High,
+    /// As hard as the model can.
+    Max,
 }
 
 /// Who wrote a [`Message`].
@@ -74,6 +127,11 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
+    /// The arguments that stand for the input of a free-text tool.
+    pub fn text_arguments(input: &str) -> Value {
+        json!({INPUT: input})
+    }
+
     /// Reads arguments that a dialect carries as JSON text. Text that is no object, such as a call that the token
     /// limit cut short, stays a string.
     pub fn parse_arguments(text: &str) -> Value {

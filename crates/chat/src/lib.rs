@@ -13,6 +13,7 @@ mod folder;
 mod stop;
 mod template;
 mod tokenizer;
+mod tool;
 
 use std::path::Path;
 
@@ -20,11 +21,12 @@ use dalsegno_checkpoint::gguf::Metadata;
 use dalsegno_checkpoint::{Checkpoint, Source};
 use dalsegno_plan::Token;
 
-pub use conversation::{Conversation, Message, Role, ToolCall};
+pub use conversation::{ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, ToolCall};
 pub use decoder::{Decoder, Start};
 pub use error::{LoadError, PromptError};
 pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
+pub use tool::{Syntax, Tool, ToolChoice, ToolInput};
 
 use control::{Controls, Prompt};
 use folder::Folder;

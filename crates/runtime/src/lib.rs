@@ -3,17 +3,23 @@
 //! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 
 mod device;
+mod event;
 mod home;
 mod locate;
 mod model;
+mod output;
 mod reply;
 mod request;
 
-pub use dalsegno_chat::{Conversation, Message, Role, ToolCall};
+pub use dalsegno_chat::{
+    ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
+};
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
 pub use device::{Device, DeviceError, DeviceOptions, backend};
+pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;
 pub use locate::{LocateError, Located, locate};
 pub use model::{LoadError, LoadOptions, Model};
-pub use reply::{Delta, End, Event, Finish, Reply, Step, Usage};
+pub use output::{Item, Output};
+pub use reply::Reply;
 pub use request::{Job, Options, Prompt, RequestError, draw_seed};

@@ -5,77 +5,12 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll, Waker, ready};
 
 use dalsegno_chat::{Decoder, StopMatcher};
-use dalsegno_engine::{self as engine, EngineError, Logprobs, Token};
+use dalsegno_engine::{self as engine, EngineError};
 
-/// What a [`Reply`] yields, in the order of the variants.
-#[derive(Clone, Debug)]
-pub enum Event {
-    /// The prompt, if it is echoed.
-    Prompt(Delta),
-    /// More of the reply. Its text is never empty.
-    Text(Delta),
-    /// The last event.
-    End(End),
-}
-
-/// Whole characters, and the tokens since the last delta.
-#[derive(Clone, Debug, Default)]
-pub struct Delta {
-    /// Never part of a stop string that ends the reply.
-    pub text: String,
-    /// Several, if some had to wait for the rest of a character or of a possible stop string.
-    pub steps: Vec<Step>,
-}
-
-/// One token.
-#[derive(Clone, Debug)]
-pub struct Step {
-    /// Its id.
-    pub token: Token,
-    /// Present if they were asked for, except on a prompt's first token.
-    pub logprobs: Option<Logprobs>,
-    /// The characters before it, counted from the start of the first delta.
-    pub offset: usize,
-}
-
-/// How a reply ended.
-#[derive(Clone, Debug)]
-pub struct End {
-    /// Why.
-    pub finish: Finish,
-    /// The last tokens, which gave no text: a stop token, or those of a stop string.
-    pub steps: Vec<Step>,
-    /// Its counts and timings.
-    pub usage: Usage,
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finish {
-    /// The model picked one of its stop tokens.
-    StopToken,
-    /// The text reached one of the request's stop strings.
-    StopString,
-    /// It reached its token limit or the end of the context.
-    Length,
-}
-
-/// A reply's counts and timings.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    /// The prompt's length.
-    pub prompt_tokens: usize,
-    /// One for each generated [`Step`].
-    pub completion_tokens: usize,
-    /// From leaving the queue to the first token.
-    pub prompt_time: Duration,
-    /// From the first token to the last.
-    pub completion_time: Duration,
-}
+use crate::{Block, Delta, End, Event, Finish, Step, Usage};
 
 /// The events of one choice, which end with [`Event::End`] or an error. Iterate to block, or poll it. Dropping it
 /// cancels the request.
@@ -88,13 +23,26 @@ pub struct Reply {
 impl Reply {
     pub(crate) fn new(tokens: engine::Reply, decoder: Decoder, stops: StopMatcher, echo: Option<Delta>) -> Self {
         let offset = echo.as_ref().map_or(0, |echo| echo.text.chars().count());
-        let text = Text { decoder, stops, echo, steps: Vec::new(), offset, ready: VecDeque::new() };
+        let text = Text { decoder, stops, echo, steps: Vec::new(), offset, open: false, ready: VecDeque::new() };
         Self { tokens: Some(tokens), text }
     }
 
     /// The next event, for async callers.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event, EngineError>>> {
         self.advance(|tokens| tokens.poll_next(context))
+    }
+
+    /// Ends the reply as [`Finish::Cancelled`], after the tokens that it has by now. Read on to get those and the end.
+    pub fn cancel(&mut self) {
+        let Some(mut tokens) = self.tokens.take() else { return };
+        while let Poll::Ready(Some(Ok(event))) = tokens.poll_next(&mut Context::from_waker(Waker::noop())) {
+            self.text.take(event, tokens.usage());
+            if matches!(self.text.ready.back(), Some(Event::End(_))) {
+                return;
+            }
+        }
+        let rest = self.text.decoder.finish();
+        self.text.emit(rest, Some(Finish::Cancelled), tokens.usage());
     }
 
     fn advance(
@@ -137,6 +85,7 @@ struct Text {
     /// Tokens that no event has carried yet.
     steps: Vec<Step>,
     offset: usize,
+    open: bool,
     ready: VecDeque<Event>,
 }
 
@@ -160,6 +109,10 @@ impl Text {
                 self.decoder.finish()
             }
         };
+        self.emit(decoded, finish, usage);
+    }
+
+    fn emit(&mut self, decoded: String, mut finish: Option<Finish>, usage: engine::Usage) {
         self.offset += decoded.chars().count();
         let mut text = self.stops.push(&decoded);
         if self.stops.stopped().is_some() {
@@ -168,6 +121,9 @@ impl Text {
             text += &self.stops.finish();
         }
         if !text.is_empty() {
+            if !mem::replace(&mut self.open, true) {
+                self.ready.push_back(Event::Open(Block::Text));
+            }
             self.ready.push_back(Event::Text(Delta { text, steps: mem::take(&mut self.steps) }));
         }
         if let Some(finish) = finish {
@@ -176,8 +132,11 @@ impl Text {
                 completion_tokens: usage.generated_tokens,
                 prompt_time: usage.prompt_time,
                 completion_time: usage.generation_time,
+                ..Usage::default()
             };
-            self.ready.push_back(Event::End(End { finish, steps: mem::take(&mut self.steps), usage }));
+            self.ready.extend(self.open.then_some(Event::Close { complete: finish == Finish::StopToken }));
+            let stop = self.stops.stopped().map(String::from);
+            self.ready.push_back(Event::End(End { finish, stop, steps: mem::take(&mut self.steps), usage }));
         }
     }
 }

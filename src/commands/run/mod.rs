@@ -122,6 +122,7 @@ impl Session {
                     note(format_args!("the reply was cut: the context of {} tokens is full", self.model.context()));
                 }
             }
+            _ => {}
         }
         out.flush()
     }

@@ -26,8 +26,9 @@ fn everywhere(text: &str) -> Conversation {
     let result = Message { name: Some(text.into()), ..Message::new(Role::Tool, text) };
     Conversation {
         messages: vec![Message::new(Role::System, text), Message::new(Role::User, text), assistant, result],
-        tools: vec![json!({"type": "function", "function": {"name": text, "parameters": {text: text}}})],
+        tools: vec![Tool::function(text, None, Some(json!({text: text})))],
         template_kwargs: parse(&json!({"style": text})),
+        ..Default::default()
     }
 }
 

@@ -8,7 +8,7 @@ mod tokenizers;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dalsegno_chat::{Chat, Conversation, Decoder, LoadError, Message, Role, Start, Tokenizer, ToolCall};
+use dalsegno_chat::{Chat, Conversation, Decoder, LoadError, Message, Role, Start, Tokenizer, Tool, ToolCall};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 
@@ -73,10 +73,15 @@ fn conversations() -> Vec<Conversation> {
         tool_calls: list(&message["tool_calls"]).iter().map(call).collect(),
         tool_call_id: parse(&message["tool_call_id"]),
     };
+    let function = |function: &Value| {
+        let name: String = parse(&function["name"]);
+        Tool::function(name, parse(&function["description"]), parse(&function["parameters"]))
+    };
     let conversation = |conversation: &Value| Conversation {
         messages: list(&conversation["messages"]).iter().map(message).collect(),
-        tools: list(&conversation["tools"]),
+        tools: list(&conversation["tools"]).iter().map(|tool| &tool["function"]).map(function).collect(),
         template_kwargs: conversation["kwargs"].as_object().cloned().unwrap_or_default(),
+        ..Default::default()
     };
     list(&json("inputs.json")["conversations"]).iter().map(conversation).collect()
 }

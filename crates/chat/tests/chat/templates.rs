@@ -41,7 +41,10 @@ fn the_template_is_found_wherever_transformers_keeps_it() {
     }
     let chat = load("byte_level", &[("tokenizer_config.json", &list)]).unwrap();
     assert_eq!(chat.render(&said(&[])).unwrap(), "list");
-    assert_eq!(chat.render(&Conversation { tools: vec![json!({})], ..said(&[]) }).unwrap(), "tools");
+    assert_eq!(
+        chat.render(&Conversation { tools: vec![Tool::function("f", None, None)], ..said(&[]) }).unwrap(),
+        "tools"
+    );
 }
 
 #[test]

@@ -73,6 +73,7 @@ impl Part {
                 self.steps.extend(end.steps);
                 self.finish = Some(end.finish);
             }
+            _ => {}
         }
     }
 }
@@ -186,6 +187,8 @@ fn finish_reason(finish: Finish) -> &'static str {
     match finish {
         Finish::StopToken | Finish::StopString => "stop",
         Finish::Length => "length",
+        Finish::ToolCalls => "tool_calls",
+        Finish::Cancelled => "cancelled",
     }
 }
 
