@@ -1,0 +1,78 @@
+"""Starts the binary and the clients, each in a home of its own and with only the variables that it is given."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Seconds. Only a fault waits this long.
+PATIENCE = 180
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    """Without `/v1`."""
+    log: Path
+
+    def counts(self, route: str) -> list[dict[str, int]]:
+        """The token counts that the log gives for each request to `route`, oldest first."""
+        lines = [line for line in self.log.read_text().splitlines() if f"POST {route} " in line]
+        return [{name: int(count) for name, count in re.findall(r" (\w+)=(\d+)\b(?!-)", line)} for line in lines]
+
+
+@dataclass(frozen=True)
+class Harness:
+    binary: Path
+    installed: Path
+
+    @property
+    def tokenizer(self) -> Path:
+        """The real model's `tokenizer.json`."""
+        return next(self.installed.glob(f"hub/hub/models--{MODEL.replace('/', '--')}/snapshots/*/tokenizer.json"))
+
+    @contextmanager
+    def serve(self, *arguments: str | Path) -> Iterator[Server]:
+        """Runs `dalsegno serve` on a free port."""
+        home = Path(tempfile.mkdtemp())
+        log = home / "log"
+        environment = {"DALSEGNO_HOME": str(home), "HF_HOME": str(self.installed / "hub"), "HF_HUB_OFFLINE": "1"}
+        command = [self.binary, "serve", "--port", "0", "--device", "cpu", *arguments]
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
+        ):
+            try:
+                assert process.stdout is not None
+                listening = re.search(r"http://\S+", process.stdout.readline())
+                assert listening, log.read_text()
+                yield Server(listening[0], log)
+            finally:
+                process.terminate()
+                process.wait(PATIENCE)
+                print(log.read_text())
+
+    def run(self, program: str, *arguments: str, folder: Path, home: Path, **variables: str) -> str:
+        """Runs the program that matches a pattern below `node_modules`, and returns what it printed.
+
+        Patterns name the native programs, since the packages' launchers need install scripts or Node.js.
+        """
+        done = subprocess.run(
+            [min(self.installed.glob(f"node_modules/{program}")), *arguments],
+            cwd=folder,
+            env={"HOME": str(home), "TMPDIR": tempfile.mkdtemp(), "PATH": os.defpath, **variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            check=False,
+        )
+        print(done.stdout, done.stderr)
+        assert done.returncode == 0
+        return done.stdout
