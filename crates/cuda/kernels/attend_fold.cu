@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_fold(const __gri
     int lowest = span.start + span.query / GROUP, end = span.start + last_query / GROUP + 1;
     int first_key = max(lowest + 1 - p.window, 0) / PIECE * PIECE;
     if (item == blockIdx.x) await_inputs();
-    fetch_piece<THREADS>(p, keys, span.pages, kv_head, false, first_key, end, end);
+    fetch_piece<THREADS>(p, keys, span.pages, kv_head, false, first_key, lowest, end, end);
     commit_copies();
 
     // This lane's two queries are g and g + 8 of its warp. Those past the end repeat the last one.
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_fold(const __gri
     for (; first_key < end; first_key += PIECE) {
       await_copies<0>();
       __syncthreads();
-      fetch_piece<THREADS>(p, values, span.pages, kv_head, true, first_key, end, end);
+      fetch_piece<THREADS>(p, values, span.pages, kv_head, true, first_key, lowest, end, end);
       commit_copies();
 
       float score[PIECE / 8][4] = {};
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_fold(const __gri
 
       await_copies<0>();
       __syncthreads();
-      if (first_key + PIECE < end) fetch_piece<THREADS>(p, keys, span.pages, kv_head, false, first_key + PIECE, end, end);
+      if (first_key + PIECE < end) fetch_piece<THREADS>(p, keys, span.pages, kv_head, false, first_key + PIECE, lowest, end, end);
       commit_copies();
 
 #pragma unroll

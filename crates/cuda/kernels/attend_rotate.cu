@@ -5,8 +5,8 @@
 extern "C" __global__ void __launch_bounds__(256) attend_rotate(const __grid_constant__ Attention p) {
   admit_next_kernel();
   if (blockIdx.x >= p.work->fold_rows) return;
-  int row = p.work->fold_row[blockIdx.x], lane = threadIdx.x % 32;
-  Row place = (*p.row)[row];
+  FoldRow place = p.work->fold_row[blockIdx.x];
+  int row = place.row, lane = threadIdx.x % 32;
   await_inputs();
 #pragma unroll 2
   for (int head = threadIdx.x / 32; head < HEADS + 2 * KV_HEADS; head += 8) {

@@ -21,9 +21,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
     Span span = p.work->split[item / KV_HEADS];
     int kv_head = item % KV_HEADS, first_key = span.piece * PIECE;
     int count = min(QUERIES, span.tokens * GROUP - span.query);
-    int end = span.start + (span.query + count - 1) / GROUP + 1;
-    fetch_piece<32 * WARPS>(p, shared_address(keys), span.pages, kv_head, false, first_key, span.start, end);
-    fetch_piece<32 * WARPS>(p, shared_address(values), span.pages, kv_head, true, first_key, span.start, end);
+    int lowest = span.start + span.query / GROUP, end = span.start + (span.query + count - 1) / GROUP + 1;
+    fetch_piece<32 * WARPS>(p, shared_address(keys), span.pages, kv_head, false, first_key, lowest, span.start, end);
+    fetch_piece<32 * WARPS>(p, shared_address(values), span.pages, kv_head, true, first_key, lowest, span.start, end);
     commit_copies();
     if (item == blockIdx.x) await_inputs();
 

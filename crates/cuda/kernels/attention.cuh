@@ -21,7 +21,6 @@ struct Attention {
   Rows input;
   Rows output;
   const AttentionWork* work;
-  const Row* const* row;
   const float2* turns;
   const float* query_norm;  // Null if there is none.
   const float* key_norm;
@@ -49,13 +48,16 @@ INLINE u32 swizzled(u32 row, u32 chunk) {
   return (chunk / 8 * ROWS + row) * 128 + (chunk ^ row) % 8 * 16;
 }
 
-// Starts to copy a piece's keys or values, leaving out positions from `held` to `end` and writing zeros past `end`.
+// Starts to copy a piece's keys or values, leaving out positions from `held` to `end`. It writes zeros past `end`, and
+// before the keys that the query at `lowest` sees, whose pages may be gone.
 template <int THREADS>
-INLINE void fetch_piece(const Attention& p, u32 to, u8* const* pages, int kv_head, bool value, int first, int held, int end) {
+INLINE void fetch_piece(const Attention& p, u32 to, u8* const* pages, int kv_head, bool value, int first, int lowest, int held,
+                        int end) {
+  int seen = lowest + 1 - p.window;
   constexpr int CHUNKS = PADDED / 8, PER_PAGE = PAGE_TOKENS * CHUNKS;
   u8* page[PIECE / PAGE_TOKENS];
 #pragma unroll
-  for (int i = 0; i < PIECE / PAGE_TOKENS; i++) page[i] = pages[(u32)min(first + i * PAGE_TOKENS, end - 1) / PAGE_TOKENS];
+  for (int i = 0; i < PIECE / PAGE_TOKENS; i++) page[i] = pages[(u32)min(max(first + i * PAGE_TOKENS, seen), end - 1) / PAGE_TOKENS];
 #pragma unroll
   for (int i = 0; i < PIECE / PAGE_TOKENS; i++)
 #pragma unroll
@@ -65,7 +67,7 @@ INLINE void fetch_piece(const Attention& p, u32 to, u8* const* pages, int kv_hea
       bool inside = chunk * 8 < HEAD_SIZE;
       if (first + key < held || first + key >= end)
         copy_async_or_zero(to + swizzled<PIECE>(key, chunk), p.in_page(page[i], kv_head, value, token) + (inside ? chunk * 16 : 0),
-                           inside && first + key < end);
+                           inside && first + key >= seen && first + key < end);
     }
 }
 

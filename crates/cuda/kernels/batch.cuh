@@ -6,12 +6,18 @@
 struct Row {
   int token;
   int position;
+};
+
+// A row of a window that takes folded attention.
+struct FoldRow {
+  int row;
+  int position;
   u8* page;  // The page that holds this position.
 };
 
 // Consecutive queries of one window, numbered token by token and then by head within a key head's group.
 struct Span {
-  u8* const* pages;
+  u8* const* pages;  // By position. Only those that the window sees may be looked up.
   int row;     // The window's first row in the batch,
   int start;   // its first position
   int tokens;  // and its length.
@@ -35,7 +41,7 @@ struct AttentionWork {
   const Span* split;
   const Merge* merge;
   const Span* fold;
-  const int* fold_row;
+  const FoldRow* fold_row;
   int splits;
   int merges;
   int folds;

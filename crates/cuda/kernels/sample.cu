@@ -7,6 +7,7 @@ constexpr int THREADS = 1024;
 constexpr int SHORTLIST = 4096;
 constexpr float UNIT_MASS = 1099511627776.0f;
 constexpr float NOISE_BOUND = 17.0f;
+constexpr float LARGEST = 3.4028234664e38f;
 
 struct Adjustment {
   int token;
@@ -16,6 +17,7 @@ struct Adjustment {
 
 struct Pick {
   Adjustment* adjustments;
+  const u32* mask;  // A bit for each token, or null to allow all.
   u64 key;
   u64 top_p;  // In units of 2^-64; all ones keeps everything.
   int adjustment_count;
@@ -27,7 +29,7 @@ struct Pick {
 };
 
 struct Picked {
-  int token;  // Or -1 if the logits were not finite.
+  int token;  // Or -1 if the logits were not finite or the mask allows none.
   float logit, best, log_total;
   int top_token[MAX_ALTERNATIVES];  // In no order.
   float top_logit[MAX_ALTERNATIVES];
@@ -143,7 +145,7 @@ struct Candidates {
     if (count >= vocabulary) return;
     if (count <= THREADS) {
       if (threadIdx.x == 0) counter = 0;
-      floor = separator(count, [&](u64 rank) { return __syncthreads_count(own >= rank); });
+      floor = max(floor, separator(count, [&](u64 rank) { return __syncthreads_count(own >= rank); }));
       each([&](u64 rank) {
         int place = atomicAdd(&counter, 1);
         if (place < SHORTLIST) shortlist[place] = rank;
@@ -176,6 +178,19 @@ INLINE void describe(Candidates row, int alternatives, u64 own, float best, Pick
     result.top_token[place] = token_of(rank), result.top_logit[place] = logit_of(rank);
   });
   __syncthreads();
+}
+
+// Sinks the logits that the mask leaves out. A warp fetches 32 words from the host at once, then writes word by word.
+INLINE void conceal(float* logits, int vocabulary, const u32* mask) {
+  int lane = threadIdx.x % 32;
+  for (int first = threadIdx.x - lane; first * 32 < vocabulary; first += THREADS) {
+    u32 mine = (first + lane) * 32 < vocabulary ? mask[first + lane] : 0;
+    for (int i = 0; i < 32; i++) {
+      u32 word = __shfl_sync(ALL_LANES, mine, i);
+      int token = (first + i) * 32 + lane;
+      if (token < vocabulary && !(word >> lane & 1)) logits[token] = MINUS_INFINITY;
+    }
+  }
 }
 
 INLINE int draw(Candidates kept, const Pick& pick, u64 own, u64 best) {
@@ -220,17 +235,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const __grid_consta
   u64 best = block_max(own);
   if (pick.alternatives >= 0) describe(row, pick.alternatives, own, logit_of(best), result);
 
-  if (pick.adjustment_count) {
+  if (pick.adjustment_count || pick.mask) {
     for (int i = threadIdx.x; i < pick.adjustment_count; i += THREADS) {
       Adjustment a = pick.adjustments[i];
       float raw = __ldcg(logits + a.token), biased = raw + a.bias;
       float adjusted = (biased > 0.0f ? biased / a.repetition : biased * a.repetition) - a.penalty;
-      logits[a.token] = fminf(fmaxf(adjusted, -3.4028234664e38f), 3.4028234664e38f);
+      logits[a.token] = fminf(fmaxf(adjusted, -LARGEST), LARGEST);
       if (pick.alternatives >= 0) pick.adjustments[i].raw = raw;
     }
     __syncthreads();
+    if (pick.mask) {
+      conceal(logits, p.vocabulary, pick.mask);
+      row.floor = rank_of(-LARGEST, -1);  // Concealed tokens have no mass and never win, so they need no visit.
+      __syncthreads();
+    }
     own = row.own_best(poison);
     best = block_max(own);
+    if (!best) {
+      if (threadIdx.x == 0) result.token = -1;
+      return;
+    }
   }
 
   int token = pick.given >= 0 ? pick.given : draw(row, pick, own, best);

@@ -5,7 +5,7 @@
 use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::{KvLayer, PAGE_TOKENS};
 
-use crate::batch::{AttentionWork, Merge, Row, Span};
+use crate::batch::{AttentionWork, FoldRow, Merge, Span};
 use crate::driver::{Address, Grid};
 use crate::gpu::Chip;
 use crate::kernel::Kernel;
@@ -20,6 +20,8 @@ pub const FOLD_QUERIES: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub kv: KvLayer,
+    /// The pool of its pages.
+    pub pool: usize,
     /// Query heads for each key head.
     pub group: usize,
     /// Keys that a query sees.
@@ -48,7 +50,6 @@ pub struct Attention {
     pub input: Rows,
     pub output: Rows,
     pub work: Address,
-    pub row: Address,
     pub turns: Address,
     pub query_norm: Address,
     pub key_norm: Address,
@@ -73,7 +74,8 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
             .define("GROUP", geometry.group)
             .define("PIECE", geometry.piece())
             .define("PAGE_TOKENS", PAGE_TOKENS);
-        let kernel = kernel.mirroring::<Row>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
+        let kernel =
+            kernel.mirroring::<FoldRow>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
         Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)
     };
     let piece_bytes = geometry.piece() * geometry.padded() * 2;

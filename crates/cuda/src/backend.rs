@@ -6,19 +6,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dalsegno_plan::sampling::{Pick, Picked};
-use dalsegno_plan::{Backend, BackendError, Limits, PageId, Plan, Window};
+use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::batch::TABLE_BYTES;
 use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
 use crate::launch::Bucket;
-use crate::pages::Pages;
 use crate::parallel;
 use crate::program::{List, Program};
 use crate::sampler::Sampler;
+use crate::store::Store;
+use crate::transfer::Transfer;
 use crate::weights::Packer;
 
+/// Rises with every change to a kernel that changes a bit, or to the order of a page.
+const ARITHMETIC_VERSION: u32 = 1;
 /// Sizes of the largest batch, in order of preference.
 const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
 /// Device memory left for graphs, the driver and whatever else uses the card.
@@ -44,13 +47,15 @@ pub struct CudaBackend {
     program: Program,
     tables: HostMemory,
     sampler: Sampler,
-    pages: Pages,
+    store: Store,
+    transfer: Transfer,
     _memory: Vec<Memory>,
     context: Arc<Context>,
     chip: Chip,
     limits: Limits,
     vocabulary: usize,
     description: String,
+    arithmetic: String,
 }
 
 impl CudaBackend {
@@ -82,7 +87,9 @@ impl CudaBackend {
         }
         context.finish_writes()?;
 
-        let pages = (context.free_memory()?.saturating_sub(RESERVE_BYTES) / plan.page_bytes().max(1)).min(MOST_PAGES);
+        let layout = plan.layout();
+        let most = layout.page_bytes().max(1) * MOST_PAGES;
+        let bytes = context.free_memory()?.saturating_sub(RESERVE_BYTES).min(most);
         let (major, minor) = gpu.nvrtc.version;
         Ok(Self {
             stream: Stream::new(&context)?,
@@ -90,13 +97,15 @@ impl CudaBackend {
             functions: functions.into_iter().collect(),
             tables: HostMemory::new(&context, TABLE_BYTES)?,
             sampler: Sampler::new(&context, program.logits, plan.vocabulary(), program.outputs)?,
-            pages: Pages::new(&context, plan.page_bytes().max(1), pages),
-            limits: Limits { rows, outputs: program.outputs, pages },
+            store: Store::new(&context, layout, bytes),
+            transfer: Transfer::new(&context)?,
+            limits: Limits { rows, outputs: program.outputs, bytes },
             program,
             _memory: memory,
             context,
             chip,
             vocabulary: plan.vocabulary(),
+            arithmetic: format!("cuda {ARITHMETIC_VERSION} sm_{} nvrtc {major}.{minor}", chip.architecture),
             description: format!("{} (sm_{}, NVRTC {major}.{minor})", gpu.name, chip.architecture),
         })
     }
@@ -129,7 +138,7 @@ fn batch_rows(plan: &Plan, free: usize) -> Result<usize> {
     };
     let fewest = BATCH_ROWS[BATCH_ROWS.len() - 1];
     let least = size(fewest)?;
-    let needed = least + plan.page_bytes() + RESERVE_BYTES;
+    let needed = least + plan.layout().page_bytes() + plan.layout().state_bytes() + RESERVE_BYTES;
     let spare = free.checked_sub(needed).ok_or_else(|| {
         BackendError::Memory(format!(
             "the model needs {} MiB on the GPU, and {} MiB are free",
@@ -154,20 +163,60 @@ impl Backend for CudaBackend {
         self.limits
     }
 
-    fn take_page(&mut self) -> Option<PageId> {
-        self.pages.take()
+    fn arithmetic(&self) -> String {
+        self.arithmetic.clone()
+    }
+
+    fn layout(&self) -> &Layout {
+        &self.store.layout
+    }
+
+    fn take_page(&mut self, pool: usize) -> Option<PageId> {
+        self.store.take(Some(pool), &self.stream).map(PageId)
     }
 
     fn free_page(&mut self, page: PageId) {
-        self.pages.give_back(page);
+        self.store.free(page.0);
+    }
+
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {
+        self.store.copy(from.0, to.0, &self.stream)
+    }
+
+    fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<()> {
+        self.transfer.read(&self.stream, &self.store.extents(pages.iter().map(|page| page.0))?, bytes)
+    }
+
+    fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<()> {
+        self.transfer.write(&self.stream, &self.store.extents(pages.iter().map(|page| page.0))?, bytes)
+    }
+
+    fn take_state(&mut self) -> Option<StateId> {
+        self.store.take(None, &self.stream).map(StateId)
+    }
+
+    fn free_state(&mut self, state: StateId) {
+        self.store.free(state.0);
+    }
+
+    fn copy_state(&mut self, from: StateId, to: StateId) -> Result<()> {
+        self.store.copy(from.0, to.0, &self.stream)
+    }
+
+    fn read_state(&mut self, state: StateId, values: &mut [f32]) -> Result<()> {
+        self.transfer.read(&self.stream, &[self.store.extent(state.0)?], bytemuck::cast_slice_mut(values))
+    }
+
+    fn write_state(&mut self, state: StateId, values: &[f32]) -> Result<()> {
+        self.transfer.write(&self.stream, &[self.store.extent(state.0)?], bytemuck::cast_slice(values))
     }
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<()> {
         self.context.enter()?;
         self.stream.finish()?;
-        let batch = self.program.tables.write(windows, |page| self.pages.address(page), self.tables.bytes())?;
+        let batch = self.program.tables.write(windows, &self.store, self.tables.bytes())?;
         assert!(batch.trunk.rows <= self.limits.rows && batch.outputs <= self.limits.outputs, "the batch is too large");
-        self.stream.upload(self.program.tables.address, &mut self.tables, batch.bytes)?;
+        self.stream.upload(self.program.tables.address, &self.tables, 0..batch.bytes)?;
         self.run(List::Trunk, batch.trunk)?;
         if batch.outputs > 0 {
             self.run(List::Head, Bucket::holding(batch.outputs))?;

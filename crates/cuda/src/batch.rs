@@ -6,11 +6,12 @@
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use dalsegno_plan::{BackendError, PAGE_TOKENS, PageId, Window};
+use dalsegno_plan::{BackendError, PAGE_TOKENS, Window};
 
 use crate::attention::{FOLD_QUERIES, Geometry, SPLIT_QUERIES};
 use crate::driver::{Address, Result};
 use crate::launch::Bucket;
+use crate::store::Store;
 
 /// The size of the block. A million pages fit beside everything else.
 pub const TABLE_BYTES: usize = 16 << 20;
@@ -31,6 +32,13 @@ struct Header {
 #[repr(C)]
 pub struct Row {
     token: u32,
+    position: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct FoldRow {
+    row: u32,
     position: u32,
     page: Address,
 }
@@ -108,7 +116,7 @@ impl Tables {
     }
 
     /// Describes `windows` in `block`, which is then copied to the tables' address.
-    pub fn write(&self, windows: &[Window<'_>], page: impl Fn(PageId) -> Address, block: &mut [u8]) -> Result<Written> {
+    pub fn write(&self, windows: &[Window<'_>], store: &Store, block: &mut [u8]) -> Result<Written> {
         let used = (self.work(self.geometries.len()) - self.address) as usize;
         let mut writer = Writer { block, address: self.address, used };
         let (mut rows, mut outputs) = (Vec::new(), Vec::new());
@@ -117,15 +125,11 @@ impl Tables {
         let shortest_piece = self.geometries.iter().map(Geometry::piece).min().unwrap_or(1);
         for window in windows {
             let (row, end) = (rows.len(), window.start + window.tokens.len());
-            let pages: Vec<_> = window.pages[..end.div_ceil(PAGE_TOKENS)].iter().map(|&id| page(id)).collect();
-            rows.extend(window.tokens.iter().zip(window.start..).map(|(&token, position)| Row {
-                token,
-                position: position as u32,
-                page: pages[position / PAGE_TOKENS],
-            }));
+            let tokens = window.tokens.iter().zip(window.positions());
+            rows.extend(tokens.map(|(&token, position)| Row { token, position: position as u32 }));
+            let pages = page_tables(window, store, &mut writer)?;
             outputs.extend((rows.len() - window.outputs..rows.len()).map(|row| row as u32));
             let span = Span {
-                pages: writer.push(&pages)?,
                 row: row as u32,
                 start: window.start as u32,
                 tokens: window.tokens.len() as u32,
@@ -134,21 +138,24 @@ impl Tables {
             let needed = window.tokens.len() * end.div_ceil(shortest_piece);
             if window.tokens.len() <= SPLIT_TOKENS && needed <= slots {
                 slots -= needed;
-                split.push(span);
+                split.push((span, pages));
             } else {
-                fold.push(span);
+                fold.push((span, pages));
             }
         }
 
-        let fold_rows: Vec<u32> = fold.iter().flat_map(|span| span.row..span.row + span.tokens).collect();
-        let fold_row = writer.push(&fold_rows)?;
         for (index, geometry) in self.geometries.iter().enumerate() {
-            let ((splits, merges), folds) = (split_spans(geometry, &split), fold_spans(geometry, &fold));
+            let in_pool = |windows: &[(Span, Vec<PageTable>)]| -> Vec<Span> {
+                windows.iter().map(|(span, pages)| Span { pages: pages[geometry.pool].address, ..*span }).collect()
+            };
+            let (splits, merges) = split_spans(geometry, &in_pool(&split));
+            let folds = fold_spans(geometry, &in_pool(&fold));
+            let fold_rows: Vec<_> = fold.iter().flat_map(|(span, pages)| pages[geometry.pool].rows(span)).collect();
             let work = AttentionWork {
                 split: writer.push(&splits)?,
                 merge: writer.push(&merges)?,
                 fold: writer.push(&folds)?,
-                fold_row,
+                fold_row: writer.push(&fold_rows)?,
                 splits: splits.len() as u32,
                 merges: merges.len() as u32,
                 folds: folds.len() as u32,
@@ -161,6 +168,39 @@ impl Tables {
         let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
         Ok(Written { bytes: writer.used, trunk, outputs: outputs.len() })
     }
+}
+
+/// The pages of one pool that a window touches.
+struct PageTable {
+    /// Where page 0 would be listed. Kernels look up no page that is left out.
+    address: Address,
+    first: usize,
+    pages: Vec<Address>,
+}
+
+impl PageTable {
+    fn rows(&self, window: &Span) -> impl Iterator<Item = FoldRow> {
+        (window.start..window.start + window.tokens).zip(window.row..).map(|(position, row)| FoldRow {
+            row,
+            position,
+            page: self.pages[position as usize / PAGE_TOKENS - self.first],
+        })
+    }
+}
+
+fn page_tables(window: &Window<'_>, store: &Store, writer: &mut Writer<'_>) -> Result<Vec<PageTable>> {
+    let mut tables = Vec::new();
+    for (index, pool) in store.layout.pools.iter().enumerate() {
+        let address = |page: usize| match window.pages.get(index).and_then(|pages| *pages.get(page)?) {
+            Some(page) => Ok(store.extent(page.0)?.address),
+            None => Err(BackendError::Device("the batch has a window without its pages".into())),
+        };
+        let touched = pool.pages(window.positions());
+        let (first, pages) = (touched.start, touched.map(address).collect::<Result<Vec<_>>>()?);
+        let address = writer.push(&pages)?.wrapping_sub((first * size_of::<Address>()) as Address);
+        tables.push(PageTable { address, first, pages });
+    }
+    Ok(tables)
 }
 
 /// Cuts short windows by queries and pieces. Each row of a window gets a slot for every piece that any of them sees.

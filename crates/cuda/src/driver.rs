@@ -2,6 +2,7 @@
 //! the driver: `cudarc` panics on a missing library.
 
 use std::ffi::{CString, c_void};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -110,7 +111,7 @@ impl Drop for Memory {
     }
 }
 
-/// Pinned host memory, which kernels reach at the same address. The host touches it only while the stream is idle.
+/// Pinned host memory, which kernels reach at the same address. The host touches it only while no queued work does.
 pub struct HostMemory {
     context: Arc<Context>,
     pointer: *mut u8,
@@ -133,6 +134,11 @@ impl HostMemory {
 
     pub fn address(&self) -> Address {
         self.pointer as Address
+    }
+
+    fn start_of(&self, part: &Range<usize>) -> *mut c_void {
+        assert!(part.end <= self.bytes);
+        self.pointer.wrapping_add(part.start).cast()
     }
 
     /// The contents, aligned to a page.
@@ -217,10 +223,32 @@ impl Stream {
         unsafe { result::stream::synchronize(self.handle) }.map_err(failed("run a batch"))
     }
 
-    /// Queues a copy of the first `bytes` of `from`.
-    pub fn upload(&self, to: Address, from: &mut HostMemory, bytes: usize) -> Result<()> {
-        // SAFETY: pinned memory is not freed while a copy uses it.
-        unsafe { result::memcpy_htod_async(to, &from.bytes()[..bytes], self.handle) }.map_err(failed("send a batch"))
+    /// Queues a copy of a part of `from` to the device.
+    pub fn upload(&self, to: Address, from: &HostMemory, part: Range<usize>) -> Result<()> {
+        // SAFETY: the part lies in pinned memory, which is not freed while a copy uses it.
+        unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.start_of(&part), part.len(), self.handle) }
+            .result()
+            .map_err(failed("copy to the GPU"))
+    }
+
+    /// Queues a copy from the device to a part of `to`.
+    pub fn download(&self, from: Address, to: &mut HostMemory, part: Range<usize>) -> Result<()> {
+        // SAFETY: the part lies in pinned memory, which is not freed while a copy uses it.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to.start_of(&part), from, part.len(), self.handle) }
+            .result()
+            .map_err(failed("copy from the GPU"))
+    }
+
+    /// Queues a copy within the device.
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the driver refuses a range that no allocation holds.
+        unsafe { result::memcpy_dtod_async(to, from, bytes, self.handle) }.map_err(failed("copy memory"))
+    }
+
+    /// Queues the zeroing of device memory.
+    pub fn clear(&self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the driver refuses a range that no allocation holds.
+        unsafe { result::memset_d8_async(address, 0, bytes, self.handle) }.map_err(failed("clear memory"))
     }
 
     /// Queues a kernel whose one argument is `parameters`. If `early`, it may start before the one ahead has ended.

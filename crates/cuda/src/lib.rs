@@ -16,12 +16,13 @@ mod kernel;
 mod launch;
 mod layout;
 mod nvrtc;
-mod pages;
 mod parallel;
 mod product;
 mod program;
 mod sampler;
 mod step;
+mod store;
+mod transfer;
 mod weights;
 
 pub use backend::{CudaBackend, CudaOptions};

@@ -106,8 +106,8 @@ impl Program {
 
 fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
     let kv = plan[attention.kv];
-    let window = attention.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
-    Geometry { kv, group: attention.heads / kv.heads, window }
+    let window = kv.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
+    Geometry { kv, pool: plan.kv_place(attention.kv).pool, group: attention.heads / kv.heads, window }
 }
 
 /// Memory that one step after another reuses.
@@ -258,14 +258,13 @@ impl Lowering<'_> {
             input: self.buffer(op.input)?,
             output,
             work: self.program.tables.work(index),
-            row: self.program.tables.row(),
             turns: self.turns(op.rope)?,
             query_norm: self.vector(weight(&op.query_norm))?,
             key_norm: self.vector(weight(&op.key_norm))?,
             queries: self.scratch.queries,
             sums: self.scratch.sums,
             weights: self.scratch.weights,
-            layer: self.plan.kv_layers[..op.kv.0].iter().map(|layer| layer.page_bytes() as u64).sum(),
+            layer: self.plan.kv_place(op.kv).offset as u64,
             query_epsilon: epsilon(&op.query_norm),
             key_epsilon: epsilon(&op.key_norm),
             scale: op.scale * std::f32::consts::LOG2_E,

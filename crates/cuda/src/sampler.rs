@@ -23,6 +23,7 @@ struct Adjustment {
 #[repr(C)]
 struct Pick {
     adjustments: Address,
+    mask: Address,
     key: u64,
     top_p: u64,
     adjustment_count: u32,
@@ -61,6 +62,8 @@ pub struct Sampler {
     picks: HostMemory,
     results: HostMemory,
     adjustments: HostMemory,
+    /// For each output, a bit for each token of the vocabulary.
+    masks: HostMemory,
 }
 
 impl Sampler {
@@ -72,6 +75,7 @@ impl Sampler {
             picks: HostMemory::new(context, outputs * size_of::<Pick>())?,
             results: HostMemory::new(context, outputs * size_of::<Picked>())?,
             adjustments: HostMemory::new(context, 1 << 20)?,
+            masks: HostMemory::new(context, outputs * mask_bytes(vocabulary))?,
         })
     }
 
@@ -85,7 +89,7 @@ impl Sampler {
         fn parts<'a>(pick: &sampling::Pick<'a>) -> (i32, &'a [sampling::Adjustment], Filters, u64) {
             match pick.choice {
                 Choice::Given(token) => (token as i32, &[], Filters::GREEDY, 0),
-                Choice::Draw { adjustments, filters, key } => (-1, adjustments, filters, key),
+                Choice::Draw { adjustments, filters, key, .. } => (-1, adjustments, filters, key),
             }
         }
         let bytes = picks.iter().map(|pick| parts(pick).1.len()).sum::<usize>() * size_of::<Adjustment>();
@@ -94,13 +98,17 @@ impl Sampler {
         }
         let mut address = self.adjustments.address();
         let mut free = bytemuck::cast_slice_mut::<_, Adjustment>(&mut self.adjustments.bytes()[..bytes]).iter_mut();
-        for (pick, to) in picks.iter().zip(bytemuck::cast_slice_mut::<_, Pick>(self.picks.bytes())) {
+        for (row, (pick, to)) in picks.iter().zip(bytemuck::cast_slice_mut::<_, Pick>(self.picks.bytes())).enumerate() {
             let (given, adjustments, filters, key) = parts(pick);
             for (&sampling::Adjustment { token, bias, repetition, penalty }, to) in adjustments.iter().zip(&mut free) {
                 *to = Adjustment { token, bias, repetition, penalty, raw: 0.0 };
             }
             *to = Pick {
                 adjustments: address,
+                mask: match pick.choice {
+                    Choice::Draw { mask: Some(mask), .. } => write_mask(&mut self.masks, row, self.vocabulary, mask),
+                    _ => 0,
+                },
                 key,
                 top_p: filters.top_p_fraction().unwrap_or(u64::MAX),
                 adjustment_count: adjustments.len() as u32,
@@ -139,6 +147,19 @@ impl Sampler {
         };
         picks.iter().zip(bytemuck::cast_slice(self.results.bytes())).map(convert).collect()
     }
+}
+
+fn mask_bytes(vocabulary: usize) -> usize {
+    vocabulary.div_ceil(32) * size_of::<u32>()
+}
+
+/// Puts a mask in its row's place, cut or padded to the vocabulary.
+fn write_mask(masks: &mut HostMemory, row: usize, vocabulary: usize, mask: &[u32]) -> Address {
+    let (from, size) = (bytemuck::cast_slice::<_, u8>(mask), mask_bytes(vocabulary));
+    let (given, padding) = masks.bytes()[row * size..][..size].split_at_mut(from.len().min(size));
+    given.copy_from_slice(&from[..given.len()]);
+    padding.fill(0);
+    masks.address() + (row * size) as Address
 }
 
 fn launch(parameters: &Sample, rows: usize) -> Launch {

@@ -35,7 +35,7 @@ impl Case {
                 Op::Linear { weights, .. } => shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>(),
                 Op::Gated { gate, up, .. } => shared += bytes(&plan[*gate]) + bytes(&plan[*up]),
                 Op::Attend(attention) => {
-                    let keys = attention.window.map_or(depth, |window| window.min(depth));
+                    let keys = plan[attention.kv].window.map_or(depth, |window| window.min(depth));
                     own += keys * plan[attention.kv].page_bytes() / PAGE_TOKENS;
                 }
             }
@@ -78,7 +78,7 @@ impl<'a> Bench<'a> {
             return Err(TrialError::Context { needed, context });
         }
         let capacity = self.engine.capacity;
-        let room = capacity.streams.min(capacity.limits.pages / needed.div_ceil(PAGE_TOKENS));
+        let room = capacity.streams.min(capacity.pages / needed.div_ceil(PAGE_TOKENS));
         if case.streams > room { Err(TrialError::Crowded(case.streams)) } else { Ok(()) }
     }
 

@@ -73,7 +73,7 @@ impl Engine {
     /// # Panics
     /// If the system has no thread to give.
     pub fn start(mut backend: Box<dyn Backend>, options: Options) -> Self {
-        let capacity = Capacity::new(&options, backend.limits());
+        let capacity = Capacity::new(&options, backend.as_ref());
         let device = backend.describe();
         if capacity.context < options.context {
             tracing::info!("memory limits the context to {} of {} tokens", capacity.context, options.context);

@@ -6,6 +6,7 @@
 //! and [`bench`](mod@bench) measures it.
 
 pub mod bench;
+mod constraint;
 mod engine;
 mod pace;
 mod penalties;
@@ -18,9 +19,10 @@ mod tests;
 mod trial;
 pub mod verify;
 
+pub use constraint::{Constraint, Cursor};
 pub use dalsegno_plan::Token;
 pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
 pub use engine::{Engine, Options, SubmitError};
-pub use reply::{EngineError, Event, Finish, Reply, Usage};
+pub use reply::{Canceller, EngineError, Event, Finish, Reply, Usage};
 pub use request::{Penalties, Request, RequestError};
 pub use trial::TrialError;

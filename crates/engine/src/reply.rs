@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -43,6 +43,8 @@ pub enum Finish {
     Stop,
     /// It reached its token limit or the end of the context.
     Length,
+    /// A [`Canceller`] ended it.
+    Cancelled,
 }
 
 /// A reply's counts and timings. The three times follow one another.
@@ -69,6 +71,9 @@ pub enum EngineError {
         /// The position of the token that was read.
         position: usize,
     },
+    /// The request's [`Constraint`](crate::Constraint) failed. Other streams go on.
+    #[error("the reply could not be held to its format: {0}")]
+    Constraint(String),
     /// The device has fewer pages than it first reported. Later requests may still fit.
     #[error("the device ran out of memory after {tokens} tokens; free some, or shorten the request")]
     OutOfMemory {
@@ -88,6 +93,21 @@ struct Mailbox {
     letters: VecDeque<(Result<Event, EngineError>, Usage)>,
     reader: Option<Waker>,
     sender_gone: bool,
+    /// As of the last letter.
+    usage: Usage,
+    /// Whether the last letter has been posted.
+    closed: bool,
+    cancelled: bool,
+}
+
+impl Mailbox {
+    fn post(&mut self, event: Result<Event, EngineError>, usage: Usage) {
+        if !self.closed {
+            self.closed = matches!(event, Ok(Event::End { .. }) | Err(_));
+            self.usage = usage;
+            self.letters.push_back((event, usage));
+        }
+    }
 }
 
 /// No update of a mailbox can be left half done, so a poisoned lock does no harm.
@@ -96,7 +116,7 @@ fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 }
 
 pub(crate) fn channel(usage: Usage) -> (Sender, Reply) {
-    let mailbox = Arc::<Mutex<Mailbox>>::default();
+    let mailbox = Arc::new(Mutex::new(Mailbox { usage, ..Mailbox::default() }));
     (Sender(Arc::clone(&mailbox)), Reply { mailbox, usage, ended: false })
 }
 
@@ -105,29 +125,46 @@ pub(crate) struct Sender(Arc<Mutex<Mailbox>>);
 
 impl Sender {
     pub(crate) fn send(&self, event: Result<Event, EngineError>, usage: Usage) {
-        self.update(|mailbox| mailbox.letters.push_back((event, usage)));
+        update(&self.0, |mailbox| mailbox.post(event, usage));
     }
 
-    /// Whether the [`Reply`] was dropped.
+    /// Whether the [`Reply`] was dropped, or ended by a [`Canceller`].
     pub(crate) fn is_cancelled(&self) -> bool {
-        Arc::strong_count(&self.0) == 1
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Mailbox)) {
-        let reader = {
-            let mut mailbox = lock(&self.0);
-            change(&mut mailbox);
-            mailbox.reader.take()
-        };
-        if let Some(reader) = reader {
-            reader.wake();
-        }
+        Arc::strong_count(&self.0) == 1 || lock(&self.0).cancelled
     }
 }
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.update(|mailbox| mailbox.sender_gone = true);
+        update(&self.0, |mailbox| mailbox.sender_gone = true);
+    }
+}
+
+fn update<T>(mailbox: &Mutex<Mailbox>, change: impl FnOnce(&mut Mailbox) -> T) -> T {
+    let (result, reader) = {
+        let mut mailbox = lock(mailbox);
+        (change(&mut mailbox), mailbox.reader.take())
+    };
+    if let Some(reader) = reader {
+        reader.wake();
+    }
+    result
+}
+
+/// Ends a [`Reply`] from elsewhere, whether or not anyone is reading it.
+#[derive(Clone, Debug)]
+pub struct Canceller(Weak<Mutex<Mailbox>>);
+
+impl Canceller {
+    /// Ends the reply as [`Finish::Cancelled`] after the tokens that it has. Says whether it was still running.
+    pub fn cancel(&self) -> bool {
+        let Some(mailbox) = self.0.upgrade() else { return false };
+        update(&mailbox, |mailbox| {
+            let running = !mailbox.closed;
+            mailbox.cancelled |= running;
+            mailbox.post(Ok(Event::End { finish: Finish::Cancelled, usage: mailbox.usage }), mailbox.usage);
+            running
+        })
     }
 }
 
@@ -144,6 +181,11 @@ impl Reply {
     /// the reply itself, on a stop string, reports these and drops the reply.
     pub fn usage(&self) -> Usage {
         self.usage
+    }
+
+    /// A handle that ends this reply.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(Arc::downgrade(&self.mailbox))
     }
 
     /// The next event, or `None` after the end or an error. Dropping the future loses no event.

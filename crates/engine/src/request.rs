@@ -1,9 +1,12 @@
 //! What a caller asks for, and the checks that keep a bad request away from the back end.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::{Filters, MAX_TOP_LOGPROBS};
+
+use crate::Constraint;
 
 /// Any model's distribution is flat long before this, while a banned token still cannot be drawn.
 const MAX_TEMPERATURE: f32 = 1000.0;
@@ -23,6 +26,8 @@ pub struct Request {
     pub choice: u32,
     /// Which tokens may be drawn.
     pub filters: Filters,
+    /// Narrows them at each position, whatever the bias and the penalties say.
+    pub constraint: Option<Arc<dyn Constraint>>,
     /// Added to logits. Negative infinity bans a token. Of two entries for one token, the later counts.
     pub logit_bias: Vec<(Token, f32)>,
     /// What a token loses by having appeared.
@@ -106,6 +111,7 @@ impl Request {
             seed: 0,
             choice: 0,
             filters: Filters::GREEDY,
+            constraint: None,
             logit_bias: Vec::new(),
             penalties: Penalties::default(),
             logprobs: None,

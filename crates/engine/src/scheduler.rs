@@ -1,9 +1,10 @@
 //! Continuous batching: which windows make up the next batch, and who holds the pages.
 //!
-//! The scheduler has no thread and no clock in its decisions: the same calls give the same batches. Running streams
-//! are older than waiting ones, and a stream only ever loses its pages to an older one, so the oldest always ends.
+//! The same calls give the same batches, except that a stream whose mask is late sits out. Running streams are older
+//! than waiting ones, and a stream only ever loses its pages to an older one, so the oldest always ends.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use dalsegno_plan::{Backend, BackendError, Limits, PAGE_TOKENS};
 
@@ -13,6 +14,9 @@ use crate::{EngineError, Options};
 /// Short prompts go first, except in one of this many steps, so that they cannot starve a long one.
 const OLDEST_FIRST_PERIOD: u64 = 4;
 
+/// How long a batch waits for its masks, all told, once the forward pass has been handed over.
+const MASK_PATIENCE: Duration = Duration::from_millis(1);
+
 /// What a model on a back end has room for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
@@ -21,15 +25,22 @@ pub(crate) struct Capacity {
     pub(crate) context: usize,
     /// Streams that run at once. One row of each always fits in a batch.
     pub(crate) streams: usize,
+    /// Pages of each pool that fit beside a state slot for every stream.
+    pub(crate) pages: usize,
     pub(crate) limits: Limits,
 }
 
 impl Capacity {
-    pub(crate) fn new(options: &Options, limits: Limits) -> Self {
+    pub(crate) fn new(options: &Options, backend: &dyn Backend) -> Self {
+        let (limits, layout) = (backend.limits(), backend.layout());
+        let slots = (limits.bytes / 2).checked_div(layout.state_bytes()).unwrap_or(usize::MAX);
+        let streams = options.max_streams.min(limits.rows).min(limits.outputs).min(slots).max(1);
+        let pages = limits.bytes.saturating_sub(streams * layout.state_bytes()) / layout.page_bytes().max(1);
         Self {
             vocabulary: options.vocabulary,
-            context: options.context.min(limits.pages.saturating_mul(PAGE_TOKENS)),
-            streams: options.max_streams.min(limits.rows).min(limits.outputs).max(1),
+            context: options.context.min(pages.saturating_mul(PAGE_TOKENS)),
+            streams,
+            pages,
             limits,
         }
     }
@@ -61,7 +72,7 @@ pub(crate) struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     pub(crate) fn new(backend: &'a mut dyn Backend, capacity: Capacity) -> Self {
-        let usable_pages = capacity.limits.pages;
+        let usable_pages = capacity.pages;
         Self { backend, capacity, running: Vec::new(), waiting: VecDeque::new(), held_pages: 0, usable_pages, steps: 0 }
     }
 
@@ -75,6 +86,7 @@ impl<'a> Scheduler<'a> {
 
     /// Runs one batch. Given how many streams are decoding, `prompt_rows` says how many rows prompts may add.
     pub(crate) fn step(&mut self, prompt_rows: impl Fn(usize) -> usize) -> Result<Step, BackendError> {
+        self.resume();
         self.retire();
         self.admit();
         let mut shares = self.share_rows(prompt_rows);
@@ -93,12 +105,19 @@ impl<'a> Scheduler<'a> {
         }
     }
 
+    /// Lets parked streams draw. If no other stream could run, it waits a moment for their masks.
+    fn resume(&mut self) {
+        let patience = if self.running.iter().all(Stream::is_parked) { MASK_PATIENCE } else { Duration::ZERO };
+        let deadline = Instant::now() + patience;
+        self.running.iter_mut().for_each(|stream| stream.resume(deadline));
+    }
+
     /// Drops the streams that have ended or been cancelled.
     fn retire(&mut self) {
         self.waiting.retain(|stream| !stream.is_over());
         while let Some(index) = self.running.iter().position(Stream::is_over) {
             self.evict(index);
-            self.usable_pages = self.capacity.limits.pages;
+            self.usable_pages = self.capacity.pages;
         }
     }
 
@@ -111,7 +130,7 @@ impl<'a> Scheduler<'a> {
             let fits = |next: &mut Stream| self.running.is_empty() || wanted + demand(next) <= self.usable_pages;
             let Some(mut stream) = self.waiting.pop_front_if(fits) else { break };
             wanted += demand(&stream);
-            stream.start();
+            stream.start(self.capacity.vocabulary);
             self.running.push(stream);
         }
     }
@@ -121,7 +140,7 @@ impl<'a> Scheduler<'a> {
         let mut shares: Vec<usize> = self.running.iter().map(|stream| usize::from(stream.is_decoding())).collect();
         let decoding = shares.iter().sum();
         // A short prompt's first token waits for the whole step too, so it keeps the step as brief as decoding would.
-        let shortest = self.running.iter().map(Stream::pending).min().unwrap_or(0);
+        let shortest = self.running.iter().map(Stream::pending).filter(|&rows| rows > 0).min().unwrap_or(0);
         let wanted =
             if decoding == 0 { shortest.max(prompt_rows(1)).min(prompt_rows(0)) } else { prompt_rows(decoding) };
         let mut rows = wanted.min(self.capacity.limits.rows - decoding);
@@ -144,17 +163,18 @@ impl<'a> Scheduler<'a> {
     fn take_pages(&mut self, shares: &[usize]) -> usize {
         let mut paused = 0;
         for (index, &rows) in shares.iter().enumerate() {
-            while self.running.get(index).is_some_and(|stream| stream.pages.len() < stream.pages_for(rows)) {
+            while self.running.get(index).is_some_and(|stream| stream.pages < stream.pages_for(rows)) {
+                let stream = &mut self.running[index];
                 if self.held_pages < self.usable_pages
-                    && let Some(page) = self.backend.take_page()
+                    && stream.holding.extend(self.backend, (stream.pages + 1) * PAGE_TOKENS)
                 {
                     self.held_pages += 1;
-                    self.running[index].pages.push(page);
+                    stream.pages += 1;
                     continue;
                 }
                 let newest = self.running.len() - 1;
-                let tokens = self.running[newest].pages.len() * PAGE_TOKENS;
-                self.usable_pages = if newest == 0 { self.capacity.limits.pages } else { self.held_pages };
+                let tokens = self.running[newest].pages * PAGE_TOKENS;
+                self.usable_pages = if newest == 0 { self.capacity.pages } else { self.held_pages };
                 let mut stream = self.evict(newest);
                 if newest == 0 {
                     stream.fail(EngineError::OutOfMemory { tokens });
@@ -170,23 +190,21 @@ impl<'a> Scheduler<'a> {
     /// Takes a stream out of the running ones and frees its pages.
     fn evict(&mut self, index: usize) -> Stream {
         let mut stream = self.running.remove(index);
-        for page in stream.forget() {
-            self.backend.free_page(page);
-            self.held_pages -= 1;
-        }
+        self.held_pages -= stream.pages;
+        stream.forget().release(self.backend);
         stream
     }
 
     fn run(&mut self, shares: &[usize]) -> Result<Step, BackendError> {
-        let batch = || self.running.iter().zip(shares).filter(|&(_, &rows)| rows > 0);
-        let windows: Vec<_> = batch().map(|(stream, &rows)| stream.window(rows)).collect();
+        let windows: Vec<_> = batch(&self.running, shares).map(|(stream, &rows)| stream.window(rows)).collect();
         if windows.is_empty() {
             return Ok(Step::default());
         }
         self.backend.forward(&windows)?;
-        let decoded = batch().filter(|(stream, _)| stream.is_decoding()).count();
+        let decoded = batch(&self.running, shares).filter(|(stream, _)| stream.is_decoding()).count();
         let step = Step { rows: shares.iter().sum(), windows: windows.len(), decoded, paused: 0 };
-        let picks: Vec<_> = batch().flat_map(|(stream, &rows)| stream.picks(rows)).collect();
+        self.await_masks(shares)?;
+        let picks: Vec<_> = batch(&self.running, shares).flat_map(|(stream, &rows)| stream.picks(rows)).collect();
         let results = self.backend.sample(&picks)?;
         if results.len() != picks.len() {
             return Err(BackendError::Device(format!("{} picks gave {} results", picks.len(), results.len())));
@@ -197,4 +215,26 @@ impl<'a> Scheduler<'a> {
         }
         Ok(step)
     }
+
+    /// Waits briefly for the masks of the batch that is running, and parks the streams whose masks do not come.
+    fn await_masks(&mut self, shares: &[usize]) -> Result<(), BackendError> {
+        let deadline = Instant::now() + MASK_PATIENCE;
+        let mut outputs = 0;
+        for (stream, &rows) in self.running.iter_mut().zip(shares).filter(|&(_, &rows)| rows > 0) {
+            outputs += stream.outputs(rows);
+            if stream.is_mask_late(rows, deadline) {
+                // Fetching the logits waits for the device, which gives the mask more time.
+                let logits = self.backend.logits(outputs - 1)?;
+                if stream.is_mask_late(rows, deadline) {
+                    stream.park(logits);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The streams that have a share of rows.
+fn batch<'a>(streams: &'a [Stream], shares: &'a [usize]) -> impl Iterator<Item = (&'a Stream, &'a usize)> {
+    streams.iter().zip(shares).filter(|&(_, &rows)| rows > 0)
 }

@@ -2,13 +2,17 @@
 //!
 //! The row at position `p` reads token `p` and scores or draws token `p + 1`. Each row's logits are used once. A
 //! stream that loses its pages reads its tokens again, and asks for logits only where it left off.
+//!
+//! A stream whose mask is late keeps a copy of its logits and sits out until the mask comes. It then draws by the
+//! scalar statement, which gives the bits that the back end would have given.
 
 use std::mem;
 use std::time::{Duration, Instant};
 
-use dalsegno_plan::sampling::{Choice, Logprobs, Pick, Picked, noise_key};
-use dalsegno_plan::{PAGE_TOKENS, PageId, Token, Window};
+use dalsegno_plan::sampling::{self, Choice, Logprobs, Pick, Picked, noise_key};
+use dalsegno_plan::{Holding, PAGE_TOKENS, Token, Window};
 
+use crate::constraint::Masks;
 use crate::penalties::PenaltyTable;
 use crate::reply::{self, Sender};
 use crate::scheduler::Capacity;
@@ -20,12 +24,18 @@ pub(crate) struct Stream {
     /// The prompt, then the reply so far.
     tokens: Vec<Token>,
     /// Owned by the scheduler, which keeps them ahead of `computed`.
-    pub(crate) pages: Vec<PageId>,
+    pub(crate) holding: Holding,
+    /// Pages of each pool that it holds.
+    pub(crate) pages: usize,
     /// Positions that the pages hold.
     computed: usize,
     /// The first position whose logits are still wanted.
     next_output: usize,
     penalties: PenaltyTable,
+    /// Takes over the request's constraint when the stream leaves the queue.
+    masks: Option<Masks>,
+    /// The logits of its last row, while they wait for their mask.
+    parked: Option<Vec<f32>>,
     prompt_logprobs: Vec<Logprobs>,
     sender: Sender,
     usage: Usage,
@@ -44,8 +54,11 @@ impl Stream {
         let (sender, reply) = reply::channel(usage);
         let mut stream = Self {
             penalties: PenaltyTable::new(&request),
+            masks: None,
+            parked: None,
             tokens: mem::take(&mut request.prompt),
-            pages: Vec::new(),
+            holding: Holding::default(),
+            pages: 0,
             computed: 0,
             next_output: if request.prompt_logprobs.is_some() { 0 } else { prompt_tokens - 1 },
             prompt_logprobs: Vec::new(),
@@ -76,12 +89,12 @@ impl Stream {
 
     /// The most rows that it can run with logits for at most `outputs` of them.
     pub(crate) fn rows_within(&self, outputs: usize) -> usize {
-        self.pending().min((self.next_output - self.computed).saturating_add(outputs))
+        self.pending().min(self.next_output.saturating_sub(self.computed).saturating_add(outputs))
     }
 
     /// How many of its next `rows` rows need logits.
     pub(crate) fn outputs(&self, rows: usize) -> usize {
-        (self.computed + rows).saturating_sub(self.next_output)
+        (self.computed + rows).saturating_sub(self.next_output).min(rows)
     }
 
     /// The pages that it must hold to run `rows` more rows.
@@ -90,34 +103,75 @@ impl Stream {
     }
 
     /// Notes that it has left the queue. Time spent paused counts toward the phase that was paused.
-    pub(crate) fn start(&mut self) {
+    pub(crate) fn start(&mut self, vocabulary: usize) {
         if self.usage.queue_time == Duration::ZERO {
             self.usage.queue_time = self.submitted.elapsed();
+        }
+        match self.request.constraint.take().map(|constraint| Masks::start(constraint, vocabulary)) {
+            Some(Ok(masks)) => self.masks = Some(masks),
+            Some(Err(error)) => self.fail(error),
+            None => {}
+        }
+    }
+
+    /// Whether the last of its next `rows` rows draws a token, and the mask for that has not come by `deadline`.
+    pub(crate) fn is_mask_late(&mut self, rows: usize, deadline: Instant) -> bool {
+        let draws = self.computed + rows == self.tokens.len();
+        match self.masks.as_mut().filter(|_| draws).map(|masks| masks.wait(deadline)) {
+            Some(Ok(ready)) => return !ready,
+            Some(Err(error)) => self.fail(error),
+            None => {}
+        }
+        false
+    }
+
+    /// Keeps the logits of the row whose mask is late. The back end's pick for that row is dropped.
+    pub(crate) fn park(&mut self, logits: Vec<f32>) {
+        self.parked = Some(logits);
+    }
+
+    pub(crate) fn is_parked(&self) -> bool {
+        self.parked.is_some()
+    }
+
+    /// Draws from the parked logits if their mask comes by `deadline`.
+    pub(crate) fn resume(&mut self, deadline: Instant) {
+        if self.is_parked()
+            && !self.is_mask_late(0, deadline)
+            && let Some(mut logits) = self.parked.take()
+        {
+            self.take(sampling::pick(&mut logits, &self.pick(self.tokens.len())));
         }
     }
 
     /// Gives up its pages and what they held.
     pub(crate) fn forget(&mut self) -> Vec<PageId> {
         self.computed = 0;
+        self.parked = None;
         mem::take(&mut self.pages)
     }
 
     pub(crate) fn window(&self, rows: usize) -> Window<'_> {
         let tokens = &self.tokens[self.computed..][..rows];
-        Window { start: self.computed, tokens, pages: &self.pages, outputs: self.outputs(rows) }
+        self.holding.window(self.computed, tokens, self.outputs(rows))
     }
 
     /// One pick for each output of [`Stream::window`].
     pub(crate) fn picks(&self, rows: usize) -> impl Iterator<Item = Pick<'_>> {
+        (self.next_output + 1..=self.computed + rows).map(|position| self.pick(position))
+    }
+
+    fn pick(&self, position: usize) -> Pick<'_> {
         let request = &self.request;
-        (self.next_output + 1..=self.computed + rows).map(move |position| match self.tokens.get(position) {
+        match self.tokens.get(position) {
             Some(&token) => Pick { choice: Choice::Given(token), logprobs: request.prompt_logprobs },
             None => {
                 let key = noise_key(request.seed, request.choice, position);
-                let choice = Choice::Draw { adjustments: self.penalties.adjustments(), filters: request.filters, key };
+                let (adjustments, mask) = (self.penalties.adjustments(), self.masks.as_ref().and_then(Masks::next));
+                let choice = Choice::Draw { adjustments, mask, filters: request.filters, key };
                 Pick { choice, logprobs: request.logprobs }
             }
-        })
+        }
     }
 
     /// Moves past a window that has run, taking the results of its picks from `results`.
@@ -125,11 +179,15 @@ impl Stream {
         let outputs = self.outputs(rows);
         self.computed += rows;
         for result in results.take(outputs) {
-            match result {
-                _ if self.ended => {}
-                Some(picked) => self.accept(picked),
-                None => self.fail(EngineError::NotFinite { position: self.next_output }),
-            }
+            self.take(result);
+        }
+    }
+
+    fn take(&mut self, result: Option<Picked>) {
+        match result {
+            _ if self.ended || self.is_parked() && self.next_output + 1 == self.tokens.len() => {}
+            Some(picked) => self.accept(picked),
+            None => self.fail(EngineError::NotFinite { position: self.next_output }),
         }
     }
 
@@ -156,6 +214,8 @@ impl Stream {
         self.sender.send(Ok(Event::Token { token, logprobs, stop }), self.usage);
         if stop || self.usage.generated_tokens == self.request.max_tokens {
             self.end(if stop { Finish::Stop } else { Finish::Length });
+        } else if let Some(masks) = &mut self.masks {
+            masks.advance(token);
         }
     }
 

@@ -75,6 +75,8 @@ pub enum Choice<'a> {
     Draw {
         /// At most one for each token.
         adjustments: &'a [Adjustment],
+        /// If present, only a token that it [`allows`] is drawn, and the filters see no other.
+        mask: Option<&'a [u32]>,
         /// What may be drawn.
         filters: Filters,
         /// From [`noise_key`].
@@ -114,7 +116,13 @@ pub fn noise_key(seed: u64, choice: u32, position: usize) -> u64 {
     mix(mix(mix(0, seed), u64::from(choice)), position as u64)
 }
 
-/// Makes a pick, adjusting `logits` in place. `None` if they are not all finite.
+/// Whether bit `token % 32` of word `token / 32` is set. Tokens past the mask's end are not allowed.
+#[inline(always)]
+pub fn allows(mask: &[u32], token: Token) -> bool {
+    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+}
+
+/// Makes a pick, adjusting `logits` in place. `None` if they are not all finite, or if a mask allows none of them.
 #[inline(always)]
 pub fn pick(logits: &mut [f32], pick: &Pick<'_>) -> Option<Picked> {
     if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
@@ -126,12 +134,15 @@ pub fn pick(logits: &mut [f32], pick: &Pick<'_>) -> Option<Picked> {
     }
     let (token, logit) = match pick.choice {
         Choice::Given(token) => (token, logits[token as usize]),
-        Choice::Draw { adjustments, filters, key } => {
+        Choice::Draw { adjustments, mask, filters, key } => {
             let raw: Vec<f32> = adjustments.iter().map(|adjustment| logits[adjustment.token as usize]).collect();
             for (adjustment, &logit) in adjustments.iter().zip(&raw) {
                 logits[adjustment.token as usize] = adjustment.apply(logit);
             }
-            let token = draw(logits, &filters, key);
+            if let Some(mask) = mask {
+                conceal(logits, mask);
+            }
+            let token = draw(logits, &filters, key)?;
             let adjusted = adjustments.iter().position(|adjustment| adjustment.token == token);
             (token, adjusted.map_or(logits[token as usize], |index| raw[index]))
         }
@@ -166,11 +177,25 @@ impl Normalizer {
     }
 }
 
+/// Adjusted logits stay finite, so a token that the mask leaves out falls behind even a banned one.
 #[inline(always)]
-fn draw(logits: &[f32], filters: &Filters, key: u64) -> Token {
+fn conceal(logits: &mut [f32], mask: &[u32]) {
+    for (index, logits) in logits.chunks_mut(32).enumerate() {
+        let word = mask.get(index).copied().unwrap_or(0);
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
+}
+
+#[inline(always)]
+fn draw(logits: &[f32], filters: &Filters, key: u64) -> Option<Token> {
     let best = best(logits);
+    if best.logit() == f32::NEG_INFINITY {
+        return None;
+    }
     if filters.temperature == 0.0 {
-        return best.token();
+        return Some(best.token());
     }
     let score = |rank: Rank| (rank.logit() - best.logit()) / filters.temperature;
     let mut kept = likeliest(logits, if filters.top_k == 0 { logits.len() } else { filters.top_k as usize });
@@ -194,7 +219,7 @@ fn draw(logits: &[f32], filters: &Filters, key: u64) -> Token {
                 winner = winner.max(Rank::new(score(rank) + gumbel(key, rank.token()), rank.token()));
             }
         }
-        let Some(quota) = quota else { return winner.token() };
+        let Some(quota) = quota else { return Some(winner.token()) };
         let place = Rank::new(logits[winner.token() as usize], winner.token());
         kept.retain(|&rank| rank > place);
         let mut ahead = 0;
@@ -202,7 +227,7 @@ fn draw(logits: &[f32], filters: &Filters, key: u64) -> Token {
             ahead += mass(score(rank));
         }
         if ahead < quota {
-            return winner.token();
+            return Some(winner.token());
         }
     }
 }

@@ -28,7 +28,7 @@ fn run(logits: &[f32], choice: Choice<'_>, logprobs: Option<usize>) -> Option<Pi
 }
 
 fn draw(logits: &[f32], adjustments: &[Adjustment], filters: Filters, key: u64) -> Token {
-    run(logits, Choice::Draw { adjustments, filters, key }, None).unwrap().token
+    run(logits, Choice::Draw { adjustments, mask: None, filters, key }, None).unwrap().token
 }
 
 /// The tokens that come up in a few hundred draws.
@@ -220,15 +220,44 @@ fn log_probabilities_ignore_adjustments_and_filters() {
     let logits = random_logits(6, 30, 5.0);
     let adjustments = [bias(4, 100.0), bias(sorted(&logits)[0] as Token, BAN)];
     let filters = Filters { temperature: 0.3, top_k: 2, ..OPEN };
-    let picked = run(&logits, Choice::Draw { adjustments: &adjustments, filters, key: 1 }, Some(5));
+    let picked = run(&logits, Choice::Draw { adjustments: &adjustments, mask: None, filters, key: 1 }, Some(5));
     assert_eq!(picked, run(&logits, Choice::Given(4), Some(5)));
 }
 
 #[test]
 fn one_logit_that_is_not_finite_gives_no_pick() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        let choice = Choice::Draw { adjustments: &[bias(1, BAN)], filters: OPEN, key: 0 };
+        let choice = Choice::Draw { adjustments: &[bias(1, BAN)], mask: None, filters: OPEN, key: 0 };
         assert_eq!(run(&[0.0, bad, 1.0], choice, None), None);
         assert_eq!(run(&[0.0, bad, 1.0], Choice::Given(0), Some(1)), None);
+    }
+}
+
+#[test]
+fn a_mask_draws_as_if_the_other_tokens_did_not_exist() {
+    let (logits, mask) = (random_logits(8, 100, 4.0), [0x8000_0101, 0, 0x30]);
+    let kept = [0, 8, 31, 68, 69];
+    let others = (0..100).filter(|token| !kept.contains(token));
+    let bans: Vec<_> = others.map(|token| bias(token, BAN)).collect();
+    for filters in [OPEN, Filters::GREEDY, Filters { top_k: 2, ..OPEN }, Filters { top_k: 50, top_p: 0.6, ..OPEN }] {
+        for key in 0..100 {
+            let choice = Choice::Draw { adjustments: &[bias(99, 1e30)], mask: Some(&mask), filters, key };
+            let token = draw(&logits, &bans, filters, key);
+            assert_eq!(run(&logits, choice, Some(3)), run(&logits, Choice::Given(token), Some(3)));
+        }
+    }
+}
+
+#[test]
+fn a_mask_outranks_a_ban_and_gives_no_pick_if_it_allows_nothing() {
+    let masked = |mask, temperature| {
+        let filters = Filters { temperature, ..OPEN };
+        let choice = Choice::Draw { adjustments: &[bias(1, BAN)], mask: Some(mask), filters, key: 0 };
+        run(&[9.0, 0.0, 9.0], choice, None).map(|picked| picked.token)
+    };
+    for temperature in [0.0, 1e-30, 1.0, 1000.0] {
+        assert_eq!(masked(&[0b010], temperature), Some(1));
+        assert_eq!(masked(&[0b1000], temperature), None);
+        assert_eq!(masked(&[], temperature), None);
     }
 }

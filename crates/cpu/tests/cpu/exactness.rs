@@ -2,10 +2,10 @@
 
 use dalsegno_plan::sampling::{Choice, Filters, Pick, pick};
 use dalsegno_plan::scalar::{PIECE, forward};
-use dalsegno_plan::{Backend, Encoding, Float, Levels, Op, Scheme, Token, Window, Write};
+use dalsegno_plan::{Backend, Encoding, Float, Levels, Op, Scheme, Token, Write};
 
 use crate::models::{F32, Heads, Q4, Seed, TABLE, encodings, float_rows, matrix, product, transformer};
-use crate::{assert_same_bits, load, logits, take_pages};
+use crate::{assert_same_bits, hold, load, logits};
 
 #[test]
 fn every_encoding_looks_up_and_multiplies_like_the_statement() {
@@ -69,14 +69,14 @@ fn streams_that_share_batches_give_what_each_gives_alone() {
     let mut backend = load(&plan, 3, false);
     let streams = [1, 33, 150, PIECE + 60].map(|length| seed.tokens(length, &plan));
     let expected = streams.each_ref().map(|tokens| forward(&plan, tokens).unwrap());
-    let pages = streams.each_ref().map(|tokens| take_pages(&mut backend, tokens.len()));
+    let held = streams.each_ref().map(|tokens| hold(&mut backend, tokens.len()));
     let mut done = [0; 4];
     while done.iter().zip(&streams).any(|(&done, tokens)| done < tokens.len()) {
         let (mut windows, mut wanted) = (Vec::new(), Vec::new());
         for (stream, start) in done.iter_mut().enumerate().filter(|(stream, start)| **start < streams[*stream].len()) {
             let end = streams[stream].len().min(*start + 1 + seed.below(20));
             let (tokens, outputs) = (&streams[stream][*start..end], seed.below(end - *start + 1));
-            windows.push(Window { start: *start, tokens, pages: &pages[stream], outputs });
+            windows.push(held[stream].window(*start, tokens, outputs));
             wanted.extend_from_slice(&expected[stream][end - outputs..end]);
             *start = end;
         }
@@ -93,13 +93,13 @@ fn each_row_is_sampled_by_its_own_pick() {
     let tokens: Vec<Token> = seed.tokens(20, &plan);
     let filters = Filters { temperature: 0.9, top_k: 30, top_p: 0.9, min_p: 0.01 };
     let picks: Vec<_> = (0..20)
-        .map(|key| Pick { choice: Choice::Draw { adjustments: &[], filters, key }, logprobs: Some(3) })
+        .map(|key| Pick { choice: Choice::Draw { adjustments: &[], mask: None, filters, key }, logprobs: Some(3) })
         .collect();
     let expected: Vec<_> =
         forward(&plan, &tokens).unwrap().iter_mut().zip(&picks).map(|(logits, asked)| pick(logits, asked)).collect();
 
     let mut backend = load(&plan, 3, false);
-    let pages = take_pages(&mut backend, tokens.len());
-    backend.forward(&[Window { start: 0, tokens: &tokens, pages: &pages, outputs: tokens.len() }]).unwrap();
+    let held = hold(&mut backend, tokens.len());
+    backend.forward(&[held.window(0, &tokens, tokens.len())]).unwrap();
     assert_eq!(backend.sample(&picks).unwrap(), expected);
 }

@@ -1,9 +1,9 @@
 //! Logits: close to the CPU's, and bit-equal however they were batched.
 
 use dalsegno_cpu::{CpuBackend, CpuOptions};
-use dalsegno_plan::{Backend, Encoding, Float, Plan, Window};
+use dalsegno_plan::{Backend, Encoding, Float, Plan};
 
-use super::{cuda, logits, pages, plans, tokens};
+use super::{cuda, hold, logits, plans, tokens};
 use crate::{CudaBackend, parallel};
 
 /// Enough to cross two pieces of attention.
@@ -94,8 +94,8 @@ fn gpu_a_long_prompt_in_one_batch_ends_like_one_read_token_by_token() {
     let mut gpu = cuda(&plan, false);
     let tokens = tokens(&plan, gpu.limits().rows - 3, 0);
     let plain = logits(&mut gpu, &[&tokens], &[1]).remove(0);
-    let pages = pages(&mut gpu, tokens.len());
-    gpu.forward(&[Window { start: 0, tokens: &tokens, pages: &pages, outputs: 100 }]).unwrap();
+    let held = hold(&mut gpu, tokens.len());
+    gpu.forward(&[held.window(0, &tokens, 100)]).unwrap();
     let last: Vec<_> = (0..100).map(|output| gpu.logits(output).unwrap()).collect();
     assert_eq!(first_difference(&last, &plain[tokens.len() - 100..]), None);
 }

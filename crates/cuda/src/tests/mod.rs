@@ -5,7 +5,7 @@ mod forward;
 mod plans;
 mod sampling;
 
-use dalsegno_plan::{Backend, PAGE_TOKENS, PageId, Plan, Token, Window};
+use dalsegno_plan::{Backend, Holding, Plan, Token};
 
 use crate::{CudaBackend, CudaOptions, Gpu};
 
@@ -18,28 +18,31 @@ fn tokens(plan: &Plan, count: usize, seed: usize) -> Vec<Token> {
     (0..count).map(|index| ((index * index * 31 + index * 7 + seed * 101) % plan.vocabulary()) as Token).collect()
 }
 
-fn pages(backend: &mut dyn Backend, tokens: usize) -> Vec<PageId> {
-    (0..tokens.div_ceil(PAGE_TOKENS)).map(|_| backend.take_page().unwrap()).collect()
+fn hold(backend: &mut dyn Backend, tokens: usize) -> Holding {
+    let mut holding = Holding::default();
+    assert!(holding.extend(backend, tokens));
+    holding
 }
 
 /// The logits of every position of every stream. The streams advance together, by the chunk sizes in turn.
 fn logits(backend: &mut dyn Backend, streams: &[&[Token]], chunks: &[usize]) -> Vec<Vec<Vec<f32>>> {
-    let pages: Vec<_> = streams.iter().map(|tokens| pages(backend, tokens.len())).collect();
+    let mut held: Vec<_> = streams.iter().map(|tokens| hold(backend, tokens.len())).collect();
     let mut logits = vec![Vec::new(); streams.len()];
     let mut chunks = chunks.iter().cycle();
     loop {
+        held.iter_mut().zip(&logits).for_each(|(holding, done): (_, &Vec<_>)| holding.trim(backend, done.len()));
         let (mut windows, mut owners) = (Vec::new(), Vec::new());
         for (stream, tokens) in streams.iter().enumerate() {
             let start = logits[stream].len();
             let outputs =
                 (tokens.len() - start).min(*chunks.next().unwrap()).min(backend.limits().outputs - owners.len());
             if outputs > 0 {
-                windows.push(Window { start, tokens: &tokens[start..start + outputs], pages: &pages[stream], outputs });
+                windows.push(held[stream].window(start, &tokens[start..start + outputs], outputs));
                 owners.resize(owners.len() + outputs, stream);
             }
         }
         if windows.is_empty() {
-            pages.iter().flatten().for_each(|&page| backend.free_page(page));
+            held.into_iter().for_each(|holding| holding.release(backend));
             return logits;
         }
         backend.forward(&windows).unwrap();

@@ -1,10 +1,10 @@
 //! The device's sampler against the scalar statement, bit for bit.
 
 use dalsegno_plan::sampling::{self, Adjustment, Choice, Filters, Pick, noise_key};
-use dalsegno_plan::{Backend, Op, Plan, Window};
+use dalsegno_plan::{Backend, Op, Plan};
 use serde_json::json;
 
-use super::{cuda, pages, plans, tokens};
+use super::{cuda, hold, plans, tokens};
 
 fn filters() -> Vec<Filters> {
     let mut all = vec![Filters::GREEDY];
@@ -18,6 +18,13 @@ fn filters() -> Vec<Filters> {
     all
 }
 
+/// Masks that allow most tokens and reach past the vocabulary, a scattered few, two (one of them banned), and none.
+fn masks(vocabulary: u32) -> [Vec<u32>; 4] {
+    let words = 0..vocabulary.div_ceil(32) + 3;
+    let few = words.clone().map(|word| u32::from(word % 7 == 0) << (word % 32)).collect();
+    [words.map(|word| !(0x0101 << (word % 24))).collect(), few, vec![0b1_0010], Vec::new()]
+}
+
 /// Multiplies every logit by `factor`.
 fn scaled(mut plan: Plan, factor: f32) -> Plan {
     let Op::Norm { norm, .. } = &mut plan.head[0] else { panic!("the head starts with its norm") };
@@ -28,17 +35,19 @@ fn scaled(mut plan: Plan, factor: f32) -> Plan {
 fn check(plan: &Plan, finite: bool) {
     let (mut gpu, filters) = (cuda(plan, false), filters());
     let (tokens, vocabulary) = (tokens(plan, filters.len() + 3, 0), plan.vocabulary() as u32);
-    let pages = pages(&mut gpu, tokens.len());
+    let held = hold(&mut gpu, tokens.len());
     let adjust = |token| {
         let bias = [0.0, 6.0, f32::NEG_INFINITY][token as usize / 2 % 3];
         Adjustment { token, bias, repetition: 1.3, penalty: 0.4 }
     };
     let adjustments: Vec<_> = (0..vocabulary.min(5000)).step_by(2).map(adjust).collect();
-    for round in 0..4 {
-        gpu.forward(&[Window { start: 0, tokens: &tokens, pages: &pages, outputs: tokens.len() }]).unwrap();
+    let (masks, unmasked_rounds) = (masks(vocabulary), 4);
+    for round in 0..unmasked_rounds + 2 * masks.len() {
+        let mask = round.checked_sub(unmasked_rounds).map(|round| &masks[round / 2][..]);
+        gpu.forward(&[held.window(0, &tokens, tokens.len())]).unwrap();
         let pick = |row: usize| {
             let adjustments = if round % 2 == 1 { &adjustments[..] } else { &[] };
-            let draw = |&filters| Choice::Draw { adjustments, filters, key: noise_key(round as u64, 0, row) };
+            let draw = |&filters| Choice::Draw { adjustments, mask, filters, key: noise_key(round as u64, 0, row) };
             let choice = filters.get(row).map_or(Choice::Given(vocabulary - 1), draw);
             Pick { choice, logprobs: [None, Some(0), Some(1), Some(5), Some(20)][(row + round) % 5] }
         };
@@ -46,7 +55,7 @@ fn check(plan: &Plan, finite: bool) {
         let expected: Vec<_> =
             picks.iter().enumerate().map(|(row, pick)| sampling::pick(&mut gpu.logits(row).unwrap(), pick)).collect();
         for (row, (ours, expected)) in gpu.sample(&picks).unwrap().into_iter().zip(expected).enumerate() {
-            assert_eq!(ours.is_some(), finite);
+            assert_eq!(ours.is_some(), finite && (mask != Some(&[]) || row >= filters.len()));
             assert_eq!(ours, expected, "{vocabulary} tokens, round {round}, {:?}", filters.get(row));
         }
     }

@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dalsegno_plan::sampling::{self, Adjustment, Choice, Pick, Picked, noise_key};
-use dalsegno_plan::{Backend, BackendError, Limits, PAGE_TOKENS, PageId, Window};
+use dalsegno_plan::{Backend, BackendError, Layout, Limits, PAGE_TOKENS, PageId, PagePool, StateId, Window};
 
 use crate::{EngineError, Event, Finish, Request, Token, Usage};
 
 pub(super) const VOCABULARY: usize = 40;
+pub(super) const PAGE_BYTES: usize = size_of::<[f32; PAGE_TOKENS]>();
 
 /// Where a row is in its stream and batch.
 #[derive(Clone, Copy)]
@@ -34,6 +35,7 @@ pub(super) struct Ledger {
 
 pub(super) struct Fake {
     pub(super) limits: Limits,
+    pub(super) layout: Layout,
     /// The pages that it really has.
     pub(super) memory: usize,
     /// Whether a row adds its terms backwards: a planted fault.
@@ -50,7 +52,8 @@ impl Fake {
     pub(super) fn new(limits: Limits) -> Self {
         Self {
             limits,
-            memory: limits.pages,
+            layout: Layout { pools: vec![PagePool { window: None, page_bytes: PAGE_BYTES }], state: Vec::new() },
+            memory: limits.bytes / PAGE_BYTES,
             reverses: |_| false,
             distort: |_, _, logit| logit,
             before_batch: Box::new(|| Ok(())),
@@ -69,7 +72,16 @@ impl Backend for Fake {
         self.limits
     }
 
-    fn take_page(&mut self) -> Option<PageId> {
+    fn arithmetic(&self) -> String {
+        "fake".into()
+    }
+
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn take_page(&mut self, pool: usize) -> Option<PageId> {
+        assert_eq!(pool, 0);
         let pages = &mut self.ledger.lock().unwrap().pages;
         let page = (0..self.memory as u32).map(PageId).find(|page| !pages.contains_key(page))?;
         pages.insert(page, [f32::NAN; PAGE_TOKENS]);
@@ -80,28 +92,70 @@ impl Backend for Fake {
         self.ledger.lock().unwrap().pages.remove(&page).expect("the page is held");
     }
 
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Result<(), BackendError> {
+        let mut bytes = [0; PAGE_BYTES];
+        self.read_pages(&[from], &mut bytes)?;
+        self.write_pages(&[to], &bytes)
+    }
+
+    fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<(), BackendError> {
+        let ledger = self.ledger.lock().unwrap();
+        let values = pages.iter().flat_map(|page| ledger.pages[page]);
+        bytes.copy_from_slice(&values.flat_map(f32::to_le_bytes).collect::<Vec<_>>());
+        Ok(())
+    }
+
+    fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<(), BackendError> {
+        let mut ledger = self.ledger.lock().unwrap();
+        for (page, bytes) in pages.iter().zip(bytes.chunks(PAGE_BYTES)) {
+            *ledger.pages.get_mut(page).expect("the page is held") =
+                std::array::from_fn(|token| f32::from_le_bytes(bytes.as_chunks().0[token]));
+        }
+        Ok(())
+    }
+
+    fn take_state(&mut self) -> Option<StateId> {
+        None
+    }
+
+    fn free_state(&mut self, _: StateId) {
+        panic!("the fake has no recurrent state")
+    }
+
+    fn copy_state(&mut self, _: StateId, _: StateId) -> Result<(), BackendError> {
+        panic!("the fake has no recurrent state")
+    }
+
+    fn read_state(&mut self, _: StateId, _: &mut [f32]) -> Result<(), BackendError> {
+        panic!("the fake has no recurrent state")
+    }
+
+    fn write_state(&mut self, _: StateId, _: &[f32]) -> Result<(), BackendError> {
+        panic!("the fake has no recurrent state")
+    }
+
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {
         (self.before_batch)()?;
         let rows = windows.iter().map(|window| window.tokens.len()).sum();
         assert!(rows <= self.limits.rows);
         assert!(windows.iter().map(|window| window.outputs).sum::<usize>() <= self.limits.outputs);
         let mut seen = HashSet::new();
-        assert!(windows.iter().flat_map(|window| window.pages).all(|page| seen.insert(page)));
+        assert!(windows.iter().flat_map(|window| &window.pages[0]).all(|page| seen.insert(page)));
 
         let mut ledger = self.ledger.lock().unwrap();
         ledger.batches.push(windows.iter().map(|window| (window.start, window.tokens.len())).collect());
         self.logits.clear();
         for window in windows {
-            let end = window.start + window.tokens.len();
+            let (end, pages) = (window.positions().end, window.pages[0].iter().copied().flatten().collect::<Vec<_>>());
             assert!(window.start < end && window.outputs <= window.tokens.len());
-            assert_eq!(window.pages.len(), end.div_ceil(PAGE_TOKENS), "pages are taken only as tokens need them");
+            assert_eq!(pages.len(), end.div_ceil(PAGE_TOKENS), "pages are taken only as tokens need them");
             for (position, &token) in (window.start..).zip(window.tokens) {
                 assert!((token as usize) < VOCABULARY);
                 let reversed = (self.reverses)(Row { position, rows, windows: windows.len() });
-                let page = ledger.pages.get_mut(&window.pages[position / PAGE_TOKENS]).expect("the page is held");
+                let page = ledger.pages.get_mut(&pages[position / PAGE_TOKENS]).expect("the page is held");
                 page[position % PAGE_TOKENS] = state(token, position, reversed);
             }
-            let states: Vec<f32> = window.pages.iter().flat_map(|page| ledger.pages[page]).collect();
+            let states: Vec<f32> = pages.iter().flat_map(|page| ledger.pages[page]).collect();
             for position in end - window.outputs..end {
                 let row = (0..).zip(logits(&states[..=position]));
                 self.logits.push(row.map(|(token, logit)| (self.distort)(position, token, logit)).collect());
@@ -149,14 +203,17 @@ pub(super) fn expected(request: &Request, context: usize) -> Vec<Event> {
         events.push(Event::PromptLogprobs(scores.map(|picked| picked.logprobs.unwrap()).collect()));
     }
     let (mut tokens, mut finish) = (prompt.clone(), Finish::Length);
+    let mut cursor = request.constraint.as_ref().map(|constraint| constraint.start().unwrap());
     while finish == Finish::Length && tokens.len() < context && tokens.len() - prompt.len() < request.max_tokens {
         let adjustments: Vec<_> = (0..VOCABULARY as Token).map(|token| adjustment(request, &tokens, token)).collect();
         let key = noise_key(request.seed, request.choice, tokens.len());
-        let choice = Choice::Draw { adjustments: &adjustments, filters: request.filters, key };
+        let mask = cursor.as_mut().and_then(|cursor| cursor.mask().unwrap());
+        let choice = Choice::Draw { adjustments: &adjustments, mask: mask.as_deref(), filters: request.filters, key };
         let Picked { token, logprobs } = pick(&tokens, choice, request.logprobs);
         let stop = request.stop_tokens.contains(&token);
         finish = if stop { Finish::Stop } else { finish };
         events.push(Event::Token { token, logprobs, stop });
+        cursor.iter_mut().for_each(|cursor| cursor.advance(token).unwrap());
         tokens.push(token);
     }
     let usage =

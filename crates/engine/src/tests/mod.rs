@@ -1,5 +1,6 @@
 //! Tests against a fake back end. They live inside the crate so that they can step the scheduler by hand.
 
+mod constraints;
 mod engine;
 mod fake;
 mod requests;
@@ -8,12 +9,12 @@ mod trials;
 
 use dalsegno_plan::Limits;
 
-use self::fake::VOCABULARY;
+use self::fake::{PAGE_BYTES, VOCABULARY};
 use crate::trial::seeded_prompt;
 use crate::{Filters, Options, Request};
 
 const CONTEXT: usize = 1024;
-const ROOMY: Limits = Limits { rows: 256, outputs: 48, pages: 200 };
+const ROOMY: Limits = Limits { rows: 256, outputs: 48, bytes: 200 * PAGE_BYTES };
 
 fn options() -> Options {
     Options::sized(VOCABULARY, CONTEXT)

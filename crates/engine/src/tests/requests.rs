@@ -2,7 +2,7 @@
 
 use dalsegno_plan::Limits;
 
-use super::fake::{Fake, VOCABULARY, expected, untimed};
+use super::fake::{Fake, PAGE_BYTES, VOCABULARY, expected, untimed};
 use super::{ROOMY, options, request};
 use crate::{Engine, Event, Options, Request, RequestError, SubmitError, Token};
 
@@ -48,7 +48,7 @@ fn a_bad_request_is_refused_by_the_name_of_its_field() {
 
 #[test]
 fn a_prompt_that_the_pages_can_never_hold_is_refused_at_once() {
-    let engine = Engine::start(Box::new(Fake::new(Limits { pages: 2, ..ROOMY })), options());
+    let engine = Engine::start(Box::new(Fake::new(Limits { bytes: 2 * PAGE_BYTES, ..ROOMY })), options());
     let error = RequestError::PromptTooLong { tokens: 65, context: 64 };
     assert_eq!(engine.submit(request(1, 65, 1)).unwrap_err(), SubmitError::Request(error));
 }

@@ -6,7 +6,7 @@ use dalsegno_plan::{Limits, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::fake::{Fake, Ledger, VOCABULARY, expected, untimed};
+use super::fake::{Fake, Ledger, PAGE_BYTES, VOCABULARY, expected, untimed};
 use super::{CONTEXT, ROOMY, options, request};
 use crate::scheduler::{Capacity, Scheduler, Step};
 use crate::stream::Stream;
@@ -109,7 +109,7 @@ proptest! {
     ) {
         // The longest stream has six pages, so only a device with that many may hold some back.
         let pages = memory + if memory >= 6 { missing_pages * 4 } else { 0 };
-        let mut fake = Fake { memory, ..Fake::new(Limits { rows, outputs, pages }) };
+        let mut fake = Fake { memory, ..Fake::new(Limits { rows, outputs, bytes: pages * PAGE_BYTES }) };
         let mut rig = Rig::new(&mut fake, max_streams);
         let mut replies = Vec::new();
         for action in actions {
@@ -194,7 +194,7 @@ fn a_cancel_stops_a_prefill_and_removes_a_queued_request() {
 
 #[test]
 fn the_newest_stream_is_paused_once_and_resumes_exactly() {
-    let mut fake = Fake::new(Limits { pages: 4, ..ROOMY });
+    let mut fake = Fake::new(Limits { bytes: 4 * PAGE_BYTES, ..ROOMY });
     let mut rig = Rig::new(&mut fake, 8);
     let requests = [request(1, 60, 40), request(2, 50, 40)];
     let replies = requests.each_ref().map(|request| rig.submit(request));

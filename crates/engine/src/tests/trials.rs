@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dalsegno_plan::Limits;
 
-use super::fake::{Fake, Row};
+use super::fake::{Fake, PAGE_BYTES, Row};
 use super::{ROOMY, options};
 use crate::bench::{Bench, Case};
 use crate::verify::{Baseline, Check, Effort, verify};
@@ -33,7 +33,7 @@ fn assert_caught_by(failures: &[(String, String)], checks: &[&str]) {
 
 #[test]
 fn an_exact_back_end_passes_whatever_its_limits_and_the_longest_prompt() {
-    let narrow = Limits { rows: 32, outputs: 8, pages: 24 };
+    let narrow = Limits { rows: 32, outputs: 8, bytes: 24 * PAGE_BYTES };
     for (limits, longest_prompt) in [(ROOMY, 700), (ROOMY, 27), (ROOMY, 64), (ROOMY, 250), (narrow, 300)] {
         let (_, checks) = verified(Fake::new(limits), Effort { longest_prompt, ..EFFORT });
         assert!(checks.iter().all(|check| check.failure.is_none()), "{checks:#?}");
@@ -105,7 +105,7 @@ fn a_benchmark_gives_no_figure_for_what_did_not_run() {
     let case = Case { streams: 2, prompt: 10, generated: 5 };
     let broken = Fake { distort: |_, _, _| f32::INFINITY, ..Fake::new(ROOMY) };
     assert!(matches!(run(broken, 2, case), TrialError::Engine(EngineError::NotFinite { .. })));
-    assert!(matches!(run(Fake::new(Limits { pages: 1, ..ROOMY }), 2, case), TrialError::Crowded(2)));
+    assert!(matches!(run(Fake::new(Limits { bytes: PAGE_BYTES, ..ROOMY }), 2, case), TrialError::Crowded(2)));
     assert!(matches!(run(Fake::new(ROOMY), 1, case), TrialError::Crowded(2)));
     assert!(matches!(run(Fake::new(ROOMY), 2, Case { prompt: 1020, ..case }), TrialError::Context { .. }));
 }

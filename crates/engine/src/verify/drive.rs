@@ -50,7 +50,7 @@ pub(super) struct Driver<'a> {
 
 impl<'a> Driver<'a> {
     pub(super) fn new(backend: &'a mut dyn Backend, options: &Options) -> Self {
-        Self { capacity: Capacity::new(options, backend.limits()), backend }
+        Self { capacity: Capacity::new(options, backend), backend }
     }
 
     pub(super) fn alone(&mut self, request: &Request) -> Result<Transcript, TrialError> {
@@ -66,7 +66,7 @@ impl<'a> Driver<'a> {
 
     fn run(&mut self, requests: &[&Request], schedule: &Schedule) -> Result<(Vec<Transcript>, Vec<Step>), TrialError> {
         let mut capacity = self.capacity;
-        capacity.limits.pages = capacity.limits.pages.min(schedule.pages.unwrap_or(usize::MAX));
+        capacity.pages = capacity.pages.min(schedule.pages.unwrap_or(usize::MAX));
         let mut scheduler = Scheduler::new(self.backend, capacity);
         let mut chunks = schedule.chunks.iter().copied().cycle();
         let (mut replies, mut steps) = (Vec::new(), Vec::new());

@@ -50,7 +50,7 @@ impl Suite {
         let ladder = ladder.collect::<Result<_, _>>()?;
 
         // Each stays within two pages.
-        let streams = effort.largest_batch.min(capacity.streams).min(capacity.limits.pages / 2) as u64;
+        let streams = effort.largest_batch.min(capacity.streams).min(capacity.pages / 2) as u64;
         let crowd = (100..100 + streams).map(|seed| {
             let length = 2 + seed as usize * 7 % (Effort::MIN_LONGEST_PROMPT - 1);
             record(request(seed, length, capacity.vocabulary))
