@@ -26,7 +26,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let plan = dalsegno_models::plan(&checkpoint)?;
     let chat = Chat::load(&checkpoint)?;
     let (summary, generation) = (checkpoint.summary(), checkpoint.generation());
-    let kv_bytes = plan.page_bytes() / PAGE_TOKENS;
+    let kv_bytes = plan.layout().page_bytes() / PAGE_TOKENS;
 
     let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
     let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));

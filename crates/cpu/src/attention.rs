@@ -13,9 +13,9 @@ use dalsegno_plan::scalar::{PIECE, Partial, first_key, place_head, saturate};
 use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Window};
 
 use crate::kernels::piece::{PAGES, Piece, Query, TILE_ROWS};
-use crate::pages::Pages;
 use crate::pool::{Disjoint, Pool};
 use crate::simd::{LANES, Simd};
+use crate::store::Store;
 
 /// Queries that pass over a piece while it is in the cache.
 const SPAN_QUERIES: usize = 48;
@@ -29,7 +29,7 @@ struct Span<'a> {
     /// The first one's index in the batch.
     row: usize,
     positions: Range<usize>,
-    pages: &'a [PageId],
+    pages: &'a [Option<PageId>],
 }
 
 /// One attention operation on one batch.
@@ -39,7 +39,7 @@ pub struct Attend<'a, S> {
     layer: KvLayer,
     /// Query heads for each key head.
     group: usize,
-    pages: &'a Pages,
+    store: &'a Store,
     input: &'a [f32],
     /// The cosines and sines, as `[row][pair]`.
     turns: &'a [(f32, f32)],
@@ -53,11 +53,11 @@ impl<'a, S: Simd> Attend<'a, S> {
         simd: S,
         op: &'a Attention,
         windows: &[Window<'a>],
-        pages: &'a mut Pages,
+        store: &'a mut Store,
         input: &'a [f32],
         turns: &'a [(f32, f32)],
     ) -> Self {
-        let layer = pages.layer(op.kv);
+        let (layer, place) = store.layer(op.kv);
         let group = op.heads / layer.heads;
         let length = (SPAN_QUERIES / group).next_multiple_of(TILE_ROWS).max(1);
         let (mut spans, mut row) = (Vec::new(), 0);
@@ -65,11 +65,11 @@ impl<'a, S: Simd> Attend<'a, S> {
             let end = window.start + window.tokens.len();
             for start in (window.start..end).step_by(length) {
                 let positions = start..end.min(start + length);
-                spans.push(Span { row: row + start - window.start, positions, pages: window.pages });
+                spans.push(Span { row: row + start - window.start, positions, pages: &window.pages[place.pool] });
             }
             row += window.tokens.len();
         }
-        Self { simd, op, layer, group, pages, input, turns, pairs: turns.len() / row, spans }
+        Self { simd, op, layer, group, store, input, turns, pairs: turns.len() / row, spans }
     }
 
     /// `waiting` is scratch that is kept between calls.
@@ -122,14 +122,14 @@ impl<'a, S: Simd> Attend<'a, S> {
 
     /// The pieces that any row of a span sees.
     fn pieces(&self, span: &Span<'_>) -> Range<usize> {
-        first_key(span.positions.start, self.op.window) / PIECE..span.positions.end.div_ceil(PIECE)
+        first_key(span.positions.start, self.layer.window) / PIECE..span.positions.end.div_ceil(PIECE)
     }
 
     /// The keys of a piece, counted from its start, that the span's `query`th query sees.
     fn keys(&self, span: &Span<'_>, query: usize, piece: usize) -> Range<usize> {
         let position = span.positions.start + query / self.group;
         let inside = |key: usize| key.saturating_sub(piece * PIECE).min(PIECE);
-        inside(first_key(position, self.op.window))..inside(position + 1)
+        inside(first_key(position, self.layer.window))..inside(position + 1)
     }
 
     /// Heads of a row of the input, counting the query, key and value heads together.
@@ -153,7 +153,7 @@ impl<'a, S: Simd> Attend<'a, S> {
                     key.copy_from_slice(self.heads(row, self.op.heads + head, 1));
                     place_head(key, self.op.key_norm.as_ref(), self.turns(row));
                     let value = self.heads(row, self.op.heads + self.layer.heads + head, 1);
-                    let [keys, values] = self.pages.head(span.pages[position / PAGE_TOKENS], self.op.kv, head);
+                    let [keys, values] = self.store.head(span.pages[position / PAGE_TOKENS], self.op.kv, head);
                     let token = position % PAGE_TOKENS;
                     // SAFETY: the places are inside this head of the page, and no other unit has this token of it.
                     unsafe {
@@ -200,9 +200,9 @@ impl<'a, S: Simd> Attend<'a, S> {
     fn attend(&self, unit: usize, index: usize, queries: &[f32], partials: &mut [Partial]) {
         let ((head, span), head_size) = (self.unit(unit), self.layer.head_size);
         let used =
-            first_key(span.positions.start, self.op.window) / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS);
+            first_key(span.positions.start, self.layer.window) / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS);
         let page = |page: usize| match used.contains(&page) {
-            true => self.pages.head(span.pages[page], self.op.kv, head),
+            true => self.store.head(span.pages[page], self.op.kv, head),
             false => [ptr::null_mut(); 2],
         };
         let pages = from_fn(|offset| page(index * PAGES + offset));

@@ -2,15 +2,16 @@
 
 use std::mem::take;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use dalsegno_plan::sampling::{Pick, Picked, pick};
-use dalsegno_plan::scalar::{Partial, Precision, normalize};
-use dalsegno_plan::{Backend, BackendError, BufferId, Limits, Op, PAGE_TOKENS, PageId, Plan, Token, Window};
+use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize};
+use dalsegno_plan::{Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, Token, Window};
 
 use crate::attention::{Attend, MAX_PARTIALS};
 use crate::linear::Activations;
-use crate::pages::Pages;
 use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::store::Store;
 use crate::weights::Weights;
 use crate::{CpuOptions, machine};
 
@@ -37,7 +38,7 @@ struct State<S> {
     simd: S,
     pool: Pool,
     weights: Weights,
-    pages: Pages,
+    store: Store,
     /// Each has room for a full batch, and is resident only as far as it has been used.
     buffers: Vec<Vec<f32>>,
     /// For each rope, the batch's cosines and sines as `[row][pair]`.
@@ -56,7 +57,7 @@ impl<S: Simd> Loaded<S> {
         let lengths: Vec<usize> = (plan.buffers.iter().enumerate())
             .map(|(index, buffer)| buffer.width * if index == plan.logits.0 { outputs } else { MAX_ROWS })
             .collect();
-        let limits = Limits { rows: MAX_ROWS, outputs, pages: page_limit(plan, &lengths, options.memory)? };
+        let limits = Limits { rows: MAX_ROWS, outputs, bytes: state_room(plan, &lengths, options.memory)? };
 
         let mut pool = Pool::new(threads)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} threads: {error}")))?;
@@ -64,7 +65,7 @@ impl<S: Simd> Loaded<S> {
             simd,
             weights: Weights::load(&plan.matrices, &mut pool)?,
             pool,
-            pages: Pages::new(plan, limits.pages),
+            store: Store::new(plan, limits.bytes),
             buffers: lengths.into_iter().map(|length| vec![0.0; length]).collect(),
             turns: vec![Vec::new(); plan.ropes.len()],
             activations: Activations::default(),
@@ -77,9 +78,8 @@ impl<S: Simd> Loaded<S> {
     fn check(&self, windows: &[Window<'_>]) -> Result<(), BackendError> {
         let rows: usize = windows.iter().map(|window| window.tokens.len()).sum();
         let outputs: usize = windows.iter().map(|window| window.outputs).sum();
-        let has_pages = |window: &Window<'_>| {
-            let pages = window.pages.get(..(window.start + window.tokens.len()).div_ceil(PAGE_TOKENS));
-            pages.is_some_and(|pages| pages.iter().all(|&page| self.state.pages.is_taken(page)))
+        let shares_state = |index: usize| {
+            windows[..index].iter().any(|other| other.state.is_some() && other.state == windows[index].state)
         };
         let fault = if rows > self.limits.rows || outputs > self.limits.outputs {
             "has too many rows"
@@ -88,8 +88,10 @@ impl<S: Simd> Loaded<S> {
         } else if windows.iter().flat_map(|window| window.tokens).any(|&token| token as usize >= self.plan.vocabulary())
         {
             "has a token outside the vocabulary"
-        } else if !windows.iter().all(has_pages) {
-            "has a window without its pages"
+        } else if !windows.iter().all(|window| self.state.store.serves(window)) {
+            "has a window without its pages or its state slot"
+        } else if (1..windows.len()).any(shares_state) {
+            "has two windows with one state slot"
         } else {
             return Ok(());
         };
@@ -97,21 +99,22 @@ impl<S: Simd> Loaded<S> {
     }
 }
 
-/// How many pages fit beside the weights and the scratch.
-fn page_limit(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
+/// How many bytes of pages and state slots fit beside the weights and the scratch.
+fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
     let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
     let floats = buffer_lengths.iter().sum::<usize>() + 2 * MAX_ROWS * widest_input;
     let scratch = floats * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
-    let (fixed, page) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.page_bytes().max(1));
+    let (fixed, layout) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.layout());
+    let least = (layout.page_bytes() + layout.state_bytes()).max(1);
     let available = budget.unwrap_or_else(machine::available_memory);
     // Part of what is left stays free for the rest of the process.
-    match available.saturating_sub(fixed) / 8 * 7 / page {
-        0 => Err(BackendError::Memory(format!(
+    match available.saturating_sub(fixed) / 8 * 7 {
+        room if room >= least => Ok(room),
+        _ => Err(BackendError::Memory(format!(
             "the model needs {} MiB and {} MiB are available; free some memory, or use a smaller model or quantization",
-            fixed.saturating_add(2 * page).div_ceil(1 << 20),
+            fixed.saturating_add(2 * least).div_ceil(1 << 20),
             available >> 20
         ))),
-        pages => Ok(pages.min(u32::MAX as usize)),
     }
 }
 
@@ -125,12 +128,52 @@ impl<S: Simd> Backend for Loaded<S> {
         self.limits
     }
 
-    fn take_page(&mut self) -> Option<PageId> {
-        self.state.pages.take()
+    fn arithmetic(&self) -> String {
+        format!("cpu {VERSION}")
+    }
+
+    fn layout(&self) -> &Layout {
+        &self.state.store.layout
+    }
+
+    fn take_page(&mut self, pool: usize) -> Option<PageId> {
+        self.state.store.take(Some(pool)).map(PageId)
     }
 
     fn free_page(&mut self, page: PageId) {
-        self.state.pages.free(page);
+        self.state.store.free(page.0);
+    }
+
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Result<(), BackendError> {
+        self.state.store.copy(from.0, to.0)
+    }
+
+    fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<(), BackendError> {
+        self.state.store.read(pages.iter().map(|page| page.0), bytes)
+    }
+
+    fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<(), BackendError> {
+        self.state.store.write(pages.iter().map(|page| page.0), bytes)
+    }
+
+    fn take_state(&mut self) -> Option<StateId> {
+        self.state.store.take(None).map(StateId)
+    }
+
+    fn free_state(&mut self, state: StateId) {
+        self.state.store.free(state.0);
+    }
+
+    fn copy_state(&mut self, from: StateId, to: StateId) -> Result<(), BackendError> {
+        self.state.store.copy(from.0, to.0)
+    }
+
+    fn read_state(&mut self, state: StateId, values: &mut [f32]) -> Result<(), BackendError> {
+        self.state.store.read([state.0], cast_slice_mut(values))
+    }
+
+    fn write_state(&mut self, state: StateId, values: &[f32]) -> Result<(), BackendError> {
+        self.state.store.write([state.0], cast_slice(values))
     }
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {
@@ -183,8 +226,7 @@ impl<S: Simd> Backend for Loaded<S> {
 impl<S: Simd> State<S> {
     /// Computes the batch's rotations, which all layers share.
     fn turn(&mut self, plan: &Plan, windows: &[Window<'_>]) {
-        let positions: Vec<usize> =
-            windows.iter().flat_map(|window| window.start..window.start + window.tokens.len()).collect();
+        let positions: Vec<usize> = windows.iter().flat_map(Window::positions).collect();
         for (rope, turns) in plan.ropes.iter().zip(&mut self.turns) {
             turns.resize(positions.len() * rope.frequencies.len(), (0.0, 0.0));
             self.pool.rows(turns, rope.frequencies.len(), |row, turns| {
@@ -198,7 +240,7 @@ impl<S: Simd> State<S> {
         if tokens.is_empty() {
             return;
         }
-        let Self { simd, pool, weights, pages, buffers, turns, activations, partials } = self;
+        let Self { simd, pool, weights, store, buffers, turns, activations, partials } = self;
         let (simd, length) = (*simd, |id: BufferId| tokens.len() * plan[id].width);
         for op in ops {
             let (Op::Embed { output: id, .. }
@@ -229,7 +271,7 @@ impl<S: Simd> State<S> {
                     product.gated(pool, bias.as_deref(), *activation, output);
                 }
                 Op::Attend(op) => {
-                    Attend::new(simd, op, windows, pages, rows_of(op.input), &turns[op.rope.0])
+                    Attend::new(simd, op, windows, store, rows_of(op.input), &turns[op.rope.0])
                         .run(pool, partials, output);
                 }
             }

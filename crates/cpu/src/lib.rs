@@ -10,13 +10,13 @@ mod backend;
 mod kernels;
 mod linear;
 mod machine;
-mod pages;
 mod pool;
 mod simd;
+mod store;
 mod weights;
 
 use dalsegno_plan::sampling::{Pick, Picked};
-use dalsegno_plan::{Backend, BackendError, Limits, PageId, Plan, Window};
+use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
 
@@ -27,7 +27,7 @@ pub struct CpuOptions {
     pub threads: Option<usize>,
     /// Uses no vector instructions beyond the target's baseline. This is many times slower.
     pub portable: bool,
-    /// Bytes for weights, scratch and pages together. The default is what the system or container has available.
+    /// Bytes for weights, scratch, pages and state slots together. The default is what the system or container has available.
     pub memory: Option<usize>,
 }
 
@@ -54,12 +54,52 @@ impl Backend for CpuBackend {
         self.0.limits()
     }
 
-    fn take_page(&mut self) -> Option<PageId> {
-        self.0.take_page()
+    fn arithmetic(&self) -> String {
+        self.0.arithmetic()
+    }
+
+    fn layout(&self) -> &Layout {
+        self.0.layout()
+    }
+
+    fn take_page(&mut self, pool: usize) -> Option<PageId> {
+        self.0.take_page(pool)
     }
 
     fn free_page(&mut self, page: PageId) {
         self.0.free_page(page);
+    }
+
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Result<(), BackendError> {
+        self.0.copy_page(from, to)
+    }
+
+    fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<(), BackendError> {
+        self.0.read_pages(pages, bytes)
+    }
+
+    fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<(), BackendError> {
+        self.0.write_pages(pages, bytes)
+    }
+
+    fn take_state(&mut self) -> Option<StateId> {
+        self.0.take_state()
+    }
+
+    fn free_state(&mut self, state: StateId) {
+        self.0.free_state(state);
+    }
+
+    fn copy_state(&mut self, from: StateId, to: StateId) -> Result<(), BackendError> {
+        self.0.copy_state(from, to)
+    }
+
+    fn read_state(&mut self, state: StateId, values: &mut [f32]) -> Result<(), BackendError> {
+        self.0.read_state(state, values)
+    }
+
+    fn write_state(&mut self, state: StateId, values: &[f32]) -> Result<(), BackendError> {
+        self.0.write_state(state, values)
     }
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {

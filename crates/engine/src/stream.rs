@@ -145,10 +145,10 @@ impl Stream {
     }
 
     /// Gives up its pages and what they held.
-    pub(crate) fn forget(&mut self) -> Vec<PageId> {
-        self.computed = 0;
+    pub(crate) fn forget(&mut self) -> Holding {
+        (self.computed, self.pages) = (0, 0);
         self.parked = None;
-        mem::take(&mut self.pages)
+        mem::take(&mut self.holding)
     }
 
     pub(crate) fn window(&self, rows: usize) -> Window<'_> {

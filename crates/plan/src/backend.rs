@@ -3,15 +3,10 @@
 //! A row's logits depend only on the tokens up to it: never on the other windows of its batch, on where its own
 //! window starts or ends, on which pages it was given, or on what those pages held before.
 
+use std::ops::Range;
+
 use crate::sampling::{Pick, Picked};
-use crate::{ReadError, Token};
-
-/// Tokens in one page.
-pub const PAGE_TOKENS: usize = 32;
-
-/// A page that a back end handed out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PageId(pub u32);
+use crate::{Layout, PageId, ReadError, StateId, Token};
 
 /// Consecutive tokens of one stream: a chunk of its prompt, or its newest token.
 #[derive(Clone, Copy, Debug)]
@@ -20,10 +15,21 @@ pub struct Window<'a> {
     pub start: usize,
     /// At least one token, each inside the vocabulary.
     pub tokens: &'a [Token],
-    /// The stream's pages from position 0, reaching at least to the last token.
-    pub pages: &'a [PageId],
+    /// For each pool, the stream's pages from position 0. Only those that [`PagePool::pages`](crate::PagePool::pages)
+    /// names are touched; the others may be absent.
+    pub pages: &'a [Vec<Option<PageId>>],
+    /// The recurrent state before the first token, if the model has any. It becomes the state after the last. At
+    /// position 0 the slot's contents are taken to be zeros.
+    pub state: Option<StateId>,
     /// How many rows at the end of the window need logits.
     pub outputs: usize,
+}
+
+impl Window<'_> {
+    /// The positions of its tokens.
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.tokens.len()
+    }
 }
 
 /// What fits on a back end.
@@ -33,8 +39,8 @@ pub struct Limits {
     pub rows: usize,
     /// Rows of one batch that may need logits.
     pub outputs: usize,
-    /// Pages that the device's memory has room for.
-    pub pages: usize,
+    /// The memory that pages and state slots share. [`Layout`] gives their sizes.
+    pub bytes: usize,
 }
 
 /// Why a back end could not load or run a plan.
@@ -51,7 +57,16 @@ pub enum BackendError {
     Device(String),
 }
 
+impl BackendError {
+    /// A buffer has not the size of the pages or the state slot that it is to be read from or written to.
+    pub fn transfer(needed: usize, given: usize) -> Self {
+        Self::Device(format!("{needed} bytes of state cannot pass through a buffer of {given}"))
+    }
+}
+
 /// A compiled plan on a device.
+///
+/// Calls take effect in the order in which they are made, even where they return before the device is done.
 pub trait Backend: Send {
     /// The device and what runs on it, for people: `CPU (AVX2, 8 threads)`.
     fn describe(&self) -> String;
@@ -59,13 +74,48 @@ pub trait Backend: Send {
     /// What fits. It never changes.
     fn limits(&self) -> Limits;
 
-    /// Hands out a page, whose memory is allocated no earlier than this. `None` if there is no room for another.
-    fn take_page(&mut self) -> Option<PageId>;
+    /// Names everything on this side that decides the bits of logits, pages and state. Back ends that run one plan
+    /// under the same name can exchange pages and state slots.
+    fn arithmetic(&self) -> String;
+
+    /// The pools and the shape of a state slot. It never changes.
+    fn layout(&self) -> &Layout;
+
+    /// Hands out a page of zeros, whose memory is allocated no earlier than this. `None` if there is no room, which
+    /// can happen short of [`Limits::bytes`].
+    fn take_page(&mut self, pool: usize) -> Option<PageId>;
 
     /// Takes a page back.
     fn free_page(&mut self, page: PageId);
 
+    /// Copies a whole page to another of its pool.
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Result<(), BackendError>;
+
+    /// Fills `bytes` with the pages, end to end. They may be of different pools.
+    fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<(), BackendError>;
+
+    /// The reverse of [`Backend::read_pages`].
+    fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<(), BackendError>;
+
+    /// Hands out a state slot, as [`Backend::take_page`] does a page. `None` too if the model has no such state.
+    fn take_state(&mut self) -> Option<StateId>;
+
+    /// Takes a state slot back.
+    fn free_state(&mut self, state: StateId);
+
+    /// Copies one state slot to another.
+    fn copy_state(&mut self, from: StateId, to: StateId) -> Result<(), BackendError>;
+
+    /// Fills `values` with a state slot.
+    fn read_state(&mut self, state: StateId, values: &mut [f32]) -> Result<(), BackendError>;
+
+    /// The reverse of [`Backend::read_state`].
+    fn write_state(&mut self, state: StateId, values: &[f32]) -> Result<(), BackendError>;
+
     /// Runs the trunk over the windows, and the head over their outputs. It may return before the device is done.
+    ///
+    /// A window writes its own positions of its pages, and its state slot. Any number of windows may read a page that
+    /// none of them writes, but a page or slot that one writes belongs to no other window of the batch.
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError>;
 
     /// Waits for the last batch and makes one pick for each of its outputs, in order. This consumes the logits.

@@ -110,7 +110,7 @@ pub enum Activation {
 pub struct Attention {
     /// The query heads, then the key heads, then the value heads.
     pub input: BufferId,
-    /// The layer of the pages that holds the keys and values. It gives the head size.
+    /// The layer of the pages that holds the keys and values. It gives the head size and the window.
     pub kv: KvId,
     /// Query heads: a multiple of the layer's heads. Consecutive query heads share a key head.
     pub heads: usize,
@@ -122,8 +122,6 @@ pub struct Attention {
     pub rope: RopeId,
     /// Multiplies each score before the softmax.
     pub scale: f32,
-    /// How many keys a query sees, its own included. `None` is all of them.
-    pub window: Option<usize>,
     /// One head after another.
     pub output: BufferId,
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Matrix, Op, PAGE_TOKENS, Rope};
+use crate::{Layout, Matrix, Op, PAGE_TOKENS, PagePool, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
 pub const MAX_HEAD_SIZE: usize = 256;
@@ -23,12 +23,56 @@ pub struct KvLayer {
     pub heads: usize,
     /// Values in a head.
     pub head_size: usize,
+    /// How many keys a query sees, its own included. `None` is all of them.
+    pub window: Option<usize>,
 }
 
 impl KvLayer {
-    /// Bytes that this layer takes in each page.
+    /// Bytes that this layer takes in each page of its pool.
     pub const fn page_bytes(&self) -> usize {
         PAGE_TOKENS * self.heads * self.head_size * 2 * size_of::<half::f16>()
+    }
+}
+
+/// Where an attention layer's keys and values lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvPlace {
+    /// An index into [`Layout::pools`].
+    pub pool: usize,
+    /// Bytes from the start of a page.
+    pub offset: usize,
+}
+
+/// What one gated delta layer keeps in a state slot, in f32: a matrix for each value head, as `[head][key][value]`, and
+/// then the convolution's last inputs, as `[token][channel]` with the oldest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaLayer {
+    /// Query heads, and as many key heads.
+    pub key_heads: usize,
+    /// Values in a query or key head: a multiple of 8, up to [`MAX_HEAD_SIZE`].
+    pub key_size: usize,
+    /// A multiple of the key heads.
+    pub value_heads: usize,
+    /// Values in a value head: a multiple of 8, up to [`MAX_HEAD_SIZE`].
+    pub value_size: usize,
+    /// Tokens that the convolution spans, the current one included: at least 2.
+    pub taps: usize,
+}
+
+impl DeltaLayer {
+    /// What the convolution runs over: the query heads, the key heads and the value heads.
+    pub const fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    }
+
+    /// Values in the matrices, which is where the convolution's inputs start.
+    pub const fn matrix_values(&self) -> usize {
+        self.value_heads * self.key_size * self.value_size
+    }
+
+    /// Values that this layer takes in a state slot.
+    pub const fn state_values(&self) -> usize {
+        self.matrix_values() + (self.taps - 1) * self.channels()
     }
 }
 
@@ -41,6 +85,8 @@ pub struct Plan {
     pub matrices: Vec<Matrix>,
     /// Indexed by [`KvId`].
     pub kv_layers: Vec<KvLayer>,
+    /// Indexed by [`DeltaId`].
+    pub delta_layers: Vec<DeltaLayer>,
     /// Indexed by [`RopeId`].
     pub ropes: Vec<Rope>,
     /// Runs over every row of a batch and leaves its result in `hidden`.
@@ -61,9 +107,33 @@ impl Plan {
         self[self.logits].width
     }
 
-    /// Bytes in one page, which holds [`PAGE_TOKENS`] tokens of every layer.
-    pub fn page_bytes(&self) -> usize {
-        self.kv_layers.iter().map(KvLayer::page_bytes).sum()
+    /// Groups the attention layers into pools by their window, and lays the delta layers end to end in a state slot.
+    pub fn layout(&self) -> Layout {
+        let mut pools: Vec<PagePool> = Vec::new();
+        for layer in &self.kv_layers {
+            match pools.iter_mut().find(|pool| pool.window == layer.window) {
+                Some(pool) => pool.page_bytes += layer.page_bytes(),
+                None => pools.push(PagePool { window: layer.window, page_bytes: layer.page_bytes() }),
+            }
+        }
+        let rows = |layer: &DeltaLayer| {
+            let matrices = StateRows { count: layer.value_heads * layer.key_size, length: layer.value_size };
+            [matrices, StateRows { count: layer.taps - 1, length: layer.channels() }]
+        };
+        Layout { pools, state: self.delta_layers.iter().flat_map(rows).collect() }
+    }
+
+    /// Where an attention layer lies under [`Plan::layout`].
+    pub fn kv_place(&self, kv: KvId) -> KvPlace {
+        let window = self[kv].window;
+        let earlier = self.kv_layers[..kv.0].iter().filter(|layer| layer.window == window);
+        let pool = self.layout().pools.iter().take_while(|pool| pool.window != window).count();
+        KvPlace { pool, offset: earlier.map(KvLayer::page_bytes).sum() }
+    }
+
+    /// Values from the start of a state slot to a delta layer.
+    pub fn delta_offset(&self, delta: DeltaId) -> usize {
+        self.delta_layers[..delta.0].iter().map(DeltaLayer::state_values).sum()
     }
 }
 
@@ -94,4 +164,5 @@ macro_rules! table {
 table!(BufferId, Buffer, buffers, add_buffer);
 table!(MatrixId, Matrix, matrices, add_matrix);
 table!(KvId, KvLayer, kv_layers, add_kv_layer);
+table!(DeltaId, DeltaLayer, delta_layers, add_delta_layer);
 table!(RopeId, Rope, ropes, add_rope);

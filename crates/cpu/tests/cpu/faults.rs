@@ -8,7 +8,7 @@ use dalsegno_plan::scalar::forward;
 use dalsegno_plan::{Backend, BackendError, Encoding, Float, Op, PageId, Plan, ReadError, RowSource, Rows, Window};
 
 use crate::models::{F32, Heads, Q4, Seed, float_rows, matrix, product, transformer};
-use crate::{assert_same_bits, load, logits, take_pages};
+use crate::{assert_same_bits, hold, load, logits};
 
 fn small() -> Plan {
     transformer(&mut Seed(3), Heads { queries: 2, keys: 2, size: 32, window: None })
@@ -60,11 +60,11 @@ fn keys_and_values_beyond_f16_saturate() {
 fn pages_run_out_at_the_limit_and_come_back_when_freed() {
     let plan = small();
     let mut backend = CpuBackend::new(&plan, CpuOptions { memory: Some(24 << 20), ..CpuOptions::default() }).unwrap();
-    let pages: Vec<PageId> = std::iter::from_fn(|| backend.take_page()).collect();
-    assert_eq!(pages.len(), backend.limits().pages);
-    assert!(pages.len() * plan.page_bytes() < 24 << 20);
+    let pages: Vec<PageId> = std::iter::from_fn(|| backend.take_page(0)).collect();
+    assert_eq!(pages.len(), backend.limits().bytes / plan.layout().page_bytes());
+    assert!(pages.len() * plan.layout().page_bytes() < 24 << 20);
     backend.free_page(pages[1]);
-    assert_eq!([backend.take_page(), backend.take_page()], [Some(pages[1]), None]);
+    assert_eq!([backend.take_page(0), backend.take_page(0)], [Some(pages[1]), None]);
 }
 
 #[test]
@@ -91,14 +91,15 @@ fn a_failed_read_ends_the_load_with_its_message() {
 #[test]
 fn a_batch_that_breaks_the_contract_is_an_error() {
     let mut backend = load(&small(), 1, false);
-    let pages = take_pages(&mut backend, 200);
-    let good = Window { start: 0, tokens: &[1, 2], pages: &pages, outputs: 1 };
+    let held = hold(&mut backend, 200);
+    let good = held.window(0, &[1, 2], 1);
     for (window, fault) in [
         (Window { tokens: &[1; 200], ..good }, "too many rows"),
         (Window { outputs: 3, ..good }, "more outputs than tokens"),
         (Window { tokens: &[45], ..good }, "outside the vocabulary"),
         (Window { start: 223, ..good }, "without its pages"),
-        (Window { pages: &[PageId(99)], ..good }, "without its pages"),
+        (Window { pages: &[vec![Some(PageId(99))]], ..good }, "without its pages"),
+        (Window { pages: &[vec![None]], ..good }, "without its pages"),
     ] {
         assert!(backend.forward(&[window]).unwrap_err().to_string().contains(fault), "{fault}");
     }

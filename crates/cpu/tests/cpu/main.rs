@@ -5,25 +5,28 @@ mod faults;
 mod models;
 
 use dalsegno_cpu::{CpuBackend, CpuOptions};
-use dalsegno_plan::{Backend, PAGE_TOKENS, PageId, Plan, Token, Window};
+use dalsegno_plan::{Backend, Holding, Plan, Token};
 
 fn load(plan: &Plan, threads: usize, portable: bool) -> CpuBackend {
     CpuBackend::new(plan, CpuOptions { threads: Some(threads), portable, ..CpuOptions::default() }).unwrap()
 }
 
-fn take_pages(backend: &mut CpuBackend, tokens: usize) -> Vec<PageId> {
-    (0..tokens.div_ceil(PAGE_TOKENS)).map(|_| backend.take_page().unwrap()).collect()
+fn hold(backend: &mut CpuBackend, tokens: usize) -> Holding {
+    let mut holding = Holding::default();
+    assert!(holding.extend(backend, tokens));
+    holding
 }
 
-/// The logits after each token, computed `chunk` tokens at a time.
+/// The logits after each token, computed `chunk` tokens at a time, without the pages behind the window.
 fn logits(backend: &mut CpuBackend, tokens: &[Token], chunk: usize) -> Vec<Vec<f32>> {
-    let pages = take_pages(backend, tokens.len());
+    let mut held = hold(backend, tokens.len());
     let mut logits = Vec::new();
     for tokens in tokens.chunks(chunk) {
-        backend.forward(&[Window { start: logits.len(), tokens, pages: &pages, outputs: tokens.len() }]).unwrap();
+        held.trim(backend, logits.len());
+        backend.forward(&[held.window(logits.len(), tokens, tokens.len())]).unwrap();
         logits.extend((0..tokens.len()).map(|row| backend.logits(row).unwrap()));
     }
-    pages.into_iter().for_each(|page| backend.free_page(page));
+    held.release(backend);
     logits
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use dalsegno_plan::Limits;
 
-use super::fake::{Fake, VOCABULARY, expected, untimed};
+use super::fake::{Fake, PAGE_BYTES, VOCABULARY, expected, untimed};
 use super::{CONTEXT, ROOMY, options, request};
 use crate::{Constraint, Cursor, Engine, EngineError, Event, Request, Token};
 
@@ -55,7 +55,7 @@ fn gated(seed: u64, permits: Receiver<()>) -> Request {
 
 #[test]
 fn every_token_is_one_that_its_mask_allows_also_when_pages_run_short() {
-    let engine = Engine::start(Box::new(Fake::new(Limits { pages: 5, ..ROOMY })), options());
+    let engine = Engine::start(Box::new(Fake::new(Limits { bytes: 5 * PAGE_BYTES, ..ROOMY })), options());
     let requests = [1, 2, 3, 4].map(|seed| narrow(seed, |_| Ok(None)));
     for (reply, request) in requests.clone().map(|request| engine.submit(request).unwrap()).into_iter().zip(requests) {
         let events = untimed(reply).unwrap();

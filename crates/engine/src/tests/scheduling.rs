@@ -20,7 +20,7 @@ struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     fn new(fake: &'a mut Fake, max_streams: usize) -> Self {
-        let capacity = Capacity::new(&Options { max_streams, ..options() }, fake.limits);
+        let capacity = Capacity::new(&Options { max_streams, ..options() }, fake);
         Self { ledger: Arc::clone(&fake.ledger), scheduler: Scheduler::new(fake, capacity), capacity }
     }
 

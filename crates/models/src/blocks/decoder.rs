@@ -109,16 +109,16 @@ impl<'a> Decoder<'a> {
             write: Write::Store,
         };
 
+        let window = parts.window.filter(|&window| window < self.plan.context);
         let mut head_norm = |part| parts.head_norms.then(|| self.norm(&name(part), head_size)).transpose();
         let attend = Op::Attend(Attention {
             query_norm: head_norm("q_norm")?,
             key_norm: head_norm("k_norm")?,
             input: self.projected,
-            kv: self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size }),
+            kv: self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window }),
             heads,
             rope: self.rope,
             scale: (1.0 / (head_size as f64).sqrt()) as f32,
-            window: parts.window.filter(|&window| window < self.plan.context),
             output: self.attended,
         });
         let add = self.add_to_residual(name("o_proj"), self.attended, parts.output_bias)?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_cpu::{CpuBackend, CpuOptions};
-use dalsegno_plan::{Backend, PAGE_TOKENS, Plan, Token, Window};
+use dalsegno_plan::{Backend, Holding, Plan, Token};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -38,10 +38,11 @@ pub fn plan_with(folder: &str, config: &Value) -> Result<Plan, dalsegno_models::
 /// The logits after each token.
 pub fn logits(plan: &Plan, tokens: &[Token]) -> Vec<Vec<f32>> {
     let mut backend = CpuBackend::new(plan, CpuOptions { threads: Some(1), ..Default::default() }).unwrap();
-    let pages: Vec<_> = tokens.chunks(PAGE_TOKENS).map(|_| backend.take_page().unwrap()).collect();
+    let mut held = Holding::default();
+    assert!(held.extend(&mut backend, tokens.len()));
     let mut rows = Vec::new();
     for tokens in tokens.chunks(backend.limits().outputs) {
-        backend.forward(&[Window { start: rows.len(), tokens, pages: &pages, outputs: tokens.len() }]).unwrap();
+        backend.forward(&[held.window(rows.len(), tokens, tokens.len())]).unwrap();
         rows.extend((0..tokens.len()).map(|output| backend.logits(output).unwrap()));
     }
     rows

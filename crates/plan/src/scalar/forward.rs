@@ -85,7 +85,7 @@ impl Stream<'_> {
         (queries.chunks(size).enumerate())
             .flat_map(|(head, query)| {
                 let shared = head / (op.heads / layer.heads);
-                attend(query, &column(shared), &column(layer.heads + shared), op.scale, op.window)
+                attend(query, &column(shared), &column(layer.heads + shared), op.scale, layer.window)
             })
             .collect()
     }

@@ -1,0 +1,155 @@
+//! Pages and state slots. Each is a mapping of its own, so memory follows use in both directions.
+//!
+//! A page holds its pool's layers in order, and a layer its heads. A head is f16 keys as `[element][token]`, so that a
+//! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result.
+
+use dalsegno_plan::{BackendError, KvId, KvLayer, KvPlace, Layout, PAGE_TOKENS, PageId, Plan, StateId, Window};
+use memmap2::MmapRaw;
+
+use crate::machine;
+
+/// Freed pages stay mapped up to this many bytes, which spares short requests their page faults.
+const RESERVE_BYTES: usize = 24 << 20;
+
+/// A page or a state slot. The two share their numbers.
+struct Entry {
+    /// `None` for a state slot.
+    pool: Option<usize>,
+    memory: MmapRaw,
+}
+
+pub struct Store {
+    pub layout: Layout,
+    layers: Vec<(KvLayer, KvPlace)>,
+    /// Bytes that can still be taken.
+    room: usize,
+    taken: Vec<Option<Entry>>,
+    vacant: Vec<u32>,
+    reserve: Vec<MmapRaw>,
+    reserve_bytes: usize,
+}
+
+impl Store {
+    pub fn new(plan: &Plan, room: usize) -> Self {
+        let layers = plan.kv_layers.iter().enumerate().map(|(kv, &layer)| (layer, plan.kv_place(KvId(kv)))).collect();
+        let (taken, vacant, reserve) = Default::default();
+        Self { layout: plan.layout(), layers, room, taken, vacant, reserve, reserve_bytes: 0 }
+    }
+
+    /// Zeroed memory for a page of a pool, or else for a state slot.
+    pub fn take(&mut self, pool: Option<usize>) -> Option<u32> {
+        let bytes = pool.map_or(self.layout.state_bytes(), |pool| self.layout.pools[pool].page_bytes);
+        let room = self.room.checked_sub(bytes).filter(|_| bytes > 0)?;
+        let memory = match self.reserve.iter().rposition(|memory| memory.len() == bytes) {
+            Some(index) => {
+                let memory = self.reserve.swap_remove(index);
+                self.reserve_bytes -= bytes;
+                // SAFETY: the mapping has this length, and nothing else refers to it.
+                unsafe { memory.as_mut_ptr().write_bytes(0, bytes) };
+                memory
+            }
+            None => machine::map(bytes).ok()?.into(),
+        };
+        let number = self.vacant.pop().unwrap_or_else(|| {
+            self.taken.push(None);
+            self.taken.len() as u32 - 1
+        });
+        (self.room, self.taken[number as usize]) = (room, Some(Entry { pool, memory }));
+        Some(number)
+    }
+
+    pub fn free(&mut self, number: u32) {
+        if let Some(Entry { memory, .. }) = self.taken.get_mut(number as usize).and_then(Option::take) {
+            self.vacant.push(number);
+            self.room += memory.len();
+            if self.reserve_bytes + memory.len() <= RESERVE_BYTES {
+                self.reserve_bytes += memory.len();
+                self.reserve.push(memory);
+            }
+        }
+    }
+
+    fn entry(&self, number: u32) -> Result<&Entry, BackendError> {
+        let entry = self.taken.get(number as usize).and_then(Option::as_ref);
+        entry.ok_or_else(|| BackendError::Device(format!("page or state slot {number} is not taken")))
+    }
+
+    fn bytes(&mut self, number: u32) -> Result<&mut [u8], BackendError> {
+        let memory = &self.entry(number)?.memory;
+        // SAFETY: the mapping is initialized, and is reached only through `self`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr(), memory.len()) })
+    }
+
+    pub fn copy(&mut self, from: u32, to: u32) -> Result<(), BackendError> {
+        let (from, to) = (self.entry(from)?, self.entry(to)?);
+        if from.pool != to.pool {
+            return Err(BackendError::Device("a page can be copied only within its pool".into()));
+        }
+        // SAFETY: the mappings have one length, and are reached only through `self`.
+        unsafe { to.memory.as_mut_ptr().copy_from(from.memory.as_ptr(), from.memory.len()) };
+        Ok(())
+    }
+
+    pub fn read(&mut self, numbers: impl IntoIterator<Item = u32>, to: &mut [u8]) -> Result<(), BackendError> {
+        self.transfer(numbers, to.len(), |entry, offset| to[offset..][..entry.len()].copy_from_slice(entry))
+    }
+
+    pub fn write(&mut self, numbers: impl IntoIterator<Item = u32>, from: &[u8]) -> Result<(), BackendError> {
+        self.transfer(numbers, from.len(), |entry, offset| entry.copy_from_slice(&from[offset..][..entry.len()]))
+    }
+
+    /// Visits entries that lie end to end in a buffer of `length` bytes, each with its offset.
+    fn transfer(
+        &mut self,
+        numbers: impl IntoIterator<Item = u32>,
+        length: usize,
+        mut visit: impl FnMut(&mut [u8], usize),
+    ) -> Result<(), BackendError> {
+        let mut offset = 0;
+        for number in numbers {
+            let bytes = self.bytes(number)?;
+            if offset + bytes.len() <= length {
+                visit(bytes, offset);
+            }
+            offset += bytes.len();
+        }
+        if offset == length { Ok(()) } else { Err(BackendError::transfer(offset, length)) }
+    }
+
+    /// Whether everything that a window touches is taken, and of the right kind.
+    pub fn serves(&self, window: &Window<'_>) -> bool {
+        let holds = |number: Option<u32>, pool| number.is_some_and(|n| self.entry(n).is_ok_and(|it| it.pool == pool));
+        let has_pages = self.layout.pools.iter().enumerate().all(|(index, pool)| {
+            let pages = window.pages.get(index).and_then(|pages| pages.get(pool.pages(window.positions())));
+            pages.is_some_and(|pages| pages.iter().all(|page| holds(page.map(|page| page.0), Some(index))))
+        });
+        has_pages && (self.layout.state.is_empty() || holds(window.state.map(|state| state.0), None))
+    }
+
+    pub fn layer(&self, kv: KvId) -> (KvLayer, KvPlace) {
+        self.layers[kv.0]
+    }
+
+    #[inline(always)]
+    fn start(&self, number: Option<u32>) -> *mut u8 {
+        let entry = number.and_then(|number| self.taken[number as usize].as_ref());
+        entry.expect("a batch is checked before it runs").memory.as_mut_ptr()
+    }
+
+    /// Where one head's keys and its values start. Each is `PAGE_TOKENS * head_size` f16.
+    #[inline(always)]
+    pub fn head(&self, page: Option<PageId>, kv: KvId, head: usize) -> [*mut u16; 2] {
+        let (layer, place) = self.layers[kv.0];
+        assert!(head < layer.heads);
+        let half = PAGE_TOKENS * layer.head_size;
+        let start = self.start(page.map(|page| page.0)).wrapping_add(place.offset);
+        let keys = start.cast::<u16>().wrapping_add(head * 2 * half);
+        [keys, keys.wrapping_add(half)]
+    }
+
+    /// Where a state slot starts.
+    #[allow(dead_code)]
+    pub fn state(&self, state: Option<StateId>) -> *mut f32 {
+        self.start(state.map(|state| state.0)).cast()
+    }
+}
