@@ -23,6 +23,6 @@ pub use constraint::{Constraint, Cursor};
 pub use dalsegno_plan::Token;
 pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
 pub use engine::{Engine, Options, SubmitError};
-pub use reply::{Canceller, EngineError, Event, Finish, Reply, Usage};
+pub use reply::{EngineError, Event, Finish, Reply, Usage};
 pub use request::{Penalties, Request, RequestError};
 pub use trial::TrialError;

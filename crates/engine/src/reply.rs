@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -43,8 +43,6 @@ pub enum Finish {
     Stop,
     /// It reached its token limit or the end of the context.
     Length,
-    /// A [`Canceller`] ended it.
-    Cancelled,
 }
 
 /// A reply's counts and timings. The three times follow one another.
@@ -93,21 +91,6 @@ struct Mailbox {
     letters: VecDeque<(Result<Event, EngineError>, Usage)>,
     reader: Option<Waker>,
     sender_gone: bool,
-    /// As of the last letter.
-    usage: Usage,
-    /// Whether the last letter has been posted.
-    closed: bool,
-    cancelled: bool,
-}
-
-impl Mailbox {
-    fn post(&mut self, event: Result<Event, EngineError>, usage: Usage) {
-        if !self.closed {
-            self.closed = matches!(event, Ok(Event::End { .. }) | Err(_));
-            self.usage = usage;
-            self.letters.push_back((event, usage));
-        }
-    }
 }
 
 /// No update of a mailbox can be left half done, so a poisoned lock does no harm.
@@ -116,7 +99,7 @@ fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 }
 
 pub(crate) fn channel(usage: Usage) -> (Sender, Reply) {
-    let mailbox = Arc::new(Mutex::new(Mailbox { usage, ..Mailbox::default() }));
+    let mailbox = Arc::<Mutex<Mailbox>>::default();
     (Sender(Arc::clone(&mailbox)), Reply { mailbox, usage, ended: false })
 }
 
@@ -125,46 +108,29 @@ pub(crate) struct Sender(Arc<Mutex<Mailbox>>);
 
 impl Sender {
     pub(crate) fn send(&self, event: Result<Event, EngineError>, usage: Usage) {
-        update(&self.0, |mailbox| mailbox.post(event, usage));
+        self.update(|mailbox| mailbox.letters.push_back((event, usage)));
     }
 
-    /// Whether the [`Reply`] was dropped, or ended by a [`Canceller`].
+    /// Whether the [`Reply`] was dropped.
     pub(crate) fn is_cancelled(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 || lock(&self.0).cancelled
+        Arc::strong_count(&self.0) == 1
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Mailbox)) {
+        let reader = {
+            let mut mailbox = lock(&self.0);
+            change(&mut mailbox);
+            mailbox.reader.take()
+        };
+        if let Some(reader) = reader {
+            reader.wake();
+        }
     }
 }
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        update(&self.0, |mailbox| mailbox.sender_gone = true);
-    }
-}
-
-fn update<T>(mailbox: &Mutex<Mailbox>, change: impl FnOnce(&mut Mailbox) -> T) -> T {
-    let (result, reader) = {
-        let mut mailbox = lock(mailbox);
-        (change(&mut mailbox), mailbox.reader.take())
-    };
-    if let Some(reader) = reader {
-        reader.wake();
-    }
-    result
-}
-
-/// Ends a [`Reply`] from elsewhere, whether or not anyone is reading it.
-#[derive(Clone, Debug)]
-pub struct Canceller(Weak<Mutex<Mailbox>>);
-
-impl Canceller {
-    /// Ends the reply as [`Finish::Cancelled`] after the tokens that it has. Says whether it was still running.
-    pub fn cancel(&self) -> bool {
-        let Some(mailbox) = self.0.upgrade() else { return false };
-        update(&mailbox, |mailbox| {
-            let running = !mailbox.closed;
-            mailbox.cancelled |= running;
-            mailbox.post(Ok(Event::End { finish: Finish::Cancelled, usage: mailbox.usage }), mailbox.usage);
-            running
-        })
+        self.update(|mailbox| mailbox.sender_gone = true);
     }
 }
 
@@ -181,11 +147,6 @@ impl Reply {
     /// the reply itself, on a stop string, reports these and drops the reply.
     pub fn usage(&self) -> Usage {
         self.usage
-    }
-
-    /// A handle that ends this reply.
-    pub fn canceller(&self) -> Canceller {
-        Canceller(Arc::downgrade(&self.mailbox))
     }
 
     /// The next event, or `None` after the end or an error. Dropping the future loses no event.

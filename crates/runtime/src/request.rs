@@ -16,6 +16,9 @@ const MAX_STOPS: usize = 64;
 /// Bytes in one stop string.
 const MAX_STOP_BYTES: usize = 1024;
 
+/// Text of up to this many bytes is tokenized even if it cannot fit, so that its refusal has the exact count.
+const ALWAYS_TOKENIZED: usize = 1 << 20;
+
 /// What the model is to continue.
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -72,10 +75,15 @@ pub enum RequestError {
         message: String,
     },
     /// The prompt leaves no room for a reply. Some clients know this error by its words.
-    #[error("this model's maximum context length is {context} tokens, but the prompt has {size}; shorten it")]
+    #[error(
+        "this model's maximum context length is {context} tokens, but the prompt has {}{tokens}; shorten it",
+        if *.exact { "" } else { "at least " }
+    )]
     TooLong {
-        /// The prompt's length in tokens, or a bound on it.
-        size: String,
+        /// The prompt's length in tokens.
+        tokens: usize,
+        /// Otherwise `tokens` is a lower bound.
+        exact: bool,
         /// See [`Model::context`].
         context: usize,
     },
@@ -112,6 +120,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// The prompt's length.
+    pub fn prompt_tokens(&self) -> usize {
+        self.request.prompt.len()
+    }
+
     /// The seed that was given or drawn.
     pub fn seed(&self) -> u64 {
         self.request.seed
@@ -133,7 +146,7 @@ impl Model {
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         let tokens = self.tokenize(prompt)?;
         if tokens.len() + max_tokens.min(1) > self.context() {
-            return Err(RequestError::TooLong { size: tokens.len().to_string(), context: self.context() });
+            return Err(RequestError::TooLong { tokens: tokens.len(), exact: true, context: self.context() });
         }
         let echo = options.echo.then(|| self.echo(prompt, &tokens));
         let defaults = &self.defaults;
@@ -167,16 +180,19 @@ impl Model {
         Ok(Reply::new(tokens, decoder, job.stops.clone(), job.echo.clone()))
     }
 
-    fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
+    /// A prompt's tokens. They may exceed the context, but text that is far too long for it is refused.
+    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
         // Tokenizing takes time and memory, so text that could not fit even as the longest tokens is refused unread.
         let may_fit = |bytes: usize| match bytes.div_ceil(self.longest_token.max(1)) {
-            fewest if fewest <= self.context() => Ok(()),
-            fewest => Err(RequestError::TooLong { size: format!("at least {fewest}"), context: self.context() }),
+            fewest if fewest <= self.context() || bytes <= ALWAYS_TOKENIZED => Ok(()),
+            fewest => Err(RequestError::TooLong { tokens: fewest, exact: false, context: self.context() }),
         };
         match prompt {
             Prompt::Chat(conversation) => {
                 // Even an empty message takes a token.
                 may_fit(conversation.messages.iter().map(|message| message.content.len() + self.longest_token).sum())?;
+                // Rendering is cheap beside tokenizing, and shows what tools and template variables add.
+                may_fit(self.chat.render(conversation)?.len())?;
                 Ok(self.chat.encode(conversation)?)
             }
             Prompt::Text(text) => {

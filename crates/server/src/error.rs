@@ -1,6 +1,10 @@
 //! Why a request failed, in no dialect's words. Each dialect renders an [`ApiError`] in its own shape.
+//!
+//! A handler just returns the error. It gets its body on the way out, where the request's dialect is known.
 
+use axum::Extension;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use dalsegno_runtime::{EngineError, RequestError};
 
 /// A refusal or a failure, as the client should hear of it.
@@ -13,11 +17,26 @@ pub struct ApiError {
     pub param: Option<String>,
     /// May quote the request, so it is never logged.
     pub message: String,
+    /// Set for a prompt that is too long, which each dialect has its own words for.
+    pub overflow: Option<Overflow>,
+}
+
+/// Lengths in tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Overflow {
+    /// A lower bound, if the prompt was too long to be worth tokenizing.
+    pub prompt: usize,
+    pub context: usize,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into() }
+        Self { status, code, param: None, message: message.into(), overflow: None }
+    }
+
+    /// A fault of the server's own.
+    pub fn internal() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log")
     }
 
     pub fn with_param(self, param: impl Into<String>) -> Self {
@@ -36,7 +55,9 @@ impl ApiError {
             RequestError::Option { name, message } => {
                 Self::new(StatusCode::BAD_REQUEST, "invalid_value", message).with_param(name)
             }
-            RequestError::TooLong { .. } => bad_prompt("context_length_exceeded"),
+            RequestError::TooLong { tokens, context, .. } => {
+                Self { overflow: Some(Overflow { prompt: tokens, context }), ..bad_prompt("context_length_exceeded") }
+            }
             RequestError::Prompt(_) => bad_prompt("invalid_value"),
             RequestError::Engine(error) => error.into(),
         }
@@ -46,5 +67,11 @@ impl ApiError {
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error.to_string())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Extension(self)).into_response()
     }
 }

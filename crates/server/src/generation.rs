@@ -1,23 +1,19 @@
-//! A request from its body to its last event, for every dialect.
+//! A request from its prompts to its last event, for every dialect.
 //!
-//! Parsing, templates and tokenizing run off the async threads. Events are pulled as the client reads, and dropping
+//! Templates and tokenizing run off the async threads. Events are pulled as the client reads, and dropping
 //! a [`Generation`], as a disconnect does, cancels all of its choices.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
-use dalsegno_runtime::{Event, Model, Options, Prompt, Reply, Usage};
-use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, SetOnce};
+use dalsegno_runtime::{Event, Finish, Model, Options, Output, Prompt, Usage, draw_seed};
+use futures_util::stream::{self, SelectAll, Stream, StreamExt};
+use tokio::sync::OwnedSemaphorePermit;
 
+use crate::call::Call;
 use crate::error::ApiError;
-use crate::json::{self, Field};
-use crate::log::RequestLog;
-use crate::state::{MAX_QUEUE, State};
-
-/// Bytes in a request's body.
-const MAX_BODY: usize = 16 << 20;
+use crate::running::{SharedReply, Ticket};
 
 /// Choices in one request, over all of its prompts.
 pub const MAX_CHOICES: usize = 128;
@@ -32,67 +28,53 @@ pub struct Ask {
     pub options: Options,
 }
 
-/// Reads a body and hands its JSON to `parse`.
-pub async fn read<T: Send + 'static>(body: Body, parse: fn(&Field) -> Result<T, ApiError>) -> Result<T, ApiError> {
-    let mut bytes = Vec::with_capacity((body.size_hint().lower() as usize).min(1 << 20));
-    let mut length = 0;
-    let mut chunks = body.into_data_stream();
-    // A client that is still sending when the socket closes sees a reset instead of the refusal. So a body that is
-    // too long is read on for a while, but not kept.
-    while length <= 8 * MAX_BODY
-        && let Some(chunk) = chunks.next().await
-    {
-        let chunk = chunk.map_err(|error| {
-            ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", format!("the body could not be read: {error}"))
-        })?;
-        length += chunk.len();
-        if length <= MAX_BODY {
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-    if length > MAX_BODY {
-        let message = format!("the body is larger than {} MiB", MAX_BODY >> 20);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
-    }
-    blocking(move || parse(&Field::root(&json::parse(&bytes)?))).await?
+/// A fresh id that nobody can guess: `prefix` and 28 hex digits.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:014x}{:014x}", draw_seed(), draw_seed())
 }
 
 /// Runs work that may take more than a moment on a thread that serves no sockets.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    let failed =
-        |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log");
-    tokio::task::spawn_blocking(work).await.map_err(failed)
+    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal())
 }
+
+/// The events of one choice, each with its index.
+type Choice = Pin<Box<dyn Stream<Item = Result<(usize, Event), ApiError>> + Send + Sync>>;
 
 /// The running choices of one request, numbered prompt by prompt.
 pub struct Generation {
     model: Arc<Model>,
-    events: SelectAll<BoxStream<'static, Result<(usize, Event), ApiError>>>,
+    events: SelectAll<Choice>,
     choices_per_prompt: usize,
     choices: usize,
     running: usize,
     usage: Usage,
     failure: Option<&'static str>,
-    stopping: Arc<SetOnce<()>>,
-    log: RequestLog,
+    cancelled: bool,
+    call: Call,
+    _ticket: Ticket,
     _place: OwnedSemaphorePermit,
 }
 
 impl Generation {
-    /// Starts every choice, or none if any prompt is refused.
-    pub async fn start(state: &State, log: RequestLog, ask: Ask) -> Result<Self, ApiError> {
-        let served = state.model(ask.model.as_deref()).await?;
+    /// Starts every choice, or none if any prompt is refused. The client knows the request by `id`.
+    pub async fn start(call: Call, id: String, ask: Ask) -> Result<Self, ApiError> {
+        let ticket = call.state.running.register(id);
+        let served = call.state.model(ask.model.as_deref()).await?.clone();
         let choices = ask.prompts.len() * ask.choices;
         let place = served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
-            let message = format!("this model's queue of {MAX_QUEUE} replies is full; try again shortly");
+            let limit = call.state.limits.queue;
+            let message = format!("this model's queue of {limit} replies has no room for {choices}; try again shortly");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })?;
 
         let model = served.model.clone();
         let choices_per_prompt = ask.choices;
-        let replies = blocking(move || start_all(&model, &ask)).await??;
-        let events = stream::select_all(replies.into_iter().enumerate().map(|(index, mut reply)| {
-            stream::poll_fn(move |context| reply.poll_next(context)).map(move |event| Ok((index, event?))).boxed()
+        let (replies, prompt_tokens) = blocking(move || start_all(&model, &ask)).await??;
+        ticket.attach(replies.clone());
+        let events = stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
+            let events = stream::poll_fn(move |context| reply.poll_next(context));
+            Box::pin(events.map(move |event| Ok((index, event?)))) as Choice
         }));
         Ok(Self {
             model: served.model.clone(),
@@ -100,10 +82,11 @@ impl Generation {
             choices_per_prompt,
             choices,
             running: choices,
-            usage: Usage::default(),
+            usage: Usage { prompt_tokens, ..Usage::default() },
             failure: None,
-            stopping: state.stopping.clone(),
-            log,
+            cancelled: false,
+            call,
+            _ticket: ticket,
             _place: place,
         })
     }
@@ -121,25 +104,28 @@ impl Generation {
         self.running == 0
     }
 
-    /// The totals of the choices that have ended. A prompt counts once, however many choices it has.
+    /// The prompts' tokens, and the totals of the choices that have ended. A prompt counts once for all its choices.
     pub fn usage(&self) -> Usage {
         self.usage
     }
 
-    /// The next event and the index of its choice. An error ends all choices.
+    /// The next event and the index of its choice. An error ends all choices. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<(usize, Event), ApiError>> {
         if self.is_complete() || self.failure.is_some() {
             return None;
         }
         let next = tokio::select! {
             biased;
-            _ = self.stopping.wait() => {
+            _ = self.call.state.stopping.wait() => {
                 Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down"))
             }
             event = self.events.next() => event?,
         };
         match &next {
-            Ok((index, Event::End(end))) => self.count(*index, end.usage),
+            Ok((index, Event::End(end))) => {
+                self.cancelled |= end.finish == Finish::Cancelled;
+                self.count(*index, end.usage);
+            }
             Ok(_) => {}
             Err(error) => {
                 self.failure = Some(error.code);
@@ -149,36 +135,48 @@ impl Generation {
         Some(next)
     }
 
+    /// Waits for every choice to end.
+    pub async fn outputs(&mut self) -> Result<Vec<Output>, ApiError> {
+        let mut outputs = vec![Output::default(); self.choices];
+        while let Some((index, event)) = self.next().await.transpose()? {
+            outputs[index].push(&event);
+        }
+        Ok(outputs)
+    }
+
     fn count(&mut self, index: usize, usage: Usage) {
         self.running -= 1;
         if index.is_multiple_of(self.choices_per_prompt) {
-            self.usage.prompt_tokens += usage.prompt_tokens;
+            self.usage.cached_tokens += usage.cached_tokens;
         }
         self.usage.completion_tokens += usage.completion_tokens;
+        self.usage.reasoning_tokens += usage.reasoning_tokens;
         self.usage.prompt_time = self.usage.prompt_time.max(usage.prompt_time);
         self.usage.completion_time = self.usage.completion_time.max(usage.completion_time);
     }
 }
 
-fn start_all(model: &Model, ask: &Ask) -> Result<Vec<Reply>, ApiError> {
-    let mut replies = Vec::new();
+/// The replies, and the tokens in their prompts.
+fn start_all(model: &Model, ask: &Ask) -> Result<(Vec<SharedReply>, usize), ApiError> {
+    let (mut replies, mut prompt_tokens) = (Vec::new(), 0);
     for (param, prompt) in &ask.prompts {
         let refused = |error| ApiError::refused(error, param);
         let job = model.prepare(prompt, &ask.options).map_err(refused)?;
+        prompt_tokens += job.prompt_tokens();
         for choice in 0..ask.choices as u32 {
-            replies.push(model.start(&job, choice).map_err(refused)?);
+            replies.push(SharedReply::new(model.start(&job, choice).map_err(refused)?));
         }
     }
-    Ok(replies)
+    Ok((replies, prompt_tokens))
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
         let outcome = match self.failure {
             Some(code) => format!("error={code}"),
-            None if !self.is_complete() => "cancelled".into(),
+            None if self.cancelled || !self.is_complete() => "cancelled".into(),
             None => format!("prompt={} completion={}", self.usage.prompt_tokens, self.usage.completion_tokens),
         };
-        self.log.outcome(format!("model={} {outcome}", self.model.name()));
+        self.call.log.outcome(format!("model={} {outcome}", self.model.name()));
     }
 }

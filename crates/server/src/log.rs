@@ -7,6 +7,8 @@ use std::time::Instant;
 use axum::extract::Request;
 use axum::http::StatusCode;
 
+use crate::error::ApiError;
+
 /// Collects what the line says. A streamed reply keeps a clone for as long as it runs.
 #[derive(Clone)]
 pub struct RequestLog(Arc<Line>);
@@ -27,6 +29,10 @@ impl RequestLog {
 
     pub fn status(&self, status: StatusCode) {
         self.0.status.get_or_init(|| status);
+    }
+
+    pub fn failure(&self, error: &ApiError) {
+        self.outcome(format!("error={}", error.code));
     }
 
     /// Says what came of the request. The first outcome stands.

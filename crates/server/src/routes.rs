@@ -1,28 +1,30 @@
 //! The table of routes, and what every request passes on its way there: the guards, CORS and the log.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::extract::{self, Request};
+use axum::extract::{self, ConnectInfo, Request};
 use axum::http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
-    ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN, VARY,
+    ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
 };
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::call::Call;
 use crate::error::ApiError;
 use crate::log::RequestLog;
-use crate::openai::{self, OpenAiError};
 use crate::state::State;
+use crate::{openai, running};
 
 type Shared = extract::State<Arc<State>>;
 
 pub fn router(state: Arc<State>) -> Router {
-    let api = openai::routes().route("/health", get(health));
+    let api = openai::routes().route("/requests/{id}/cancel", post(running::cancel)).route("/health", get(health));
     // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
     Router::new()
         .nest("/v1/v1", api.clone())
@@ -34,42 +36,61 @@ pub fn router(state: Arc<State>) -> Router {
         .with_state(state)
 }
 
-async fn admit(extract::State(state): Shared, mut request: Request, next: Next) -> Response {
+/// How the client that sent this request expects an error to look.
+fn error_shape(_request: &Request) -> fn(&ApiError) -> Value {
+    openai::error_body
+}
+
+async fn admit(
+    extract::State(state): Shared,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     // Health checks come from supervisors, which have no key and would flood the log.
     let health = request.uri().path().trim_start_matches("/v1") == "/health";
     let log = (!health).then(|| RequestLog::new(&request));
+    let shape = error_shape(&request);
     let site = state.access.check_site(request.headers());
     let origin = request.headers().get(ORIGIN).filter(|_| site.is_ok()).cloned();
-    let preflight = origin.is_some() && request.method() == Method::OPTIONS;
-    let admitted = site.and_then(|()| if health { Ok(()) } else { state.access.check_key(request.headers()) });
 
-    let mut response = match admitted {
+    let mut response = match (site, log.clone()) {
+        (Err(error), _) => error.into_response(),
         // A browser asks without the key whether it may send one.
-        _ if preflight => allow_preflight(request.headers()),
-        Err(error) => OpenAiError(error).into_response(),
-        Ok(()) => {
-            if let Some(log) = &log {
-                request.extensions_mut().insert(log.clone());
+        _ if origin.is_some() && request.method() == Method::OPTIONS => allow_preflight(request.headers()),
+        (_, None) => next.run(request).await,
+        (_, Some(log)) => match state.access.identify(request.headers(), peer.ip()) {
+            Err(error) => error.into_response(),
+            Ok(caller) => {
+                request.extensions_mut().insert(Call { state, caller, log });
+                next.run(request).await
             }
-            next.run(request).await
-        }
+        },
     };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        log.iter().for_each(|log| log.failure(&error));
+        response = render(&error, shape);
+    }
     if let Some(origin) = origin {
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().append(VARY, ORIGIN.into());
     }
-    if let Some(log) = log {
-        log.status(response.status());
-        if let Some(error) = response.extensions().get::<ApiError>() {
-            log.outcome(format!("error={}", error.code));
-        }
-    }
+    log.inspect(|log| log.status(response.status()));
     response
+}
+
+fn render(error: &ApiError, shape: fn(&ApiError) -> Value) -> Response {
+    let advice = match error.status {
+        StatusCode::TOO_MANY_REQUESTS => Some([(RETRY_AFTER, "1")]),
+        StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+        _ => None,
+    };
+    (error.status, advice, Json(shape(error))).into_response()
 }
 
 fn allow_preflight(request: &HeaderMap) -> Response {
     let mut headers = HeaderMap::new();
-    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
     if let Some(asked) = request.get(ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
     }
@@ -85,13 +106,13 @@ async fn health(extract::State(state): Shared) -> Response {
     (code, Json(json!({"status": status}))).into_response()
 }
 
-async fn not_found(uri: Uri, headers: HeaderMap) -> OpenAiError {
+async fn not_found(uri: Uri, headers: HeaderMap) -> ApiError {
     let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or("localhost");
     let message = format!("there is no route {:.200}; the base URL of the API is http://{host}/v1", uri.path());
-    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message).into()
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 
-async fn wrong_method(method: Method) -> OpenAiError {
+async fn wrong_method(method: Method) -> ApiError {
     let message = format!("this route does not take {method}");
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message).into()
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
 }

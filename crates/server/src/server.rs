@@ -5,19 +5,18 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use dalsegno_runtime::Model;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{SetOnce, oneshot};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::state::{Served, State};
-use crate::{Access, routes};
+use crate::{Access, Limits, connection, routes};
 
-/// How long running replies may go on after the first signal.
-const DRAIN: Duration = Duration::from_secs(5);
+/// How long running replies may go on after Ctrl-C, when a person is waiting.
+const BRIEF_DRAIN: Duration = Duration::from_secs(5);
 
-/// How long clients then get to read that their replies were ended.
+/// How long clients get after a drain to read that their replies were ended.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// How the server listens.
@@ -30,6 +29,8 @@ pub struct Config {
     pub access: Access,
     /// Whether an address beyond loopback may be bound although `access` has no key.
     pub allow_no_key: bool,
+    /// What one client may take.
+    pub limits: Limits,
 }
 
 /// Why the server could not start.
@@ -59,7 +60,7 @@ pub struct Server {
 impl Server {
     /// Takes the port, so that a conflict shows before any model loads.
     pub fn bind(config: Config) -> Result<Self, ServeError> {
-        let Config { host, port, access, allow_no_key } = config;
+        let Config { host, port, access, allow_no_key, limits } = config;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => ServeError::PortInUse(port),
             _ => ServeError::Listen(format!("{host}:{port}"), error),
@@ -73,7 +74,7 @@ impl Server {
         let preferred = addresses.iter().find(|address| address.is_ipv4()).map_or(&addresses[..], std::slice::from_ref);
         let listener = TcpListener::bind(preferred).map_err(failed)?;
         listener.set_nonblocking(true)?;
-        let state = State { access, models: SetOnce::new(), stopping: Arc::default() };
+        let state = State::new(access, limits);
         Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state) })
     }
 
@@ -109,31 +110,38 @@ impl Server {
     ) -> Result<(), E> {
         let mut signals = Signals::new().map_err(ServeError::System)?;
         let listener = tokio::net::TcpListener::from_std(self.listener).map_err(ServeError::System)?;
-        // A delta is a small write, which must not wait for the last one to be acknowledged.
-        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-        let (stop_accepting, stopped) = oneshot::channel::<()>();
-        let http = axum::serve(listener, routes::router(self.state.clone()));
-        let mut http = tokio::spawn(http.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
+        let limits = self.state.limits;
+        let (drain, draining) = watch::channel(false);
+        let router = routes::router(self.state.clone());
+        let mut http = tokio::spawn(connection::serve_all(listener, router, limits.client_timeout, draining));
 
         let models = tokio::select! {
             loaded = tokio::task::spawn_blocking(load) => loaded.map_err(|panic| ServeError::System(panic.into()))??,
-            () = signals.next() => return Ok(()),
+            _ = signals.next() => return Ok(()),
         };
-        drop(self.state.models.set(models.into_iter().map(Served::new).collect()));
+        drop(self.state.models.set(models.into_iter().map(|model| Served::new(model, limits.queue)).collect()));
         ready();
 
-        signals.next().await;
-        tracing::info!("stopping; running replies have {} s to finish", DRAIN.as_secs());
-        drop(stop_accepting);
+        let patience = match signals.next().await {
+            Stop::Interrupt => limits.drain.min(BRIEF_DRAIN),
+            Stop::Terminate => limits.drain,
+        };
+        tracing::info!("stopping; running replies have {} s to finish", patience.as_secs());
+        drain.send_replace(true);
         tokio::select! {
             _ = &mut http => return Ok(()),
-            () = sleep(DRAIN) => {}
-            () = signals.next() => {}
+            () = sleep(patience) => {}
+            _ = signals.next() => {}
         }
         let _ = self.state.stopping.set(());
         let _ = tokio::time::timeout(FAREWELL, http).await;
         Ok(())
     }
+}
+
+enum Stop {
+    Interrupt,
+    Terminate,
 }
 
 /// Ctrl-C and SIGTERM.
@@ -144,11 +152,11 @@ impl Signals {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
-    async fn next(&mut self) {
+    async fn next(&mut self) -> Stop {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = interrupt.recv() => Stop::Interrupt,
+            _ = terminate.recv() => Stop::Terminate,
         }
     }
 }

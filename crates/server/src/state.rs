@@ -7,18 +7,20 @@ use axum::http::StatusCode;
 use dalsegno_runtime::Model;
 use tokio::sync::{Semaphore, SetOnce};
 
-use crate::Access;
 use crate::error::ApiError;
-
-/// Choices that one model may have running or waiting.
-pub const MAX_QUEUE: usize = 1024;
+use crate::running::Running;
+use crate::{Access, Limits};
 
 pub struct State {
     pub access: Access,
+    pub limits: Limits,
+    pub running: Running,
+    /// One permit for each byte that large bodies may hold between them.
+    pub body_bytes: Semaphore,
     /// Set once every model can serve.
     pub models: SetOnce<Vec<Served>>,
     /// Set when replies that are still running must end.
-    pub stopping: Arc<SetOnce<()>>,
+    pub stopping: SetOnce<()>,
 }
 
 /// A loaded model and its queue.
@@ -31,12 +33,23 @@ pub struct Served {
 }
 
 impl Served {
-    pub fn new(model: Model) -> Self {
-        Self { model: Arc::new(model), queue: Arc::new(Semaphore::new(MAX_QUEUE)), loaded_at: unix_time() }
+    pub fn new(model: Model, queue: usize) -> Self {
+        Self { model: Arc::new(model), queue: Arc::new(Semaphore::new(queue)), loaded_at: unix_time() }
     }
 }
 
 impl State {
+    pub fn new(access: Access, limits: Limits) -> Self {
+        Self {
+            access,
+            limits,
+            running: Running::default(),
+            body_bytes: Semaphore::new(crate::limits::ALL_BODIES),
+            models: SetOnce::new(),
+            stopping: SetOnce::new(),
+        }
+    }
+
     /// Looks a name up among the loaded models; it never reaches the file system. No name means the only model.
     pub async fn model(&self, name: Option<&str>) -> Result<&Served, ApiError> {
         let models = self.models.wait().await;

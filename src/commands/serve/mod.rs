@@ -4,13 +4,14 @@ mod settings;
 
 use std::env;
 use std::io::{self, Write};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use dalsegno_runtime::{Home, LoadOptions, Located, Model};
-use dalsegno_server::{Access, Config, Server};
+use dalsegno_server::{Access, Config, Keys, Limits, Server};
 
 use super::common::{self, DeviceArgs};
 use settings::Settings;
@@ -41,9 +42,13 @@ pub struct Args {
     #[arg(long, env = "DALSEGNO_PORT")]
     port: Option<u16>,
 
-    /// Require this key, as `Authorization: Bearer KEY`, on every route but /health
+    /// An admin key, good for every route; once any key is set, all but /health need one. May be repeated
     #[arg(long, env = "DALSEGNO_API_KEY", hide_env_values = true, value_name = "KEY")]
-    api_key: Option<String>,
+    api_key: Option<Vec<String>>,
+
+    /// Keys that are good for all but the admin routes (cancel, pull, delete)
+    #[arg(long, env = "DALSEGNO_INFERENCE_KEY", hide_env_values = true, value_name = "KEY,...", value_delimiter = ',')]
+    inference_key: Option<Vec<String>>,
 
     /// Listen beyond loopback without a key, so that anyone who can reach the port may use it
     #[arg(long, env = "DALSEGNO_ALLOW_NO_KEY", value_name = "BOOL", value_parser = BoolishValueParser::new())]
@@ -61,6 +66,18 @@ pub struct Args {
     /// Replies that each model generates at once; the rest wait in order [default: 64]
     #[arg(long, env = "DALSEGNO_MAX_STREAMS", value_name = "N")]
     max_streams: Option<NonZeroUsize>,
+
+    /// Replies that each model may have running or waiting; more get status 429 [default: 1024]
+    #[arg(long, env = "DALSEGNO_MAX_QUEUE", value_name = "N")]
+    max_queue: Option<NonZeroU32>,
+
+    /// How long a client may take over its headers, or stop sending or reading [default: 30]
+    #[arg(long, env = "DALSEGNO_CLIENT_TIMEOUT", value_name = "SECONDS")]
+    client_timeout: Option<NonZeroU32>,
+
+    /// How long running replies may go on after SIGTERM [default: 30]
+    #[arg(long, env = "DALSEGNO_DRAIN_TIMEOUT", value_name = "SECONDS")]
+    drain_timeout: Option<u32>,
 
     /// The most tokens in a prompt and its reply together [default: the model's own context]
     #[arg(long, env = "DALSEGNO_CONTEXT", value_name = "N")]
@@ -87,15 +104,26 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         context: args.context.or(file.context).map(NonZeroUsize::get),
         max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
     };
+    let (default, seconds) = (Limits::default(), |seconds: u32| Duration::from_secs(seconds.into()));
+    let limits = Limits {
+        queue: args.max_queue.or(file.max_queue).map_or(default.queue, |queue| queue.get() as usize),
+        client_timeout: (args.client_timeout.or(file.client_timeout))
+            .map_or(default.client_timeout, |timeout| seconds(timeout.get())),
+        drain: args.drain_timeout.or(file.drain_timeout).map_or(default.drain, seconds),
+    };
     let server = Server::bind(Config {
         host: args.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
         port: args.port.or(file.port).unwrap_or(8000),
         access: Access::new(
-            args.api_key.or(file.api_key).as_deref(),
+            &Keys {
+                admin: args.api_key.unwrap_or(file.api_key),
+                inference: args.inference_key.unwrap_or(file.inference_key),
+            },
             &args.allow_host.unwrap_or(file.allow_host),
             &args.allow_origin.unwrap_or(file.allow_origin),
         )?,
         allow_no_key: args.allow_no_key.unwrap_or(file.allow_no_key),
+        limits,
     })?;
     let address = server.address();
     // Nobody need be reading standard output for the server to go on.

@@ -1,6 +1,6 @@
 //! Reads `settings.toml`. A mistake is reported with its line number, but the line is not shown: it may hold the key.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -21,8 +21,10 @@ pub struct Settings {
     pub models: Vec<PathBuf>,
     pub host: Option<String>,
     pub port: Option<u16>,
-    #[serde(alias = "api-key", deserialize_with = "secret")]
-    pub api_key: Option<String>,
+    #[serde(alias = "api-key", deserialize_with = "secrets")]
+    pub api_key: Vec<String>,
+    #[serde(alias = "inference-key", deserialize_with = "secrets")]
+    pub inference_key: Vec<String>,
     #[serde(alias = "allow-no-key")]
     pub allow_no_key: bool,
     #[serde(alias = "allow-host")]
@@ -31,6 +33,12 @@ pub struct Settings {
     pub allow_origin: Vec<String>,
     #[serde(alias = "max-streams")]
     pub max_streams: Option<NonZeroUsize>,
+    #[serde(alias = "max-queue")]
+    pub max_queue: Option<NonZeroU32>,
+    #[serde(alias = "client-timeout")]
+    pub client_timeout: Option<NonZeroU32>,
+    #[serde(alias = "drain-timeout")]
+    pub drain_timeout: Option<u32>,
     pub context: Option<NonZeroUsize>,
     #[serde(deserialize_with = "device")]
     pub device: Option<Device>,
@@ -67,9 +75,14 @@ fn version<'de, D: Deserializer<'de>>(value: D) -> Result<(), D::Error> {
     }
 }
 
-/// The usual error would quote the value.
-fn secret<'de, D: Deserializer<'de>>(value: D) -> Result<Option<String>, D::Error> {
-    String::deserialize(value).map(Some).map_err(|_| Error::custom("api_key must be a string in quotes"))
+/// One key or a list. The usual error would quote the value.
+fn secrets<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
+    let keys = match toml::Value::deserialize(value)? {
+        toml::Value::Array(keys) => keys,
+        key => vec![key],
+    };
+    let keys: Option<_> = keys.iter().map(|key| key.as_str().map(String::from)).collect();
+    keys.ok_or_else(|| Error::custom("inference_key and api_key must be a string in quotes, or a list of them"))
 }
 
 fn device<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Device>, D::Error> {

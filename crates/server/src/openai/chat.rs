@@ -13,7 +13,7 @@ use crate::json::Field;
 pub struct Chat;
 
 impl Route for Chat {
-    const ID_PREFIX: &str = "chatcmpl";
+    const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 

@@ -15,7 +15,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub struct Completions;
 
 impl Route for Completions {
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
 

@@ -11,17 +11,17 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{self, Path};
-use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
+use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Extension, Json, Router};
+use axum::{Json, Router};
 use serde_json::{Value, json};
 
+use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{self, Generation};
-use crate::log::RequestLog;
+use crate::generation::{Generation, new_id};
 use crate::state::{Served, State};
+use crate::stream;
 use reply::Route;
 
 /// The routes below `/v1`.
@@ -33,17 +33,14 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/models/{*id}", get(get_model))
 }
 
-async fn generate<R: Route>(
-    extract::State(state): extract::State<Arc<State>>,
-    Extension(log): Extension<RequestLog>,
-    body: Body,
-) -> Result<Response, OpenAiError> {
-    let (ask, form) = generation::read(body, R::parse).await?;
-    let generation = Generation::start(&state, log, ask).await?;
+async fn generate<R: Route>(call: Call, body: Body) -> Result<Response, ApiError> {
+    let (ask, form) = call.read(body, R::parse).await?;
+    let id = new_id(R::ID_PREFIX);
     if form.stream {
-        return Ok(reply::streamed::<R>(generation, form));
+        return stream::respond(call, id.clone(), ask, reply::Objects::<R>::new(id, form)).await;
     }
-    Ok(reply::whole::<R>(generation, form).await?)
+    let generation = Generation::start(call, id.clone(), ask).await?;
+    reply::Objects::<R>::new(id, form).whole(generation).await
 }
 
 async fn list_models(extract::State(state): extract::State<Arc<State>>) -> Json<Value> {
@@ -54,7 +51,7 @@ async fn list_models(extract::State(state): extract::State<Arc<State>>) -> Json<
 async fn get_model(
     extract::State(state): extract::State<Arc<State>>,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, OpenAiError> {
+) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|_| ApiError::field("invalid_value", "model", "must be UTF-8"))?;
     Ok(Json(describe(state.model(Some(&id)).await?)))
 }
@@ -70,38 +67,11 @@ fn describe(served: &Served) -> Value {
 }
 
 /// An error in OpenAI's shape.
-pub struct OpenAiError(pub ApiError);
-
-impl OpenAiError {
-    fn body(&self) -> Value {
-        let ApiError { status, code, param, message } = &self.0;
-        let kind = match *status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
-    }
-}
-
-impl From<ApiError> for OpenAiError {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for OpenAiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.0.status, Json(self.body())).into_response();
-        match self.0.status {
-            StatusCode::TOO_MANY_REQUESTS => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1)),
-            StatusCode::UNAUTHORIZED => {
-                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
-            _ => None,
-        };
-        // For the request's log line.
-        response.extensions_mut().insert(self.0);
-        response
-    }
+pub fn error_body(error: &ApiError) -> Value {
+    let kind = match error.status {
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        status if status.is_server_error() => "server_error",
+        _ => "invalid_request_error",
+    };
+    json!({"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}})
 }

@@ -3,29 +3,24 @@
 //! Both forms are made of [`Part`]s: a chunk holds the part that one event adds to a choice, and the whole object
 //! holds their sum. So the joined chunks always equal the unstreamed reply.
 
-use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::time::Duration;
 
 use axum::Json;
-use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use dalsegno_runtime::{Event, Finish, Model, Step, Usage, draw_seed};
-use futures_util::{StreamExt, stream};
+use dalsegno_runtime::{Event, Finish, Model, Step, Usage};
 use serde_json::{Value, json};
 
-use super::OpenAiError;
+use super::error_body;
 use super::request::Form;
 use crate::error::ApiError;
 use crate::generation::{Ask, Generation, blocking};
 use crate::json::Field;
 use crate::state::unix_time;
-
-/// A stream that has been silent for this long, in the queue or in a prefill, sends a comment.
-const KEEP_ALIVE: Duration = Duration::from_secs(3);
+use crate::stream::{Frames, SSE, Writer};
 
 /// What sets chat completions and text completions apart.
-pub trait Route: Send + 'static {
+pub trait Route: Send + Sync + 'static {
     /// Starts the id of a reply.
     const ID_PREFIX: &str;
     /// The `object` of a whole reply.
@@ -78,42 +73,62 @@ impl Part {
     }
 }
 
-/// A generation, and what every object made from it repeats.
-struct Writer<R> {
-    generation: Generation,
+/// What every object of one reply repeats.
+pub struct Objects<R> {
     form: Form,
     id: String,
     created: u64,
     route: PhantomData<R>,
 }
 
-impl<R: Route> Writer<R> {
-    fn new(generation: Generation, form: Form) -> Self {
-        let id = format!("{}-{:014x}{:014x}", R::ID_PREFIX, draw_seed(), draw_seed());
-        Self { generation, form, id, created: unix_time(), route: PhantomData }
+impl<R: Route> Objects<R> {
+    pub fn new(id: String, form: Form) -> Self {
+        Self { form, id, created: unix_time(), route: PhantomData }
     }
 
-    fn object(&self, kind: &str, choices: Vec<Value>) -> Value {
+    /// Waits for every choice and answers with one object.
+    pub async fn whole(self, mut generation: Generation) -> Result<Response, ApiError> {
+        let mut parts: Vec<Part> = (0..generation.choices()).map(|_| Part::default()).collect();
+        while let Some((index, event)) = generation.next().await.transpose()? {
+            parts[index].add(event);
+        }
+        // With log-probabilities this can be many megabytes.
+        blocking(move || {
+            let choice = |(index, part)| self.choice(&generation, index, part, R::content);
+            let mut object = self.object(&generation, R::OBJECT, parts.into_iter().enumerate().map(choice).collect());
+            object["usage"] = usage(generation.usage());
+            Json(object).into_response()
+        })
+        .await
+    }
+
+    fn object(&self, generation: &Generation, kind: &str, choices: Vec<Value>) -> Value {
         let mut object = json!({
             "id": self.id,
             "object": kind,
             "created": self.created,
-            "model": self.generation.model().name(),
+            "model": generation.model().name(),
             "seed": self.form.seed,
         });
         object["choices"] = choices.into();
-        if self.generation.is_complete() {
-            object["timings"] = timings(self.generation.usage());
+        if generation.is_complete() {
+            object["timings"] = timings(generation.usage());
         }
         object
     }
 
-    fn choice(&self, index: usize, part: Part, content: impl FnOnce(String) -> (&'static str, Value)) -> Value {
+    fn choice(
+        &self,
+        generation: &Generation,
+        index: usize,
+        part: Part,
+        content: impl FnOnce(String) -> (&'static str, Value),
+    ) -> Value {
         let mut choice = json!({"index": index});
         let (key, content) = content(part.text);
         choice[key] = content;
         let scored = self.form.logprobs && !(self.form.stream && part.steps.is_empty());
-        choice["logprobs"] = scored.then(|| R::logprobs(self.generation.model(), &part.steps)).into();
+        choice["logprobs"] = scored.then(|| R::logprobs(generation.model(), &part.steps)).into();
         choice["finish_reason"] = part.finish.map(finish_reason).into();
         if self.form.token_ids {
             choice["token_ids"] = part.steps[part.echoed..].iter().map(|step| step.token).collect();
@@ -121,66 +136,54 @@ impl<R: Route> Writer<R> {
         choice
     }
 
-    fn chunk(&self, choice: Value) -> String {
-        let mut chunk = self.object(R::CHUNK_OBJECT, vec![choice]);
+    fn chunk(&self, generation: &Generation, choice: Value) -> Value {
+        let mut chunk = self.object(generation, R::CHUNK_OBJECT, vec![choice]);
         if self.form.include_usage {
             chunk["usage"] = Value::Null;
         }
-        chunk.to_string()
+        chunk
+    }
+}
+
+impl<R: Route> Writer for Objects<R> {
+    const CONTENT_TYPE: &str = SSE;
+
+    fn open(&mut self, generation: &Generation, out: &mut Frames) {
+        for index in 0..generation.choices() {
+            let Some(opening) = R::opening() else { return };
+            out.data(self.chunk(generation, self.choice(generation, index, Part::default(), |_| opening)));
+        }
     }
 
-    fn opening_chunks(&self) -> Vec<String> {
-        let choice = |index| R::opening().map(|opening| self.choice(index, Part::default(), |_| opening));
-        (0..self.generation.choices()).filter_map(choice).map(|choice| self.chunk(choice)).collect()
-    }
-
-    /// The chunks that the next event makes.
-    async fn next_chunks(&mut self) -> Option<Vec<String>> {
-        let (index, event) = match self.generation.next().await? {
-            Ok(next) => next,
-            Err(error) => return Some(vec![OpenAiError(error).body().to_string(), "[DONE]".into()]),
-        };
+    async fn event(
+        &mut self,
+        generation: &Generation,
+        index: usize,
+        event: Event,
+        out: &mut Frames,
+    ) -> Result<(), ApiError> {
         let mut part = Part::default();
         part.add(event);
-        let mut chunks = vec![self.chunk(self.choice(index, part, R::delta))];
-        if self.generation.is_complete() {
+        out.data(self.chunk(generation, self.choice(generation, index, part, R::delta)));
+        if generation.is_complete() {
             if self.form.include_usage {
-                let mut chunk = self.object(R::CHUNK_OBJECT, Vec::new());
-                chunk["usage"] = usage(self.generation.usage());
-                chunks.push(chunk.to_string());
+                let mut chunk = self.object(generation, R::CHUNK_OBJECT, Vec::new());
+                chunk["usage"] = usage(generation.usage());
+                out.data(chunk);
             }
-            chunks.push("[DONE]".into());
+            out.data("[DONE]");
         }
-        Some(chunks)
+        Ok(())
     }
-}
 
-/// Waits for every choice and answers with one object.
-pub async fn whole<R: Route>(mut generation: Generation, form: Form) -> Result<Response, ApiError> {
-    let mut parts: Vec<Part> = (0..generation.choices()).map(|_| Part::default()).collect();
-    while let Some((index, event)) = generation.next().await.transpose()? {
-        parts[index].add(event);
+    fn keep_alive(&mut self, out: &mut Frames) {
+        out.comment("keep-alive");
     }
-    let writer = Writer::<R>::new(generation, form);
-    // With log-probabilities this can be many megabytes.
-    blocking(move || {
-        let choices = parts.into_iter().enumerate().map(|(index, part)| writer.choice(index, part, R::content));
-        let mut object = writer.object(R::OBJECT, choices.collect());
-        object["usage"] = usage(writer.generation.usage());
-        Json(object).into_response()
-    })
-    .await
-}
 
-/// Answers at once with a stream.
-pub fn streamed<R: Route>(generation: Generation, form: Form) -> Response {
-    let writer = Writer::<R>::new(generation, form);
-    let opening = stream::iter(writer.opening_chunks());
-    let rest = stream::unfold(writer, |mut writer| async { Some((stream::iter(writer.next_chunks().await?), writer)) });
-    let events = opening.chain(rest.flatten()).map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)));
-    // The header keeps nginx from holding deltas back.
-    let stream = Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE).text("keep-alive"));
-    ([("x-accel-buffering", "no")], stream).into_response()
+    fn error(&mut self, error: &ApiError, out: &mut Frames) {
+        out.data(error_body(error));
+        out.data("[DONE]");
+    }
 }
 
 fn finish_reason(finish: Finish) -> &'static str {

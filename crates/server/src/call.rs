@@ -1,0 +1,90 @@
+//! What a handler knows of a request that passed the guards, and how it reads the body within the limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use futures_util::StreamExt;
+use tokio::time::{Instant, timeout_at};
+
+use crate::access::Caller;
+use crate::error::ApiError;
+use crate::generation::blocking;
+use crate::json::{self, Field};
+use crate::limits::{MAX_BODY, MIN_BODY_RATE, SMALL_BODY};
+use crate::log::RequestLog;
+use crate::state::State;
+
+/// A handler's first argument.
+#[derive(Clone)]
+pub struct Call {
+    pub state: Arc<State>,
+    pub caller: Caller,
+    pub log: RequestLog,
+}
+
+/// The first argument of an admin route's handler, which runs only for a caller who passes the gate.
+pub struct Admin(pub Call);
+
+impl<S: Sync> FromRequestParts<S> for Call {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        parts.extensions.remove().ok_or_else(ApiError::internal)
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Admin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let call = Call::from_request_parts(parts, state).await?;
+        call.caller.check_admin()?;
+        Ok(Self(call))
+    }
+}
+
+impl Call {
+    /// Reads a body and hands its JSON to `parse`, off the async threads.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        body: Body,
+        parse: impl FnOnce(&Field) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        check_length(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
+        let (started, patience) = (Instant::now(), self.state.limits.client_timeout);
+        let (mut bytes, mut room) = (Vec::new(), Vec::new());
+        let mut chunks = body.into_data_stream();
+        loop {
+            // A pause is too long after the time-out, and a trickle once it falls that far behind the lowest rate.
+            let earned = started + Duration::from_secs_f64(bytes.len() as f64 / MIN_BODY_RATE);
+            let chunk = timeout_at(earned.min(Instant::now()) + patience, chunks.next()).await.map_err(|_| {
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the body did not arrive in time")
+            })?;
+            let Some(chunk) = chunk else { break };
+            let chunk = chunk.map_err(|error| {
+                ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", format!("the body could not be read: {error}"))
+            })?;
+            check_length(bytes.len() + chunk.len())?;
+            bytes.extend_from_slice(&chunk);
+            while bytes.len() > SMALL_BODY * (1 + room.len()) {
+                room.push(self.state.body_bytes.try_acquire_many(SMALL_BODY as u32).map_err(|_| {
+                    let message = "too many large bodies are being read; try again shortly";
+                    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+                })?);
+            }
+        }
+        blocking(move || parse(&Field::root(&json::parse(&bytes)?))).await?
+    }
+}
+
+fn check_length(length: usize) -> Result<(), ApiError> {
+    if length <= MAX_BODY {
+        return Ok(());
+    }
+    let message = format!("the body is larger than {} MiB", MAX_BODY >> 20);
+    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
+}

@@ -1,0 +1,110 @@
+//! The requests that are running or waiting, by the id that their client got, and the route that cancels one.
+//!
+//! Cancelling reaches the engine directly, so it frees a stream even if its client has stopped reading.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use axum::http::StatusCode;
+use dalsegno_runtime::{EngineError, Event, Reply};
+use serde_json::{Value, json};
+
+use crate::call::Admin;
+use crate::error::ApiError;
+use crate::generation::blocking;
+
+/// The registry.
+#[derive(Clone, Default)]
+pub struct Running(Arc<Mutex<HashMap<String, Stage>>>);
+
+enum Stage {
+    /// Its prompt is not with the engine yet, but a keep-alive may have told the client its id.
+    Starting,
+    Started(Vec<SharedReply>),
+    Cancelled,
+}
+
+/// A request's entry, for as long as this lives.
+pub struct Ticket {
+    running: Running,
+    id: String,
+}
+
+impl Running {
+    pub fn register(&self, id: String) -> Ticket {
+        lock(&self.0).insert(id.clone(), Stage::Starting);
+        Ticket { running: self.clone(), id }
+    }
+
+    /// Ends every choice of a request. Says whether there is such a request.
+    fn cancel(&self, id: &str) -> bool {
+        let stage = lock(&self.0).get_mut(id).map(|stage| mem::replace(stage, Stage::Cancelled));
+        if let Some(Stage::Started(choices)) = &stage {
+            cancel_all(choices);
+        }
+        stage.is_some()
+    }
+}
+
+impl Ticket {
+    /// Names the choices that have started, and ends them if the request was cancelled meanwhile.
+    pub fn attach(&self, choices: Vec<SharedReply>) {
+        match lock(&self.running.0).get_mut(&self.id) {
+            Some(stage @ Stage::Starting) => *stage = Stage::Started(choices),
+            _ => cancel_all(&choices),
+        }
+    }
+}
+
+/// Goes backwards, so that no waiting choice takes the place that a running one leaves.
+fn cancel_all(choices: &[SharedReply]) {
+    for choice in choices.iter().rev() {
+        let (reply, reader) = &mut *lock(&choice.0);
+        reply.cancel();
+        reader.wake_by_ref();
+    }
+}
+
+/// A reply that one task reads and another may cancel, with the reader to wake if so.
+#[derive(Clone)]
+pub struct SharedReply(Arc<Mutex<(Reply, Waker)>>);
+
+impl SharedReply {
+    pub fn new(reply: Reply) -> Self {
+        Self(Arc::new(Mutex::new((reply, Waker::noop().clone()))))
+    }
+
+    pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Option<Result<Event, EngineError>>> {
+        let (reply, reader) = &mut *lock(&self.0);
+        reader.clone_from(context.waker());
+        reply.poll_next(context)
+    }
+}
+
+/// A panic in one request must not stop others from being registered or cancelled.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        lock(&self.running.0).remove(&self.id);
+    }
+}
+
+/// `POST /v1/requests/{id}/cancel`.
+pub async fn cancel(Admin(call): Admin, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    let (running, wanted) = (call.state.running.clone(), id.clone());
+    // Cancelling decodes the tokens that a stalled client has not read.
+    if !blocking(move || running.cancel(&wanted)).await? {
+        let message = format!("no request `{id:.200}` is running or waiting");
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "request_not_found", message));
+    }
+    Ok(Json(json!({"id": id, "object": "request", "status": "cancelled"})))
+}
