@@ -21,10 +21,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
     Span span = p.work->split[item / KV_HEADS];
     int kv_head = item % KV_HEADS, first_key = span.piece * PIECE;
     int count = min(QUERIES, span.tokens * GROUP - span.query);
-    int lowest = span.start + span.query / GROUP, end = span.start + (span.query + count - 1) / GROUP + 1;
-    fetch_piece<32 * WARPS>(p, shared_address(keys), span.pages, kv_head, false, first_key, lowest, span.start, end);
-    fetch_piece<32 * WARPS>(p, shared_address(values), span.pages, kv_head, true, first_key, lowest, span.start, end);
-    commit_copies();
+    int end = span.start + (span.query + count - 1) / GROUP + 1;
+    Keys older{span.pages, kv_head, max(span.start + span.query / GROUP + 1 - p.window, 0), span.start, end};
+    older.fetch<32 * WARPS>(p, shared_address(keys), false, first_key);
+    older.fetch<32 * WARPS>(p, shared_address(values), true, first_key);
     if (item == blockIdx.x) await_inputs();
 
     int first_new = max(span.start, first_key), fresh = max(min(end, first_key + PIECE) - first_new, 0);

@@ -48,28 +48,40 @@ INLINE u32 swizzled(u32 row, u32 chunk) {
   return (chunk / 8 * ROWS + row) * 128 + (chunk ^ row) % 8 * 16;
 }
 
-// Starts to copy a piece's keys or values, leaving out positions from `held` to `end`. It writes zeros past `end`, and
-// before the keys that the query at `lowest` sees, whose pages may be gone.
-template <int THREADS>
-INLINE void fetch_piece(const Attention& p, u32 to, u8* const* pages, int kv_head, bool value, int first, int lowest, int held,
-                        int end) {
-  int seen = lowest + 1 - p.window;
-  constexpr int CHUNKS = PADDED / 8, PER_PAGE = PAGE_TOKENS * CHUNKS;
-  u8* page[PIECE / PAGE_TOKENS];
+// The keys of one head that a span sees: positions from `seen` to `end`. No page outside them is touched.
+struct Keys {
+  u8* const* pages;
+  int kv_head, seen;
+  int held;  // Positions from here to `end` are not in the pages yet.
+  int end;
+
+  // Commits a copy of the piece at `first`. It writes zeros for keys that are not seen, and skips those not held.
+  template <int THREADS>
+  INLINE void fetch(const Attention& p, u32 to, bool values, int first) const {
+    constexpr int CHUNKS = PADDED / 8, PAGES = PIECE / PAGE_TOKENS;
+    const u8* from[PAGES];
 #pragma unroll
-  for (int i = 0; i < PIECE / PAGE_TOKENS; i++) page[i] = pages[(u32)min(max(first + i * PAGE_TOKENS, seen), end - 1) / PAGE_TOKENS];
+    for (int i = 0; i < PAGES; i++)
+      from[i] = p.in_page(pages[(u32)min(max(first + i * PAGE_TOKENS, seen), end - 1) / PAGE_TOKENS], kv_head, values, 0);
+    bool whole = first >= seen && first + PIECE <= held && PADDED == HEAD_SIZE;
+    auto each = [&](auto copy) {
 #pragma unroll
-  for (int i = 0; i < PIECE / PAGE_TOKENS; i++)
+      for (int i = 0; i < PAGES; i++)
 #pragma unroll
-    for (int round = 0; round < PER_PAGE / THREADS; round++) {
-      u32 at = round * THREADS + threadIdx.x % THREADS, token = at / CHUNKS, chunk = at % CHUNKS;
-      int key = i * PAGE_TOKENS + token;
+        for (int round = 0; round < PAGE_TOKENS * CHUNKS / THREADS; round++) {
+          u32 at = round * THREADS + threadIdx.x % THREADS, token = at / CHUNKS, chunk = at % CHUNKS;
+          copy(to + swizzled<PIECE>(token, chunk) + i * PAGE_TOKENS * 128, from[i] + token * HEAD_SIZE * 2, chunk,
+               first + i * PAGE_TOKENS + (int)token);
+        }
+    };
+    if (whole) each([](u32 to, const u8* row, u32 chunk, int) { copy_async(to, row + chunk * 16); });
+    else each([&](u32 to, const u8* row, u32 chunk, int key) {
       bool inside = chunk * 8 < HEAD_SIZE;
-      if (first + key < held || first + key >= end)
-        copy_async_or_zero(to + swizzled<PIECE>(key, chunk), p.in_page(page[i], kv_head, value, token) + (inside ? chunk * 16 : 0),
-                           inside && first + key >= seen && first + key < end);
-    }
-}
+      if (key < held || key >= end) copy_async_or_zero(to, row + (inside ? chunk * 16 : 0), inside && key >= seen && key < end);
+    });
+    commit_copies();
+  }
+};
 
 // Four 8 x 8 matrices, whose rows the lanes address eight at a time.
 template <bool TRANSPOSE>

@@ -2,6 +2,8 @@
 #pragma once
 #include "common.cuh"
 
+extern __shared__ __align__(1024) u8 shared[];
+
 INLINE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -31,6 +33,52 @@ INLINE void copy_bulk(u32 to, const void* from, int bytes, u32 barrier) {
                : "memory");
 }
 
+// One side's place in a ring of COUNT buffers, which starts OFFSET bytes into the block's dynamic shared memory. Each
+// buffer's two barriers, 16 bytes together, follow the last buffer.
+template <int OFFSET, int COUNT, int BYTES>
+struct Ring {
+  int stage = 0, parity = 0;
+
+  // The whole block calls this once.
+  static INLINE void start(int fillers, int readers) {
+    if (threadIdx.x < COUNT) {
+      Ring ring{(int)threadIdx.x};
+      barrier_init(ring.full(), fillers);
+      barrier_init(ring.empty(), readers);
+    }
+    fence_async();
+    __syncthreads();
+  }
+
+  INLINE u8* data() const { return shared + OFFSET + stage * BYTES; }
+  INLINE u32 address() const { return shared_address(data()); }
+  INLINE u32 full() const { return shared_address(shared) + OFFSET + COUNT * BYTES + stage * 16; }
+  INLINE u32 empty() const { return full() + 8; }
+
+  INLINE void advance() {
+    if (++stage == COUNT) stage = 0, parity ^= 1;
+  }
+};
+
+// In a block of three warpgroups, the one that copies gives its registers to the two that multiply.
+INLINE void keep_few_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+INLINE void take_many_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+// A barrier of the whole cluster, after which its blocks see each other's shared memory.
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory"); }
+
+// The same, but ordering no memory.
+INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE float4 load_from_block(int block, u32 address) {
+  float4 v;
+  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address), "r"(block)
+               : "memory");
+  return v;
+}
+
 // Describes rows of 128 bytes with the 128-byte swizzle, whose groups of 8 start at multiples of 1024.
 INLINE u64 swizzled_operand(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
@@ -56,34 +104,36 @@ INLINE void pin(u32 (&a)[N][4]) {
   for (int i = 0; i < 4 * N; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
 
-#define WGMMA_C(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define WGMMA_C4(i) WGMMA_C(i), WGMMA_C(i + 1), WGMMA_C(i + 2), WGMMA_C(i + 3)
-#define WGMMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate), "n"((int)TRANSPOSED)
-#define WGMMA_FIRST_32                                                      \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define WGMMA_64(TYPE)                                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %37, 0; "                                            \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" WGMMA_FIRST_32 "}, " \
-               "{%32, %33, %34, %35}, %36, p, 1, 1, %38; }"                                         \
-               : WGMMA_C4(0), WGMMA_C4(4)                                                           \
-               : WGMMA_INPUTS)
-#define WGMMA_128(TYPE)                                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %69, 0; "                                             \
-               "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE " {" WGMMA_FIRST_32 ", " \
-               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "    \
-               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "   \
-               "{%64, %65, %66, %67}, %68, p, 1, 1, %70; }"                                          \
-               : WGMMA_C4(0), WGMMA_C4(4), WGMMA_C4(8), WGMMA_C4(12)                                 \
-               : WGMMA_INPUTS)
+// Inline PTX numbers its operands, so each width spells out its accumulators and the operands that follow them.
+#define C1(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define C2(i) C1(i), C1(i + 1)
+#define C4(i) C2(i), C2(i + 2)
+#define C8(i) C4(i), C4(i + 4)
+#define C16(i) C8(i), C8(i + 8)
+#define R1 "%0, %1, %2, %3"
+#define R2 R1 ", %4, %5, %6, %7"
+#define R4 R2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define R8 R4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define R16                                                                             \
+  R8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_OF(TYPE, OCTETS, WIDTH, A_AND_B, ACCUMULATE, TRANSPOSE)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " ACCUMULATE ", 0; wgmma.mma_async.sync.aligned.m64n" WIDTH "k16.f32." \
+               TYPE "." TYPE " {" R##OCTETS "}, " A_AND_B ", p, 1, 1, " TRANSPOSE "; }"                               \
+               : C##OCTETS(0)                                                                                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate), "n"((int)TRANSPOSED))
+#define WGMMA(OCTETS, ...)                                                \
+  if constexpr (N == OCTETS && BF16) WGMMA_OF("bf16", OCTETS, __VA_ARGS__); \
+  else if constexpr (N == OCTETS) WGMMA_OF("f16", OCTETS, __VA_ARGS__)
 
 // What `mma` does for each of the N octets of columns in `b`, in each of four warps, and with the same bits. A row of
 // `b` in shared memory is one column's K or, if TRANSPOSED, all columns at one k.
 template <bool BF16, bool TRANSPOSED = false, int N>
 INLINE void wgmma(float (&c)[N][4], const u32 (&a)[4], u64 b, bool accumulate) {
-  static_assert(N == 8 || N == 16);
-  if constexpr (N == 8 && BF16) WGMMA_64("bf16");
-  else if constexpr (N == 8) WGMMA_64("f16");
-  else if constexpr (BF16) WGMMA_128("bf16");
-  else WGMMA_128("f16");
+  static_assert(N <= 16 && (N & (N - 1)) == 0);
+  WGMMA(1, "8", "{%4, %5, %6, %7}, %8", "%9", "%10");
+  WGMMA(2, "16", "{%8, %9, %10, %11}, %12", "%13", "%14");
+  WGMMA(4, "32", "{%16, %17, %18, %19}, %20", "%21", "%22");
+  WGMMA(8, "64", "{%32, %33, %34, %35}, %36", "%37", "%38");
+  WGMMA(16, "128", "{%64, %65, %66, %67}, %68", "%69", "%70");
 }

@@ -67,8 +67,8 @@ pub struct Attention {
 
 pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
     let parameters = Attention { output: parameters.output.laid_out(bucket, chip), ..*parameters };
-    let launch = |name, blocks, threads, shared| {
-        let kernel = Kernel::new(name)
+    let launch = |kernel: Kernel, blocks, threads, shared| {
+        let kernel = kernel
             .define("HEAD_SIZE", geometry.kv.head_size)
             .define("KV_HEADS", geometry.kv.heads)
             .define("GROUP", geometry.group)
@@ -81,17 +81,22 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
     let piece_bytes = geometry.piece() * geometry.padded() * 2;
     let mut launches = Vec::new();
     if bucket.fold {
-        // Each further window can add a span that is not full; the kernel loops if there are more.
-        let spans = (bucket.rows * geometry.group).div_ceil(FOLD_QUERIES) + 4;
-        launches.push(launch("attend_rotate", [bucket.rows, 1], 256, 0));
-        launches.push(launch("attend_fold", [spans * geometry.kv.heads, 1], 256, 2 * piece_bytes));
+        launches.push(launch(Kernel::new("attend_rotate"), [bucket.rows, 1], 256, 0));
+        let blocks = [chip.multiprocessors, 1];
+        launches.push(if chip.has_wgmma() && geometry.padded() <= 128 && crate::product::knob("FOLD", 1) == 1 {
+            let stages = 6;
+            let kernel = Kernel::new("attend_fold_hopper").define("STAGES", stages);
+            launch(kernel, blocks, 384, 1024 + stages * (piece_bytes + 16))
+        } else {
+            launch(Kernel::new("attend_fold"), blocks, 256, 2 * piece_bytes)
+        });
     }
     if bucket.split {
         let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece()) * 2 + 8 * 4);
         let resident = (chip.shared / (shared + 1024)).clamp(1, crate::product::knob("SPLIT_RES", 3));
-        launches.push(launch("attend_split", [resident * chip.multiprocessors, 1], 256, shared));
+        launches.push(launch(Kernel::new("attend_split"), [resident * chip.multiprocessors, 1], 256, shared));
         let blocks = (geometry.heads() * geometry.kv.head_size / 2).div_ceil(64);
-        launches.push(launch("attend_merge", [blocks, bucket.rows.min(32)], 64, 0));
+        launches.push(launch(Kernel::new("attend_merge"), [blocks, bucket.rows.min(32)], 64, 0));
     }
     launches
 }

@@ -88,7 +88,7 @@ impl CudaBackend {
         context.finish_writes()?;
 
         let layout = plan.layout();
-        let most = layout.page_bytes().max(1) * MOST_PAGES;
+        let most = layout.page_bytes().max(1 << 12) * MOST_PAGES;
         let bytes = context.free_memory()?.saturating_sub(RESERVE_BYTES).min(most);
         let (major, minor) = gpu.nvrtc.version;
         Ok(Self {

@@ -20,6 +20,7 @@ macro_rules! files {
 
 pub const FILES: &[(&str, &str)] = files![
     "attend_fold.cu",
+    "attend_fold_hopper.cu",
     "attend_merge.cu",
     "attend_rotate.cu",
     "attend_split.cu",
@@ -27,17 +28,20 @@ pub const FILES: &[(&str, &str)] = files![
     "batch.cuh",
     "common.cuh",
     "embed.cu",
+    "fold.cuh",
     "format.cuh",
     "head.cuh",
     "hopper.cuh",
     "math.cuh",
     "prepare.cu",
     "product.cuh",
+    "product_cluster.cu",
     "product_few.cu",
     "product_many.cu",
     "rows.cuh",
     "sample.cu",
     "turns.cu",
+    "warpgroup.cuh",
 ];
 
 /// The function `name` of `kernels/{name}.cu`, under some macro definitions.

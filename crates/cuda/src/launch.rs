@@ -37,9 +37,9 @@ impl Bucket {
         Self { rows: if rows == 1 { 1 } else { rows.next_power_of_two().max(4) }, split: false, fold: false }
     }
 
-    /// Whether products take `product_many`, and so their operands [`Form::Blocks`].
+    /// Whether products take `wgmma`, and so their operands [`Form::Blocks`].
     pub fn is_many(&self, chip: &Chip) -> bool {
-        self.rows > 32 && chip.has_wgmma()
+        self.rows > crate::product::knob("FEW", 8) && chip.has_wgmma()
     }
 }
 

@@ -15,6 +15,9 @@ pub fn knob(name: &str, default: usize) -> usize {
     std::env::var(format!("DS_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
+/// Tiles that a block of the `wgmma` kernels takes.
+const PATCH_TILES: usize = 8;
+
 /// What becomes of a finished product.
 #[derive(Clone, Copy, Debug)]
 pub enum Finish {
@@ -77,7 +80,15 @@ impl ProductStep {
     }
 
     pub fn launch(&self, bucket: Bucket, chip: &Chip) -> Launch {
-        let (mut kernel, grid) = if bucket.is_many(chip) { self.many(bucket, chip) } else { self.few(bucket, chip) };
+        let (mut kernel, grid) = if !bucket.is_many(chip) {
+            self.few(bucket, chip)
+        } else if bucket.rows <= knob("CLUSTER", 64)
+            || self.patches(bucket, 8) <= chip.multiprocessors * knob("THIN", 50) / 100
+        {
+            self.cluster(bucket, chip)
+        } else {
+            self.many(bucket, chip)
+        };
         let mut parts = [Part::zeroed(); 2];
         for (((format, part), to), name) in self.parts.iter().zip(&mut parts).zip(["FORMAT", "SECOND_FORMAT"]) {
             kernel = kernel.define(name, format.reader());
@@ -130,17 +141,31 @@ impl ProductStep {
         (kernel, Grid { blocks: [self.tiles() / tiles, bands], threads: 32 * segments, shared: warp_bytes * segments })
     }
 
-    fn many(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
+    fn patches(&self, bucket: Bucket, octets: usize) -> usize {
+        self.tiles() / PATCH_TILES * bucket.rows.div_ceil(8 * octets)
+    }
+
+    /// A kernel of `warpgroup.cuh` with up to `most` stages in `shared` bytes, and the bytes that they take.
+    fn staged(&self, name: &'static str, octets: usize, shared: usize, most: usize) -> (Kernel, usize) {
         const BARRIER_BYTES: usize = 16;
-        let patches = |octets: usize| self.tiles() / 8 * bucket.rows.div_ceil(8 * octets);
-        let octets = if bucket.rows <= 64 || patches(8) <= chip.multiprocessors { 8 } else { 16 };
-        let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + 8 * self.unit_bytes()).next_multiple_of(1024);
-        let stages = (chip.shared / (stage_bytes + BARRIER_BYTES)).min(8);
-        let kernel = Kernel::new("product_many")
-            .define("OCTETS", octets)
-            .define("STAGES", stages)
-            .define("STAGE_BYTES", stage_bytes);
-        let blocks = [patches(octets).min(chip.multiprocessors), 1];
-        (kernel, Grid { blocks, threads: 384, shared: stages * (stage_bytes + BARRIER_BYTES) })
+        let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + PATCH_TILES * self.unit_bytes()).next_multiple_of(1024);
+        let stages = (shared / (stage_bytes + BARRIER_BYTES)).min(most).max(2);
+        let kernel = Kernel::new(name).define("OCTETS", octets).define("STAGES", stages);
+        (kernel.define("STAGE_BYTES", stage_bytes), stages * (stage_bytes + BARRIER_BYTES))
+    }
+
+    fn cluster(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
+        let (octets, segments) = (bucket.rows.div_ceil(8).min(8), self.segments());
+        let resident = if octets <= 4 { knob("RESIDENT", 3) } else { 2 };
+        let most = self.units().div_ceil(segments).min(knob("STAGES", 8));
+        let (kernel, shared) = self.staged("product_cluster", octets, chip.shared / resident - 1024, most);
+        let blocks = [self.tiles() / PATCH_TILES * segments, bucket.rows.div_ceil(8 * octets)];
+        (kernel.define("SEGMENTS", segments).define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
+    }
+
+    fn many(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
+        let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
+        let (kernel, shared) = self.staged("product_many", octets, chip.shared, 8);
+        (kernel, Grid { blocks: [self.patches(bucket, octets).min(chip.multiprocessors), 1], threads: 384, shared })
     }
 }

@@ -1,0 +1,63 @@
+// Hopper's matrix product for some dozens of rows. A cluster takes one patch, with a block for each of the SEGMENTS of
+// K, and the blocks then add each other's sums out of shared memory.
+#include "warpgroup.cuh"
+
+constexpr int FRAGMENTS_PER_PATCH = PATCH_TILES * OCTETS;
+
+template <class Format>
+INLINE void produce(const Product& p, const Patch& patch, int first, int units, int lane) {
+  Copier<Format> copier(p, patch, lane);
+  for (int stage = 0; stage < min(STAGES, units); stage++) copier.weights(Units{stage}, first + stage);
+  await_inputs();
+  admit_next_kernel();
+  Units ring;
+  for (int unit = 0; unit < units; unit++, ring.advance()) {
+    if (unit >= STAGES) copier.weights(ring, first + unit);
+    copier.activations(ring, first + unit);
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(SEGMENTS, 1, 1) __launch_bounds__(288, RESIDENT)
+    product_cluster(const __grid_constant__ Product p) {
+  int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rows = *p.rows;
+  int segment = blockIdx.x % SEGMENTS, first = p.segment_start(segment), units = p.segment_start(segment + 1) - first;
+  Patch patch(p, blockIdx.x / SEGMENTS, blockIdx.y);
+  if (patch.row >= rows) return;
+  Units::start(1, PATCH_TILES);
+
+  float sum[OCTETS][4] = {};
+  patch.with_format([&](auto format) {
+    using Format = decltype(format);
+    if (warp == PATCH_TILES) return produce<Format>(p, patch, first, units, lane);
+    await_inputs();
+    admit_next_kernel();
+    Units ring;
+    sum_segment<Format, RESIDENT < 3 ? 8 : OCTETS < 4 ? 4 : 2>(sum, units, ring, warp, lane);
+  });
+
+  // The ring is drained, and now carries the segment's sums.
+  __syncthreads();
+  int fragment = warp < PATCH_TILES ? warp * SEGMENTS + segment : FRAGMENTS_PER_PATCH;
+  Outputs outputs;
+  auto load_outputs = [&] {
+    outputs.load(p, p.parts[patch.part], patch.tile + fragment / OCTETS, patch.row + fragment % OCTETS * 8, rows, lane);
+  };
+  if (fragment < FRAGMENTS_PER_PATCH) load_outputs();
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; octet++)
+    if (warp < PATCH_TILES)
+      ((float4*)shared)[(warp * OCTETS + octet) * 32 + lane] = make_float4(sum[octet][0], sum[octet][1], sum[octet][2], sum[octet][3]);
+  sync_cluster();
+  while (fragment < FRAGMENTS_PER_PATCH) {
+    float total[4] = {};
+#pragma unroll
+    for (int other = 0; other < SEGMENTS; other++) {
+      float4 c = load_from_block(other, shared_address(shared) + (fragment * 32 + lane) * 16);
+      total[0] += c.x, total[1] += c.y, total[2] += c.z, total[3] += c.w;
+    }
+    outputs.store(p, total);
+    if ((fragment += SEGMENTS * PATCH_TILES) < FRAGMENTS_PER_PATCH) load_outputs();
+  }
+  // No block may leave while another still reads it.
+  meet_cluster();
+}
