@@ -4,14 +4,15 @@ use std::mem::take;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use dalsegno_plan::sampling::{Pick, Picked, pick};
-use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize};
-use dalsegno_plan::{Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, Token, Window};
+use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize, tail};
+use dalsegno_plan::{Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, Token, Window, Write};
 
 use crate::attention::{Attend, MAX_PARTIALS};
 use crate::linear::Activations;
 use crate::pool::Pool;
+use crate::recurrence::Recur;
 use crate::simd::Simd;
-use crate::store::Store;
+use crate::store::{Store, are_apart};
 use crate::weights::Weights;
 use crate::{CpuOptions, machine};
 
@@ -45,6 +46,7 @@ struct State<S> {
     turns: Vec<Vec<(f32, f32)>>,
     activations: Activations,
     partials: Vec<Partial>,
+    mixed: Vec<f32>,
 }
 
 impl<S: Simd> Loaded<S> {
@@ -70,6 +72,7 @@ impl<S: Simd> Loaded<S> {
             turns: vec![Vec::new(); plan.ropes.len()],
             activations: Activations::default(),
             partials: Vec::new(),
+            mixed: Vec::new(),
         };
         Ok(Self { plan: Plan { matrices: Vec::new(), ..plan.clone() }, limits, outputs: 0, state })
     }
@@ -78,9 +81,6 @@ impl<S: Simd> Loaded<S> {
     fn check(&self, windows: &[Window<'_>]) -> Result<(), BackendError> {
         let rows: usize = windows.iter().map(|window| window.tokens.len()).sum();
         let outputs: usize = windows.iter().map(|window| window.outputs).sum();
-        let shares_state = |index: usize| {
-            windows[..index].iter().any(|other| other.state.is_some() && other.state == windows[index].state)
-        };
         let fault = if rows > self.limits.rows || outputs > self.limits.outputs {
             "has too many rows"
         } else if windows.iter().any(|window| window.outputs > window.tokens.len()) {
@@ -90,7 +90,7 @@ impl<S: Simd> Loaded<S> {
             "has a token outside the vocabulary"
         } else if !windows.iter().all(|window| self.state.store.serves(window)) {
             "has a window without its pages or its state slot"
-        } else if (1..windows.len()).any(shares_state) {
+        } else if !are_apart(windows) {
             "has two windows with one state slot"
         } else {
             return Ok(());
@@ -102,7 +102,8 @@ impl<S: Simd> Loaded<S> {
 /// How many bytes of pages and state slots fit beside the weights and the scratch.
 fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
     let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
-    let floats = buffer_lengths.iter().sum::<usize>() + 2 * MAX_ROWS * widest_input;
+    let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
+    let floats = buffer_lengths.iter().sum::<usize>() + MAX_ROWS * (2 * widest_input + channels);
     let scratch = floats * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
     let (fixed, layout) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.layout());
     let least = (layout.page_bytes() + layout.state_bytes()).max(1);
@@ -182,17 +183,26 @@ impl<S: Simd> Backend for Loaded<S> {
         let (plan, state) = (&self.plan, &mut self.state);
         let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
         state.turn(plan, windows);
-        state.run(plan, &plan.trunk, &tokens, windows, Precision::Single);
+        let (body, tail) = tail(&plan.trunk);
+        state.run(plan, body, &tokens, windows, Precision::Single);
 
         // The rows that need logits move to the front.
-        let (width, mut kept, mut end) = (plan[plan.hidden].width, Vec::new(), 0);
+        let carried: Vec<BufferId> = ((0..plan.buffers.len()).map(BufferId))
+            .filter(|&id| id == plan.hidden || tail.iter().any(|op| op.reads(id)))
+            .collect();
+        let (mut kept, mut end) = (Vec::new(), 0);
         for window in windows {
             end += window.tokens.len();
             let rows = end - window.outputs..end;
-            state.buffers[plan.hidden.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
+            for &id in &carried {
+                let width = plan[id].width;
+                state.buffers[id.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
+            }
             kept.extend_from_slice(&tokens[rows]);
         }
-        state.run(plan, &plan.head, &kept, &[], Precision::Double);
+        for ops in [tail, &plan.head] {
+            state.run(plan, ops, &kept, &[], Precision::Double);
+        }
         self.outputs = kept.len();
         Ok(())
     }
@@ -240,27 +250,26 @@ impl<S: Simd> State<S> {
         if tokens.is_empty() {
             return;
         }
-        let Self { simd, pool, weights, store, buffers, turns, activations, partials } = self;
+        let Self { simd, pool, weights, store, buffers, turns, activations, partials, mixed } = self;
         let (simd, length) = (*simd, |id: BufferId| tokens.len() * plan[id].width);
         for op in ops {
-            let (Op::Embed { output: id, .. }
-            | Op::Norm { output: id, .. }
-            | Op::Linear { output: id, .. }
-            | Op::Gated { output: id, .. }
-            | Op::Attend(dalsegno_plan::Attention { output: id, .. })) = *op;
+            let id = op.output();
             let mut written = take(&mut buffers[id.0]);
             let (output, width) = (&mut written[..length(id)], plan[id].width);
             let rows_of = |id: BufferId| &buffers[id.0][..length(id)];
             match op {
-                Op::Embed { table, .. } => pool.rows(output, width, |row, output| {
-                    output.copy_from_slice(&weights.row(*table, tokens[row] as usize));
+                Op::Embed { table, scale, .. } => pool.rows(output, width, |row, output| {
+                    let values = weights.row(*table, tokens[row] as usize);
+                    output.iter_mut().zip(values).for_each(|(output, value)| *output = value * scale);
                 }),
-                Op::Norm { input, norm, .. } => pool.rows(output, width, |row, output| {
+                Op::Norm { input, norm, write, .. } => pool.rows(output, width, |row, output| {
+                    let old = if *write == Write::Add { output.to_vec() } else { Vec::new() };
                     output.copy_from_slice(&rows_of(*input)[row * width..][..width]);
                     simd.enter(
                         #[inline(always)]
                         || normalize(output, norm),
                     );
+                    output.iter_mut().zip(old).for_each(|(output, old)| *output += old);
                 }),
                 Op::Linear { input, weights: stack, bias, write, .. } => {
                     let product = activations.prepare(simd, pool, weights, stack, rows_of(*input), precision);
@@ -274,6 +283,7 @@ impl<S: Simd> State<S> {
                     Attend::new(simd, op, windows, store, rows_of(op.input), &turns[op.rope.0])
                         .run(pool, partials, output);
                 }
+                Op::Recur(op) => Recur::new(simd, plan, op, windows, store, rows_of(op.input)).run(pool, mixed, output),
             }
             buffers[id.0] = written;
         }

@@ -2,7 +2,7 @@
 
 use dalsegno_plan::sampling::{Choice, Filters, Pick, pick};
 use dalsegno_plan::scalar::{PIECE, forward};
-use dalsegno_plan::{Backend, Encoding, Float, Levels, Op, Scheme, Token, Write};
+use dalsegno_plan::{Backend, Encoding, Float, Levels, MatrixId, Op, Scheme, Token, Write};
 
 use crate::models::{F32, Heads, Q4, Seed, TABLE, encodings, float_rows, matrix, product, transformer};
 use crate::{assert_same_bits, hold, load, logits};
@@ -18,11 +18,12 @@ fn every_encoding_looks_up_and_multiplies_like_the_statement() {
         };
         let tied = matrix(seed.rows(rows, columns, encoding), rows, columns, encoding);
         let mut plan = product(tied.clone(), tied);
-        // A product in the trunk takes each row once; the head's takes it twice.
+        // Both precisions: the last look-up only keeps this product out of the trunk's tail.
         let (input, output) = (plan.hidden, plan.add_buffer(plan[plan.hidden].clone()));
         let weights = vec![seed.matrix(&mut plan, columns, columns, encoding)];
         plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
-        plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input });
+        plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input, write: Write::Store });
+        plan.trunk.push(Op::Embed { table: MatrixId(0), output });
         let tokens = seed.tokens(7, &plan);
         let expected = forward(&plan, &tokens).unwrap();
         for (threads, portable, chunk) in [(1, false, 1), (2, false, 7), (1, true, 7)] {

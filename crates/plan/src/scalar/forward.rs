@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{Precision, attend, gate, normalize, place_head, product, saturate};
+use super::{Precision, attend, delta, gate, normalize, open_gates, place_head, product, saturate, tail};
 use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token, Write};
 
 /// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
@@ -12,10 +12,12 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
         matrix.source.read(0..matrix.rows, rows)?;
     }
     let buffers = plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
-    let mut stream = Stream { plan, weights, buffers, history: vec![Vec::new(); plan.kv_layers.len()] };
-    let mut logits = Vec::new();
+    let state = vec![0.0; plan.layout().state_values()];
+    let mut stream = Stream { plan, weights, buffers, state, history: vec![Vec::new(); plan.kv_layers.len()] };
+    let ((body, tail), mut logits) = (tail(&plan.trunk), Vec::new());
     for &token in tokens {
-        for (ops, precision) in [(&plan.trunk, Precision::Single), (&plan.head, Precision::Double)] {
+        for (ops, precision) in [(body, Precision::Single), (tail, Precision::Double), (&plan.head, Precision::Double)]
+        {
             ops.iter().try_for_each(|op| stream.run(op, token, precision))?;
         }
         logits.push(stream.buffers[plan.logits.0].clone());
@@ -27,29 +29,26 @@ struct Stream<'a> {
     plan: &'a Plan,
     weights: Vec<Rows>,
     buffers: Vec<Vec<f32>>,
+    state: Vec<f32>,
     /// For each layer and position: the key heads, then the value heads.
     history: Vec<Vec<Vec<f32>>>,
 }
 
 impl Stream<'_> {
     fn run(&mut self, op: &Op, token: Token, precision: Precision) -> Result<(), ReadError> {
-        let (output, row) = match op {
-            Op::Embed { table, output } => {
+        let (output, mut row) = match op {
+            Op::Embed { table, scale, output } => {
                 let (table, mut rows) = (&self.plan[*table], Rows::default());
                 table.source.read(token as usize..token as usize + 1, &mut rows)?;
-                (output, rows.values(&table.encoding))
+                (output, rows.values(&table.encoding).iter().map(|value| value * scale).collect())
             }
-            Op::Norm { input, norm, output } => {
+            Op::Norm { input, norm, output, .. } => {
                 let mut row = self.buffers[input.0].clone();
                 normalize(&mut row, norm);
                 (output, row)
             }
-            Op::Linear { input, weights, bias, output, write } => {
-                let mut row = self.stack(weights, bias.as_deref(), &self.buffers[input.0], precision);
-                if *write == Write::Add {
-                    add(&mut row, &self.buffers[output.0]);
-                }
-                (output, row)
+            Op::Linear { input, weights, bias, output, .. } => {
+                (output, self.stack(weights, bias.as_deref(), &self.buffers[input.0], precision))
             }
             Op::Gated { input, gate: gated, up, bias, activation, output } => {
                 let both = self.stack(&[*gated, *up], bias.as_deref(), &self.buffers[input.0], precision);
@@ -57,7 +56,15 @@ impl Stream<'_> {
                 (output, gates.iter().zip(ups).map(|(&value, &up)| gate(*activation, value, up)).collect())
             }
             Op::Attend(attention) => (&attention.output, self.attend(attention)),
+            Op::Recur(op) => {
+                let layer = &self.plan[op.delta];
+                let state = &mut self.state[self.plan.delta_offset(op.delta)..][..layer.state_values()];
+                (&op.output, delta::recur(op, layer, &self.buffers[op.input.0], state))
+            }
         };
+        if let Op::Linear { write: Write::Add, .. } | Op::Norm { write: Write::Add, .. } = op {
+            add(&mut row, &self.buffers[output.0]);
+        }
         self.buffers[output.0] = row;
         Ok(())
     }
@@ -74,7 +81,8 @@ impl Stream<'_> {
         let (layer, rope, history) = (self.plan[op.kv], &self.plan[op.rope], &mut self.history[op.kv.0]);
         let size = layer.head_size;
         let turns: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.turn(history.len(), pair)).collect();
-        let mut row = self.buffers[op.input.0].clone();
+        let (gates, heads) = self.buffers[op.input.0].split_at(if op.gated { op.heads * size } else { 0 });
+        let mut row = heads.to_vec();
         for (index, head) in row.chunks_mut(size).take(op.heads + layer.heads).enumerate() {
             place_head(head, if index < op.heads { &op.query_norm } else { &op.key_norm }.as_ref(), &turns);
         }
@@ -82,12 +90,14 @@ impl Stream<'_> {
         history.push(entry.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect());
 
         let column = |head: usize| history.iter().map(|entry| &entry[head * size..][..size]).collect::<Vec<_>>();
-        (queries.chunks(size).enumerate())
+        let mut output: Vec<f32> = (queries.chunks(size).enumerate())
             .flat_map(|(head, query)| {
                 let shared = head / (op.heads / layer.heads);
                 attend(query, &column(shared), &column(layer.heads + shared), op.scale, layer.window)
             })
-            .collect()
+            .collect();
+        open_gates(&mut output, gates);
+        output
     }
 }
 

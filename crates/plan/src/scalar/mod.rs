@@ -3,6 +3,7 @@
 //! Kernels must give these bits on every instruction set. The steps that work on a single row are always inlined, so
 //! that a back end can call them from code compiled for its own instructions.
 
+pub mod delta;
 mod forward;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ use half::f16;
 pub use forward::forward;
 
 use crate::math::{ROUNDER, exp};
-use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Rows, Scheme};
+use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Op, Rows, Scheme};
 
 /// Rises with every change here or in [`math`](crate::math) that changes a bit, or to the order of a page on the CPU.
 pub const VERSION: u32 = 1;
@@ -26,6 +27,8 @@ pub const PIECE: usize = 256;
 
 /// A block whose largest magnitude is below this quantizes to zeros, since its reciprocal could overflow.
 const NEGLIGIBLE: f32 = 1e-30;
+/// `2 sqrt(2 / π)`: half of one plus a `tanh` is the sigmoid of twice its argument.
+const GELU_SLOPE: f32 = 1.595_769;
 
 /// Adds up the lanes by halves.
 #[inline(always)]
@@ -33,9 +36,8 @@ pub fn add_lanes(lanes: [f32; LANES]) -> f32 {
     ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]))
 }
 
-/// Normalizes `row` in place.
 #[inline(always)]
-pub fn normalize(row: &mut [f32], norm: &Norm) {
+fn sum_of_squares(row: &[f32]) -> f32 {
     let mut lanes = [0.0; LANES];
     let (whole, rest) = row.as_chunks::<LANES>();
     for values in whole {
@@ -46,7 +48,13 @@ pub fn normalize(row: &mut [f32], norm: &Norm) {
     for (lane, &value) in lanes.iter_mut().zip(rest) {
         *lane = value.mul_add(value, *lane);
     }
-    let mean = add_lanes(lanes) / row.len() as f32;
+    add_lanes(lanes)
+}
+
+/// Normalizes `row` in place.
+#[inline(always)]
+pub fn normalize(row: &mut [f32], norm: &Norm) {
+    let mean = sum_of_squares(row) / row.len() as f32;
     // Dividing by an infinite root would turn an overflow into plausible zeros.
     let factor = if mean.is_finite() { 1.0 / (mean + norm.epsilon).sqrt() } else { f32::NAN };
     for (value, weight) in row.iter_mut().zip(&norm.weight) {
@@ -88,11 +96,18 @@ pub fn remainder(values: &[f32; BLOCK]) -> [f32; BLOCK] {
 /// How finely activations meet quantized weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// They are quantized once, as in the trunk.
+    /// They are quantized once.
     Single,
-    /// The product with their quantized [`remainder`] is added. The head is worth it: it runs over few rows, and its
-    /// errors go straight into the log-probabilities.
+    /// The product with their quantized [`remainder`] is added. The head and the trunk's [`tail`] are worth it: they run
+    /// over few rows, and their errors go straight into the log-probabilities.
     Double,
+}
+
+/// Splits the trunk before its tail: the last operations, which leave nothing for later tokens and so matter only to
+/// rows that need logits.
+pub fn tail(trunk: &[Op]) -> (&[Op], &[Op]) {
+    let in_tail = |op: &&Op| matches!(op, Op::Norm { .. } | Op::Linear { .. } | Op::Gated { .. });
+    trunk.split_at(trunk.len() - trunk.iter().rev().take_while(in_tail).count())
 }
 
 /// The product of each of `rows` with `input`.
@@ -143,8 +158,24 @@ pub fn zero_code(levels: &Levels) -> u8 {
 /// `activation(gate) * up`.
 #[inline(always)]
 pub fn gate(activation: Activation, gate: f32, up: f32) -> f32 {
-    match activation {
-        Activation::Silu => gate / (1.0 + exp(-gate)) * up,
+    let inner = match activation {
+        Activation::Silu => gate,
+        Activation::Gelu => (gate * gate).mul_add(0.044_715 * GELU_SLOPE, GELU_SLOPE) * gate,
+    };
+    gate / (1.0 + exp(-inner)) * up
+}
+
+/// `1 / (1 + exp(-x))`.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// Multiplies attention's result by the sigmoids of its gates, if there are any.
+#[inline(always)]
+pub fn open_gates(values: &mut [f32], gates: &[f32]) {
+    for (value, &gate) in values.iter_mut().zip(gates) {
+        *value *= sigmoid(gate);
     }
 }
 

@@ -93,6 +93,23 @@ fn the_gate_follows_silu() {
 }
 
 #[test]
+fn the_gate_follows_gelu_and_passes_large_values() {
+    for value in [-1e20_f32, -3.0, -0.1, 0.0, 0.7, 5.0, 1e5, 1e20] {
+        let x = f64::from(value);
+        let exact = x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+        assert_close(&[gate(Activation::Gelu, value, 0.5)], [exact * 0.5], 1e-6);
+    }
+}
+
+#[test]
+fn softplus_keeps_its_precision_at_both_ends() {
+    for value in [-60.0_f32, -17.0, -12.3, -1.0, 0.0, 2.5, 19.0, 21.0, 500.0] {
+        let exact = f64::from(value).exp().ln_1p();
+        assert_close(&[delta::softplus(value)], [exact], exact * 1e-6);
+    }
+}
+
+#[test]
 fn a_rotation_pairs_the_two_halves_and_leaves_the_rest() {
     let mut head = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
     place_head(&mut head, None, &[(0.0, 1.0), (0.6, 0.8)]);
