@@ -1,0 +1,210 @@
+#!/usr/bin/env python3
+"""Times `dalsegno serve` and llama-server on the CPU, from one HTTP client, in alternating runs.
+
+llama-server runs twice, with flash attention on and off, and each figure is compared with the better of the two.
+
+prefill  one prompt, up to its first token
+decode   generating after a short prompt
+streams  several such streams at once, while all of them are generating
+long     prefill, and then decode, of one long prompt
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+SHORT_PROMPT = 8
+TOKEN_IDS = range(1000, 20000)  # Ordinary tokens in any real vocabulary.
+VECTOR_INSTRUCTIONS = re.compile(r"\b(AVX2|AVX512|NEON) = 1")
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Server:
+    address: str
+    pid: int
+    log: Path
+
+    def is_ready(self) -> bool:
+        try:
+            LOOPBACK.open(f"{self.address}/health").close()
+        except OSError:
+            return False
+        return True
+
+    def peak_megabytes(self) -> float | None:
+        """The most memory that it has had resident, where the system tells."""
+        status = Path(f"/proc/{self.pid}/status")
+        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e6 if status.exists() else None
+
+
+@dataclass
+class Reply:
+    sent: float
+    arrivals: list[float]
+
+
+@contextmanager
+def serve(command: list[str]) -> Iterator[Server]:
+    """Runs a server with no settings but its command line, and gives it once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with (
+        tempfile.TemporaryDirectory() as home,
+        (Path(home) / "log").open("w") as log,
+        subprocess.Popen(command, env={"HOME": home}, stdout=log, stderr=log) as process,
+    ):
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
+            while not server.is_ready():
+                if process.poll() is not None:
+                    sys.exit(f"{command[0]} stopped before it was ready:\n{server.log.read_text()[-2000:]}")
+                time.sleep(0.02)
+            yield server
+        finally:
+            process.terminate()
+
+
+def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
+    """Streams a completion, and notes when each piece of text came."""
+    request = {
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 0.95,
+        "min_p": 0,
+        "seed": 1,
+        "ignore_eos": True,
+        "cache_prompt": False,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    headers = {"Content-Type": "application/json"}
+    reply = Reply(time.perf_counter(), [])
+    usage: dict[str, int] = {}
+    post = urllib.request.Request(f"{server.address}/v1/completions", json.dumps(request).encode(), headers)
+    with LOOPBACK.open(post) as response:
+        for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+            usage = event.get("usage") or usage
+            if any(choice["text"] for choice in event.get("choices", [])):
+                reply.arrivals.append(time.perf_counter())
+    if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens):
+        sys.exit(f"asked for {tokens} tokens after {len(prompt)}, but the server reports {usage}")
+    reply.arrivals = reply.arrivals or [time.perf_counter()]
+    return reply
+
+
+def decode_rate(replies: list[Reply], tokens: int) -> float:
+    """Tokens a second while every stream is generating. A token that completes no text arrives with the next."""
+    start, end = max(reply.arrivals[0] for reply in replies), min(reply.arrivals[-1] for reply in replies)
+    if end <= start:
+        sys.exit("the streams never ran together: raise --generate")
+    shares = (sum(start < at <= end for at in reply.arrivals) / (len(reply.arrivals) - 1) for reply in replies)
+    return sum(shares) * (tokens - 1) / (end - start)
+
+
+def measure(server: Server, case: str, seed: str, options: argparse.Namespace) -> dict[str, float]:
+    """The tokens a second of each row that a case reports. Servers get the same prompts for the same seed."""
+    length = {"prefill": options.prefill, "long": options.long}.get(case, SHORT_PROMPT)
+    streams, tokens = options.streams if case == "streams" else 1, 1 if case == "prefill" else options.generate
+    prompts = [random.Random(f"{seed} {stream}").choices(TOKEN_IDS, k=length) for stream in range(streams)]
+    with ThreadPoolExecutor(streams) as clients:
+        replies = list(clients.map(lambda prompt: complete(server, prompt, tokens), prompts))
+    rates = {}
+    if case in ("prefill", "long"):
+        rates[f"prefill {length}"] = length / (replies[0].arrivals[0] - replies[0].sent)
+    if case != "prefill":
+        row = {"decode": "decode", "streams": f"{streams} streams", "long": f"decode at {length}"}[case]
+        rates[row] = decode_rate(replies, tokens)
+    return rates
+
+
+def peer_command(options: argparse.Namespace, flash_attention: str) -> list[str]:
+    slots = options.streams if "streams" in options.cases else 1
+    longest = max(options.prefill, options.long if "long" in options.cases else 0) + options.generate + 1
+    settings = {
+        "--model": options.peer_model or options.model,
+        "--threads": options.threads,
+        "--threads-batch": options.threads,
+        "--flash-attn": flash_attention,
+        "--parallel": slots,
+        "--ctx-size": slots * longest,
+        "--cache-ram": 0,
+        "--device": "none",
+        "--verbosity": 4,
+    }
+    return [str(options.llama_server), *(str(word) for setting in settings.items() for word in setting)]
+
+
+def compare(options: argparse.Namespace) -> None:
+    warm_up = list(TOKEN_IDS[:SHORT_PROMPT])
+    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+        # The peers start first, which also brings a shared file into the page cache.
+        servers = {mode: stack.enter_context(serve(peer_command(options, mode))) for mode in ("on", "off")}
+        for peer in servers.values():
+            if not VECTOR_INSTRUCTIONS.search(peer.log.read_text(errors="replace")):
+                sys.exit(f"{options.llama_server} reports no AVX2, AVX-512 or NEON: build llama.cpp natively")
+            complete(peer, warm_up, 1)
+
+        started = time.perf_counter()
+        command = [options.dalsegno, "serve", options.model, "--device", "cpu", "--threads", options.threads]
+        ours = stack.enter_context(serve([*map(str, command), "--max-streams", str(options.streams)]))
+        first_token = complete(ours, warm_up, 1).arrivals[0] - started
+        loaded = ours.peak_megabytes()
+
+        order = [("on", servers["on"]), ("ours", ours), ("off", servers["off"])]
+        for turn in range(options.rounds):
+            for case in options.cases:
+                for name, server in order:
+                    for row, rate in measure(server, case, f"{turn} {case}", options).items():
+                        rates[row][name].append(rate)
+            order.reverse()
+        peak = ours.peak_megabytes()
+
+    print(f"{options.model.name}, {options.threads} threads, tokens a second, median of {options.rounds}")
+    print(f"{'':16}{'dalsegno':>10}{'flash on':>10}{'flash off':>10}{'ratio':>8}")
+    for row, runs in rates.items():
+        mine, on, off = (statistics.median(runs[name]) for name in ("ours", "on", "off"))
+        print(f"{row:16}{mine:10.1f}{on:10.1f}{off:10.1f}{mine / max(on, off):8.2f}")
+    print(f"first token {first_token:.2f} s after starting")
+    if loaded and peak:
+        print(f"peak resident memory {loaded:.0f} MB up to then, {peak:.0f} MB in all")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_server", type=Path)
+    parser.add_argument("dalsegno", type=Path, help="a release build")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--peer-model", type=Path, help="the GGUF file for llama-server, if MODEL is not one")
+    cases = ["prefill", "decode", "streams", "long"]
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases[:3])
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt of `prefill`")
+    parser.add_argument("--long", type=int, default=4096, help="tokens in the prompt of `long`")
+    parser.add_argument("--generate", type=int, default=64, help="tokens that each stream generates")
+    parser.add_argument("--streams", type=int, default=8)
+    compare(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()
