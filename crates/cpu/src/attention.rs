@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::ptr;
 
 use bytemuck::cast;
-use dalsegno_plan::scalar::{PIECE, Partial, first_key, place_head, saturate};
+use dalsegno_plan::scalar::{PIECE, Partial, first_key, open_gates, place_head, saturate};
 use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Window};
 
 use crate::kernels::piece::{PAGES, Piece, Query, TILE_ROWS};
@@ -135,7 +135,12 @@ impl<'a, S: Simd> Attend<'a, S> {
     /// Heads of a row of the input, counting the query, key and value heads together.
     fn heads(&self, row: usize, first: usize, count: usize) -> &[f32] {
         let size = self.layer.head_size;
-        &self.input[(row * (self.op.heads + 2 * self.layer.heads) + first) * size..][..count * size]
+        &self.row(row)[(usize::from(self.op.gated) * self.op.heads + first) * size..][..count * size]
+    }
+
+    fn row(&self, row: usize) -> &[f32] {
+        let width = ((1 + usize::from(self.op.gated)) * self.op.heads + 2 * self.layer.heads) * self.layer.head_size;
+        &self.input[row * width..][..width]
     }
 
     fn turns(&self, row: usize) -> &[(f32, f32)] {
@@ -235,9 +240,16 @@ impl<'a, S: Simd> Attend<'a, S> {
     fn finish(&self, unit: usize, merged: &[Partial], output: &Disjoint<'_, f32>) {
         let ((head, span), size) = (self.unit(unit), self.layer.head_size);
         for (query, merged) in merged.iter().enumerate().take(span.positions.len() * self.group) {
-            let index = (span.row + query / self.group) * self.op.heads + head * self.group + query % self.group;
+            let (row, head) = (span.row + query / self.group, head * self.group + query % self.group);
             // SAFETY: this head of this row belongs to this unit alone.
-            merged.finish(unsafe { output.part(index * size, size) });
+            let output = unsafe { output.part((row * self.op.heads + head) * size, size) };
+            merged.finish(output);
+            if self.op.gated {
+                self.simd.enter(
+                    #[inline(always)]
+                    || open_gates(output, &self.row(row)[head * size..]),
+                );
+            }
         }
     }
 }

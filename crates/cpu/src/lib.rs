@@ -11,6 +11,7 @@ mod kernels;
 mod linear;
 mod machine;
 mod pool;
+mod recurrence;
 mod simd;
 mod store;
 mod weights;

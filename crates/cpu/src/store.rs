@@ -3,7 +3,9 @@
 //! A page holds its pool's layers in order, and a layer its heads. A head is f16 keys as `[element][token]`, so that a
 //! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result.
 
-use dalsegno_plan::{BackendError, KvId, KvLayer, KvPlace, Layout, PAGE_TOKENS, PageId, Plan, StateId, Window};
+use std::collections::HashSet;
+
+use dalsegno_plan::{BackendError, KvId, KvLayer, KvPlace, Layout, PAGE_TOKENS, PageId, Plan, Window};
 use memmap2::MmapRaw;
 
 use crate::machine;
@@ -131,9 +133,9 @@ impl Store {
     }
 
     #[inline(always)]
-    fn start(&self, number: Option<u32>) -> *mut u8 {
+    fn memory(&self, number: Option<u32>) -> &MmapRaw {
         let entry = number.and_then(|number| self.taken[number as usize].as_ref());
-        entry.expect("a batch is checked before it runs").memory.as_mut_ptr()
+        &entry.expect("a batch is checked before it runs").memory
     }
 
     /// Where one head's keys and its values start. Each is `PAGE_TOKENS * head_size` f16.
@@ -142,14 +144,25 @@ impl Store {
         let (layer, place) = self.layers[kv.0];
         assert!(head < layer.heads);
         let half = PAGE_TOKENS * layer.head_size;
-        let start = self.start(page.map(|page| page.0)).wrapping_add(place.offset);
+        let start = self.memory(page.map(|page| page.0)).as_mut_ptr().wrapping_add(place.offset);
         let keys = start.cast::<u16>().wrapping_add(head * 2 * half);
         [keys, keys.wrapping_add(half)]
     }
 
-    /// Where a state slot starts.
-    #[allow(dead_code)]
-    pub fn state(&self, state: Option<StateId>) -> *mut f32 {
-        self.start(state.map(|state| state.0)).cast()
+    /// The state slot of each window. No two may have the same.
+    pub fn states(&mut self, windows: &[Window<'_>]) -> Vec<&mut [f32]> {
+        assert!(are_apart(windows));
+        let slot = |window: &Window<'_>| {
+            let memory = self.memory(window.state.map(|state| state.0));
+            // SAFETY: the mapping is initialized and aligned, is reached only through `self`, and is lent once.
+            unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), memory.len() / size_of::<f32>()) }
+        };
+        windows.iter().map(slot).collect()
     }
+}
+
+/// Whether no two windows name one state slot.
+pub fn are_apart(windows: &[Window<'_>]) -> bool {
+    let mut seen = HashSet::new();
+    windows.iter().filter_map(|window| window.state).all(|state| seen.insert(state))
 }

@@ -25,7 +25,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// Bytes of weights, keys and values that the device has to read for each generated token.
+    /// Bytes of weights, keys, values and state that the device has to read for each generated token.
     pub fn bytes_per_token(&self, plan: &Plan) -> f64 {
         let depth = self.prompt + self.generated / 2;
         let (mut shared, mut own) = (0, 0);
@@ -34,6 +34,7 @@ impl Case {
                 Op::Embed { .. } | Op::Norm { .. } => {}
                 Op::Linear { weights, .. } => shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>(),
                 Op::Gated { gate, up, .. } => shared += bytes(&plan[*gate]) + bytes(&plan[*up]),
+                Op::Recur(recurrence) => own += plan[recurrence.delta].state_values() * size_of::<f32>(),
                 Op::Attend(attention) => {
                     let keys = plan[attention.kv].window.map_or(depth, |window| window.min(depth));
                     own += keys * plan[attention.kv].page_bytes() / PAGE_TOKENS;

@@ -15,8 +15,10 @@ mod state;
 
 pub use backend::{Backend, BackendError, Limits, Window};
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
-pub use op::{Activation, Attention, Norm, Op, Rope, Write};
-pub use plan::{Buffer, BufferId, DeltaId, DeltaLayer, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MatrixId, Plan, RopeId};
+pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
+pub use plan::{
+    Buffer, BufferId, DeltaId, DeltaLayer, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MAX_TAPS, MatrixId, Plan, RopeId,
+};
 pub use state::{Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateId, StateRows};
 
 /// An index into a model's vocabulary.

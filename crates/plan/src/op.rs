@@ -1,8 +1,9 @@
-//! The operations. Each maps one row to one row; only [`Op::Attend`] sees other positions, and only through pages.
+//! The operations. Each maps one row to one row. Other positions reach [`Op::Attend`] through pages and [`Op::Recur`]
+//! through a state slot, and no other operation at all.
 //!
 //! An operation never writes a buffer that it reads, except that [`Write::Add`] reads its own output.
 
-use crate::{BufferId, KvId, MatrixId, RopeId};
+use crate::{BufferId, DeltaId, DeltaLayer, KvId, MatrixId, RopeId};
 
 /// One step of a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
@@ -11,6 +12,8 @@ pub enum Op {
     Embed {
         /// One row for each token.
         table: MatrixId,
+        /// Multiplies the row.
+        scale: f32,
         /// As wide as the table's rows.
         output: BufferId,
     },
@@ -22,6 +25,8 @@ pub enum Op {
         norm: Norm,
         /// As wide as the input.
         output: BufferId,
+        /// What happens to the output's old value.
+        write: Write,
     },
     /// Multiplies by a stack of matrices, whose outputs lie side by side. Their encodings may differ.
     Linear {
@@ -53,6 +58,8 @@ pub enum Op {
     },
     /// Causal attention over the stream's pages.
     Attend(Attention),
+    /// The gated delta rule over the stream's state slot.
+    Recur(Recurrence),
 }
 
 impl Op {
@@ -63,7 +70,8 @@ impl Op {
             | Self::Norm { output, .. }
             | Self::Linear { output, .. }
             | Self::Gated { output, .. }
-            | Self::Attend(Attention { output, .. }) => *output,
+            | Self::Attend(Attention { output, .. })
+            | Self::Recur(Recurrence { output, .. }) => *output,
         }
     }
 
@@ -71,11 +79,13 @@ impl Op {
     pub fn reads(&self, buffer: BufferId) -> bool {
         match self {
             Self::Embed { .. } => false,
-            Self::Linear { input, output, write: Write::Add, .. } => [*input, *output].contains(&buffer),
+            Self::Linear { input, output, write: Write::Add, .. }
+            | Self::Norm { input, output, write: Write::Add, .. } => [*input, *output].contains(&buffer),
             Self::Norm { input, .. }
             | Self::Linear { input, .. }
             | Self::Gated { input, .. }
-            | Self::Attend(Attention { input, .. }) => *input == buffer,
+            | Self::Attend(Attention { input, .. })
+            | Self::Recur(Recurrence { input, .. }) => *input == buffer,
         }
     }
 }
@@ -103,12 +113,14 @@ pub enum Write {
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,
+    /// `x / 2 * (1 + tanh(sqrt(2 / π) * (x + 0.044715 x³)))`.
+    Gelu,
 }
 
 /// Normalizes and rotates queries and keys, writes keys and values to the pages as f16, and reads them back.
 #[derive(Clone, Debug)]
 pub struct Attention {
-    /// The query heads, then the key heads, then the value heads.
+    /// The gates if it has any, then the query heads, the key heads and the value heads.
     pub input: BufferId,
     /// The layer of the pages that holds the keys and values. It gives the head size and the window.
     pub kv: KvId,
@@ -122,8 +134,55 @@ pub struct Attention {
     pub rope: RopeId,
     /// Multiplies each score before the softmax.
     pub scale: f32,
+    /// Whether the input has a gate for each value of the output, whose sigmoid multiplies it.
+    pub gated: bool,
     /// One head after another.
     pub output: BufferId,
+}
+
+/// A gated delta layer between its projections.
+///
+/// Queries, keys and values pass a short causal convolution and SiLU; then keys get length 1 and queries length
+/// `1 / sqrt(key_size)`. Each value head has a matrix `S` that maps keys to values. A token decays it, corrects what its
+/// key recalls, `S += key ⊗ (value - key · S) * strength`, and reads `query · S`, which is normalized and gated.
+#[derive(Clone, Debug)]
+pub struct Recurrence {
+    /// The query heads, key heads and value heads; a gate for each value, which passes SiLU; each value head's
+    /// strength, which passes a sigmoid; and each one's step.
+    pub input: BufferId,
+    /// Its part of the state slot. It gives the sizes.
+    pub delta: DeltaId,
+    /// Which value heads share a query and a key.
+    pub order: HeadOrder,
+    /// The weights as `[tap][channel]`, from the oldest token to the current one.
+    pub convolution: Vec<f32>,
+    /// For each value head, below zero: its decay is `exp(rate * softplus(step + step_bias))`.
+    pub rates: Vec<f32>,
+    /// For each value head.
+    pub step_bias: Vec<f32>,
+    /// Applied to what each head reads.
+    pub norm: Norm,
+    /// One value head after another.
+    pub output: BufferId,
+}
+
+impl Recurrence {
+    /// The query and key head of a value head.
+    pub fn key_head(&self, layer: &DeltaLayer, value_head: usize) -> usize {
+        match self.order {
+            HeadOrder::Grouped => value_head / (layer.value_heads / layer.key_heads),
+            HeadOrder::Tiled => value_head % layer.key_heads,
+        }
+    }
+}
+
+/// How value heads are dealt to fewer key heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadOrder {
+    /// `0, 0, 1, 1`.
+    Grouped,
+    /// `0, 1, 0, 1`.
+    Tiled,
 }
 
 /// Rotary position embedding. With `n` frequencies, element `i` of a head pairs with element `i + n`, and elements

@@ -6,6 +6,8 @@ use crate::{Layout, Matrix, Op, PAGE_TOKENS, PagePool, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
 pub const MAX_HEAD_SIZE: usize = 256;
+/// The longest convolution that back ends must run.
+pub const MAX_TAPS: usize = 8;
 
 /// One f32 row for each row of a batch.
 #[derive(Clone, Debug)]
@@ -55,7 +57,7 @@ pub struct DeltaLayer {
     pub value_heads: usize,
     /// Values in a value head: a multiple of 8, up to [`MAX_HEAD_SIZE`].
     pub value_size: usize,
-    /// Tokens that the convolution spans, the current one included: at least 2.
+    /// Tokens that the convolution spans, the current one included: from 2 to [`MAX_TAPS`].
     pub taps: usize,
 }
 
@@ -63,6 +65,11 @@ impl DeltaLayer {
     /// What the convolution runs over: the query heads, the key heads and the value heads.
     pub const fn channels(&self) -> usize {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    }
+
+    /// Values in a row of [`Recurrence::input`](crate::Recurrence::input).
+    pub const fn input_width(&self) -> usize {
+        self.channels() + self.value_heads * (self.value_size + 2)
     }
 
     /// Values in the matrices, which is where the convolution's inputs start.
@@ -91,7 +98,7 @@ pub struct Plan {
     pub ropes: Vec<Rope>,
     /// Runs over every row of a batch and leaves its result in `hidden`.
     pub trunk: Vec<Op>,
-    /// Runs over just the rows that need logits. Of the trunk's buffers it reads only `hidden`, and it never attends.
+    /// Runs over just the rows that need logits. Of the trunk's buffers it reads only `hidden`, and it has no state.
     pub head: Vec<Op>,
     /// The trunk's result.
     pub hidden: BufferId,

@@ -23,7 +23,7 @@ fn every_encoding_looks_up_and_multiplies_like_the_statement() {
         let weights = vec![seed.matrix(&mut plan, columns, columns, encoding)];
         plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
         plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input, write: Write::Store });
-        plan.trunk.push(Op::Embed { table: MatrixId(0), output });
+        plan.trunk.push(Op::Embed { table: MatrixId(0), scale: 1.0, output });
         let tokens = seed.tokens(7, &plan);
         let expected = forward(&plan, &tokens).unwrap();
         for (threads, portable, chunk) in [(1, false, 1), (2, false, 7), (1, true, 7)] {

@@ -126,7 +126,7 @@ pub fn product(table: Matrix, head: Matrix) -> Plan {
     let mut plan = Plan { context: 1 << 16, ..Plan::default() };
     (plan.hidden, plan.logits) = (buffer(&mut plan, table.columns), buffer(&mut plan, head.rows));
     let (table, weights) = (plan.add_matrix(table), vec![plan.add_matrix(head)]);
-    plan.trunk = vec![Op::Embed { table, output: plan.hidden }];
+    plan.trunk = vec![Op::Embed { table, scale: 1.0, output: plan.hidden }];
     plan.head = vec![Op::Linear { input: plan.hidden, weights, bias: None, output: plan.logits, write: Write::Store }];
     plan
 }
@@ -153,13 +153,13 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
     let [table, head] = [half, q4].map(|encoding| seed.matrix(plan, vocabulary, width, encoding));
     let linear = |input, weights, bias, output, write| Op::Linear { input, weights, bias, output, write };
 
-    let mut trunk = vec![Op::Embed { table, output: hidden }];
+    let mut trunk = vec![Op::Embed { table, scale: 1.3, output: hidden }];
     for plain in [true, false] {
         let pairs = if plain { heads.size / 2 } else { heads.size / 4 };
         let stack = [(queries, q4), (keys, half), (keys, F32)].map(|(rows, kind)| seed.matrix(plan, rows, width, kind));
         let bias = (!plain).then(|| seed.floats(queries + 2 * keys, 1.0));
         trunk.extend([
-            Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+            Op::Norm { input: hidden, norm: seed.norm(width), output: normed, write: Write::Store },
             linear(normed, stack.to_vec(), bias, stacked, Write::Store),
             Op::Attend(Attention {
                 input: stacked,
@@ -169,10 +169,11 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
                 key_norm: (!plain).then(|| seed.norm(heads.size)),
                 rope: plan.add_rope(Rope { frequencies: seed.floats(pairs, 1.0), magnitude: 1.1 }),
                 scale: 1.0 / (heads.size as f32).sqrt(),
+                gated: false,
                 output: attended,
             }),
             linear(attended, vec![seed.matrix(plan, width, queries, brain)], None, hidden, Write::Add),
-            Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+            Op::Norm { input: hidden, norm: seed.norm(width), output: normed, write: Write::Store },
             Op::Gated {
                 input: normed,
                 gate: seed.matrix(plan, inner, width, q4),
@@ -191,7 +192,7 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
         ]);
     }
     let head = vec![
-        Op::Norm { input: hidden, norm: seed.norm(width), output: normed },
+        Op::Norm { input: hidden, norm: seed.norm(width), output: normed, write: Write::Store },
         linear(normed, vec![head], None, logits, Write::Store),
     ];
     Plan { trunk, head, hidden, logits, ..model }

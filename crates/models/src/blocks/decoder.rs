@@ -84,7 +84,7 @@ impl<'a> Decoder<'a> {
         // Of two tied tensors, a file may keep either.
         let table = if tied && checkpoint.stores(HEAD) && !checkpoint.stores(EMBEDDING) { HEAD } else { EMBEDDING };
         let embedding = plan.add_matrix(weights.matrix(table, size.vocabulary, size.width)?);
-        plan.trunk.push(Op::Embed { table: embedding, output: hidden });
+        plan.trunk.push(Op::Embed { table: embedding, scale: 1.0, output: hidden });
         let rope = plan.add_rope(rope);
         Ok(Self { plan, weights, size, epsilon, tied, embedding, rope, normed, projected, attended, gated })
     }
@@ -119,6 +119,7 @@ impl<'a> Decoder<'a> {
             heads,
             rope: self.rope,
             scale: (1.0 / (head_size as f64).sqrt()) as f32,
+            gated: false,
             output: self.attended,
         });
         let add = self.add_to_residual(name("o_proj"), self.attended, parts.output_bias)?;
@@ -166,7 +167,12 @@ impl<'a> Decoder<'a> {
     }
 
     fn norm_residual(&mut self, name: &str) -> Result<Op, Error> {
-        Ok(Op::Norm { input: self.plan.hidden, norm: self.norm(name, self.size.width)?, output: self.normed })
+        Ok(Op::Norm {
+            input: self.plan.hidden,
+            norm: self.norm(name, self.size.width)?,
+            output: self.normed,
+            write: Write::Store,
+        })
     }
 
     fn add_to_residual(&mut self, name: String, input: BufferId, biased: bool) -> Result<Op, Error> {

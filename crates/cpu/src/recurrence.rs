@@ -1,0 +1,170 @@
+//! [`Op::Recur`](dalsegno_plan::Op::Recur): all rows are convolved, then each value head of each window runs through
+//! its tokens in order.
+//!
+//! A matrix's columns never meet, so a lane is a column, and a narrow tile of columns stays in the cache for a whole
+//! window. One pass over the tile updates it, reads it with the query and reads it with the next token's key.
+
+use std::ops::Range;
+
+use bytemuck::cast;
+use dalsegno_plan::scalar::delta::{Update, finish, mix};
+use dalsegno_plan::{DeltaLayer, Plan, Recurrence, Window};
+
+use crate::pool::{Disjoint, Pool};
+use crate::simd::{LANES, Simd};
+use crate::store::Store;
+
+/// Vectors in a tile. Each has three registers: its correction and its two sums.
+const VECTORS: usize = 4;
+
+/// One recurrent operation on one batch.
+pub struct Recur<'a, S> {
+    simd: S,
+    op: &'a Recurrence,
+    layer: DeltaLayer,
+    input: &'a [f32],
+    /// Each window's rows, and the layer's part of its state slot.
+    streams: Vec<(Range<usize>, &'a mut [f32])>,
+}
+
+impl<'a, S: Simd> Recur<'a, S> {
+    pub fn new(
+        simd: S,
+        plan: &Plan,
+        op: &'a Recurrence,
+        windows: &[Window<'_>],
+        store: &'a mut Store,
+        input: &'a [f32],
+    ) -> Self {
+        let (layer, offset, mut row) = (plan[op.delta], plan.delta_offset(op.delta), 0);
+        let mut streams = Vec::new();
+        for (window, slot) in windows.iter().zip(store.states(windows)) {
+            let state = &mut slot[offset..][..layer.state_values()];
+            if window.start == 0 {
+                state.fill(0.0);
+            }
+            streams.push((row..row + window.tokens.len(), state));
+            row += window.tokens.len();
+        }
+        Self { simd, op, layer, input, streams }
+    }
+
+    /// `mixed` is scratch that is kept between calls.
+    pub fn run(mut self, pool: &mut Pool, mixed: &mut Vec<f32>, output: &mut [f32]) {
+        let (layer, channels) = (self.layer, self.layer.channels());
+        mixed.resize(self.input.len() / layer.input_width() * channels, 0.0);
+        pool.rows(mixed, channels, |row, mixed| self.mix(row, mixed));
+
+        let mut units = Vec::new();
+        for (rows, state) in std::mem::take(&mut self.streams) {
+            let (matrices, history) = state.split_at_mut(layer.matrix_values());
+            self.remember(rows.clone(), history);
+            let matrices = matrices.chunks_exact_mut(layer.key_size * layer.value_size);
+            units.extend(matrices.enumerate().map(|(head, matrix)| (rows.clone(), head, matrix)));
+        }
+        // By head, so that a long window's units do not all fall to one thread.
+        units.sort_by_key(|&(_, head, _)| head);
+        let output = Disjoint::new(output);
+        pool.rows(&mut units, 1, |_, unit| {
+            let (rows, head, matrix) = &mut unit[0];
+            self.scan(rows.clone(), *head, matrix, mixed, &output);
+        });
+    }
+
+    fn row(&self, row: usize) -> &'a [f32] {
+        &self.input[row * self.layer.input_width()..][..self.layer.input_width()]
+    }
+
+    fn mix(&self, row: usize, mixed: &mut [f32]) {
+        let (rows, state) = &self.streams[self.streams.partition_point(|(rows, _)| rows.end <= row)];
+        let (history, kept) = (&state[self.layer.matrix_values()..], self.layer.taps - 1);
+        let input = |tap: usize| match row - rows.start + tap {
+            older if older < kept => &history[older * self.layer.channels()..],
+            _ => self.row(row + tap - kept),
+        };
+        self.simd.enter(
+            #[inline(always)]
+            || mix(self.op, &self.layer, input, mixed),
+        );
+    }
+
+    /// Moves a window's last inputs into the convolution's history.
+    fn remember(&self, rows: Range<usize>, history: &mut [f32]) {
+        let channels = self.layer.channels();
+        history.copy_within(history.len().min(rows.len() * channels).., 0);
+        for (entry, row) in history.rchunks_exact_mut(channels).zip(rows.rev()) {
+            entry.copy_from_slice(&self.row(row)[..channels]);
+        }
+    }
+
+    fn scan(&self, rows: Range<usize>, head: usize, matrix: &mut [f32], mixed: &[f32], output: &Disjoint<'_, f32>) {
+        let (op, layer, size) = (self.op, &self.layer, self.layer.value_size);
+        // SAFETY: this head of these rows belongs to this unit alone.
+        let part = |row: usize| unsafe { output.part((row * layer.value_heads + head) * size, size) };
+        let mut outputs: Vec<_> = rows.clone().map(part).collect();
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                let mut updates = Vec::with_capacity(rows.len());
+                for row in rows.clone() {
+                    updates.push(Update::new(op, layer, head, self.row(row), &mixed[row * layer.channels()..]));
+                }
+                let wide = size / (VECTORS * LANES) * (VECTORS * LANES);
+                for column in (0..wide).step_by(VECTORS * LANES) {
+                    scan_tile::<S, VECTORS>(self.simd, &updates, matrix, column, &mut outputs);
+                }
+                for column in (wide..size).step_by(LANES) {
+                    scan_tile::<S, 1>(self.simd, &updates, matrix, column, &mut outputs);
+                }
+                for (row, output) in rows.zip(&mut outputs) {
+                    finish(op, layer, head, self.row(row), output);
+                }
+            },
+        );
+    }
+}
+
+/// Runs `N` vectors of columns through the updates.
+#[inline(always)]
+fn scan_tile<S: Simd, const N: usize>(
+    simd: S,
+    updates: &[Update<'_>],
+    matrix: &mut [f32],
+    column: usize,
+    outputs: &mut [&mut [f32]],
+) {
+    let Some(first) = updates.first() else { return };
+    let (width, zeros) = (first.value.len(), [simd.splat(0.0); N]);
+    let mut recalled = zeros;
+    for (row, &key) in matrix.chunks_exact(width).zip(first.key) {
+        for (recalled, cells) in recalled.iter_mut().zip(row[column..][..N * LANES].as_chunks::<LANES>().0) {
+            *recalled = simd.mul_add(cast(*cells), simd.splat(key), *recalled);
+        }
+    }
+    for (index, (update, output)) in updates.iter().zip(outputs).enumerate() {
+        let mut corrections = zeros;
+        for (vector, correction) in corrections.iter_mut().enumerate() {
+            let mut lanes: [f32; LANES] = cast(recalled[vector]);
+            for (lane, value) in lanes.iter_mut().enumerate() {
+                *value = update.correction(column + vector * LANES + lane, *value);
+            }
+            *correction = cast(lanes);
+        }
+        let (decay, next) = (simd.splat(update.decay), updates.get(index + 1).unwrap_or(update));
+        let mut read = zeros;
+        recalled = zeros;
+        for (((row, &key), &query), &next) in
+            matrix.chunks_exact_mut(width).zip(update.key).zip(update.query).zip(next.key)
+        {
+            for (vector, cells) in row[column..][..N * LANES].as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                let new = simd.mul_add(simd.splat(key), corrections[vector], simd.mul(cast(*cells), decay));
+                read[vector] = simd.mul_add(new, simd.splat(query), read[vector]);
+                recalled[vector] = simd.mul_add(new, simd.splat(next), recalled[vector]);
+                *cells = cast(new);
+            }
+        }
+        for (output, read) in output[column..].as_chunks_mut::<LANES>().0.iter_mut().zip(read) {
+            *output = cast(read);
+        }
+    }
+}
