@@ -105,7 +105,7 @@ fn a_bad_field_is_a_400_that_names_it() {
         ("top_logprobs", json!({"logprobs": true, "top_logprobs": 21})),
         ("top_logprobs", json!({"top_logprobs": 2})),
         ("stream_options.include_usage", json!({"stream_options": {"include_usage": 1}})),
-        ("response_format", json!({"response_format": {"type": "json_object"}})),
+        ("response_format", json!({"response_format": {"type": "json_object", "schema": {"uniqueItems": true}}})),
         ("tools", json!({"tools": [{"type": "function", "function": {"name": "f"}}]})),
         ("tool_choice", json!({"tool_choice": "required"})),
     ];

@@ -77,6 +77,11 @@ impl Chat {
         &self.tokenizer
     }
 
+    /// Whether `token` is the template's markup, which no client's text can spell.
+    pub fn is_control(&self, token: Token) -> bool {
+        self.controls.contains(token)
+    }
+
     /// Whether the model can chat. One that cannot still completes raw prompts.
     pub fn has_template(&self) -> bool {
         self.template.is_some()

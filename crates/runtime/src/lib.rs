@@ -2,6 +2,7 @@
 //!
 //! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 
+mod constraint;
 mod device;
 mod event;
 mod home;
@@ -15,6 +16,7 @@ pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
+pub use dalsegno_grammar::Format;
 pub use device::{Device, DeviceError, DeviceOptions, backend};
 pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;

@@ -1,10 +1,12 @@
 //! A model that is ready to answer: its tokenizer and template, its defaults, and the engine that runs it.
 
+use std::sync::OnceLock;
 use std::{panic, thread};
 
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation};
 use dalsegno_engine::{Engine, EngineError, Token};
+use dalsegno_grammar::Compiler;
 
 use crate::{DeviceError, DeviceOptions, Located, backend};
 
@@ -44,6 +46,7 @@ pub struct Model {
     pub(crate) stop_tokens: Vec<Token>,
     /// Bytes in the tokenizer's longest token.
     pub(crate) longest_token: usize,
+    pub(crate) compiler: OnceLock<Result<Compiler, dalsegno_grammar::Error>>,
     pub(crate) engine: Engine,
 }
 
@@ -79,6 +82,7 @@ impl Model {
             chat,
             defaults,
             stop_tokens,
+            compiler: OnceLock::new(),
             engine: Engine::start(backend, engine),
         })
     }

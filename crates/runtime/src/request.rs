@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use dalsegno_chat::{Conversation, Decoder, PromptError, Start, StopMatcher};
 use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
 
-use crate::{Delta, Model, Reply, Step};
+use crate::{Delta, Format, Model, Reply, Step};
 
 /// Stop strings in one request.
 const MAX_STOPS: usize = 64;
@@ -55,7 +55,9 @@ pub struct Options {
     pub seed: Option<u64>,
     /// The text ends before the first of these.
     pub stop: Vec<String>,
-    /// Goes on past the model's stop tokens.
+    /// What the answer has to look like.
+    pub format: Option<Format>,
+    /// Goes on past the model's stop tokens, unless the reply is held to a grammar.
     pub ignore_eos: bool,
     /// Whether tokens come with log-probabilities, and with how many alternatives.
     pub logprobs: Option<usize>,
@@ -150,8 +152,9 @@ impl Model {
         }
         let echo = options.echo.then(|| self.echo(prompt, &tokens));
         let defaults = &self.defaults;
+        let constraint = self.constraint(options.format.as_ref().map(Format::grammar), None)?;
         let request = Request {
-            stop_tokens: if options.ignore_eos { Vec::new() } else { self.stop_tokens.clone() },
+            stop_tokens: if options.ignore_eos && constraint.is_none() { Vec::new() } else { self.stop_tokens.clone() },
             seed: options.seed.unwrap_or_else(draw_seed),
             filters: Filters {
                 temperature: options.temperature.or(defaults.temperature).unwrap_or(1.0),
@@ -159,6 +162,7 @@ impl Model {
                 top_p: options.top_p.or(defaults.top_p).unwrap_or(1.0),
                 min_p: options.min_p.or(defaults.min_p).unwrap_or(0.0),
             },
+            constraint,
             logit_bias: options.logit_bias.clone(),
             penalties: Penalties {
                 repetition: options.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
@@ -169,7 +173,9 @@ impl Model {
             prompt_logprobs: options.logprobs.filter(|_| options.echo),
             ..Request::new(tokens, max_tokens)
         };
-        let start = if matches!(prompt, Prompt::Chat(_)) { Start::Fresh } else { Start::Continuation };
+        // A format counts a space at the start, so that space is kept.
+        let is_fresh = matches!(prompt, Prompt::Chat(_)) && options.format.is_none();
+        let start = if is_fresh { Start::Fresh } else { Start::Continuation };
         Ok(Job { request, stops: StopMatcher::new(&options.stop), start, echo })
     }
 

@@ -7,6 +7,7 @@ mod access;
 mod call;
 mod connection;
 mod error;
+mod format;
 mod generation;
 mod json;
 mod limits;

@@ -4,6 +4,7 @@ use dalsegno_runtime::{Options, Prompt, Token, draw_seed};
 use serde_json::{Number, Value};
 
 use crate::error::ApiError;
+use crate::format;
 use crate::generation::{Ask, MAX_CHOICES};
 use crate::json::Field;
 
@@ -19,7 +20,6 @@ pub struct Form {
 
 /// Completes a request whose route has read its prompts and how many alternatives to report with each token.
 pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usize>) -> Result<(Ask, Form), ApiError> {
-    check_format(&body.get("response_format")?)?;
     // These can only ever change speed.
     body.get("cache_prompt")?.flag()?;
     body.get("cache_salt")?.string()?;
@@ -47,6 +47,7 @@ pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usiz
         logit_bias: logit_bias(&body.get("logit_bias")?)?,
         seed: Some(seed as u64),
         stop: stop(&body.get("stop")?)?,
+        format: format::read(body)?,
         ignore_eos: body.get("ignore_eos")?.flag()?,
         logprobs,
         echo: false,
@@ -60,13 +61,6 @@ pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usiz
     };
     let model = body.get("model")?.string()?.map(String::from);
     Ok((Ask { model, prompts, choices, options }, form))
-}
-
-fn check_format(format: &Field) -> Result<(), ApiError> {
-    if format.is_absent() || format.get("type")?.required_string()? == "text" {
-        return Ok(());
-    }
-    Err(format.unsupported("this release has no structured output, so the only type is `text`"))
 }
 
 fn stop(field: &Field) -> Result<Vec<String>, ApiError> {

@@ -1,0 +1,118 @@
+//! One model's grammar compiler, and the grammars that it has compiled lately.
+//!
+//! Every limit counts work and not time, so a grammar that is taken once is always taken.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use dalsegno_engine::Constraint;
+use llguidance::api::{GrammarWithLexer, ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::TokEnv;
+use llguidance::{Matcher, ParserFactory};
+
+use crate::cursor::Compiled;
+use crate::error::brief;
+use crate::grammar::part_name;
+use crate::thinking::Budget;
+use crate::vocabulary::Trie;
+use crate::{Error, Grammar, Part, Problem, Thinking, Vocabulary, lark};
+
+/// Compiled grammars that are kept, and the bytes of source that they may have together.
+const KEPT: usize = 32;
+const KEPT_BYTES: usize = 16 << 20;
+
+/// llguidance recurses along chains of rules, references and properties. The size limits keep that well below this.
+const STACK_BYTES: usize = 256 << 20;
+
+/// The most recently used last, each under its source.
+type Recent = VecDeque<(String, Arc<Compiled>)>;
+
+/// Turns grammars into constraints, from any number of threads.
+pub struct Compiler {
+    trie: Arc<Trie>,
+    factory: ParserFactory,
+    recent: Mutex<Recent>,
+}
+
+impl Compiler {
+    /// Builds the token trie, which takes long enough to put off until a request needs it.
+    pub fn new(vocabulary: Vocabulary) -> Result<Self, Error> {
+        let trie = Arc::new(Trie::new(vocabulary)?);
+        let tokens: TokEnv = trie.clone();
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| Problem::Invalid(brief(error)))?;
+        // A slow mask delays only its own stream, so the limits on one step are ten times llguidance's.
+        *factory.quiet().limits_mut() = ParserLimits {
+            max_items_in_row: 20_000,
+            step_max_items: 500_000,
+            step_lexer_fuel: 2_000_000,
+            verbose_errors: false,
+            ..ParserLimits::default()
+        };
+        Ok(Self { trie, factory, recent: Mutex::default() })
+    }
+
+    /// The constraint of a reply that reasons as `thinking` says and then gives an `answer`. Without one, the answer
+    /// is free. This may take a second, so it belongs on a thread that may block.
+    pub fn compile(&self, answer: Option<&Grammar>, thinking: Option<&Thinking>) -> Result<Arc<dyn Constraint>, Error> {
+        // Unlike equality of JSON values, this text tells apart schemas whose properties differ only in order.
+        let key = format!("{answer:?} {thinking:?}");
+        let kept = {
+            let mut recent = self.recent();
+            let index = recent.iter().position(|(other, _)| *other == key);
+            index.and_then(|index| recent.remove(index)).inspect(|entry| recent.push_back(entry.clone()))
+        };
+        if let Some((_, compiled)) = kept {
+            return Ok(compiled);
+        }
+        let matcher = answer.map(|answer| on_large_stack(|| self.matcher(answer, thinking))).transpose()?;
+        let budget = thinking.and_then(|thinking| Budget::new(thinking, &self.trie));
+        let compiled = Arc::new(Compiled { trie: Arc::clone(&self.trie), matcher: matcher.map(Mutex::new), budget });
+        let mut recent = self.recent();
+        recent.push_back((key, Arc::clone(&compiled)));
+        while recent.len() > KEPT || recent.iter().map(|(key, _)| key.len()).sum::<usize>() > KEPT_BYTES {
+            recent.pop_front();
+        }
+        Ok(compiled)
+    }
+
+    fn recent(&self) -> MutexGuard<'_, Recent> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tries the parts as they are, then each checked and mended alone, then with only the strict ones enforced.
+    fn matcher(&self, answer: &Grammar, thinking: Option<&Thinking>) -> Result<Matcher, Error> {
+        let reply = GrammarWithLexer::from_lark(lark::reply(answer, thinking, &self.trie));
+        let attempt = |translate: &dyn Fn(&Part) -> Result<GrammarWithLexer, Error>| {
+            let mut grammars = vec![reply.clone()];
+            for (index, part) in answer.parts.iter().enumerate() {
+                grammars.push(GrammarWithLexer { name: Some(part_name(index)), ..translate(part)? });
+            }
+            Ok::<_, Error>(self.build(grammars))
+        };
+        if let Ok(matcher) = attempt(&|part| part.translate(None))? {
+            return Ok(matcher);
+        }
+        let probe = |grammar| self.build(vec![grammar]).map(drop);
+        if let Ok(matcher) = attempt(&|part| part.translate(Some(&probe)))? {
+            return Ok(matcher);
+        }
+        let last = attempt(&|part| if part.strict { part.translate(None) } else { Ok(part.loosest()) })?;
+        Ok(last.map_err(Problem::Invalid)?)
+    }
+
+    fn build(&self, grammars: Vec<GrammarWithLexer>) -> Result<Matcher, String> {
+        let parser = self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }).map_err(brief)?;
+        let mut matcher = Matcher::new(Ok(parser));
+        matcher.compute_mask_or_eos().map_err(|error| format!("no reply can begin under it ({})", brief(error)))?;
+        Ok(matcher)
+    }
+}
+
+fn on_large_stack(work: impl FnOnce() -> Result<Matcher, Error> + Send) -> Result<Matcher, Error> {
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        let worker = worker.map_err(|error| Problem::Invalid(format!("there is no thread to compile it: {error}")))?;
+        worker.join().unwrap_or_else(|_| Err(Problem::Invalid("its compiler panicked".into()).into()))
+    })
+}

@@ -1,0 +1,59 @@
+//! A compiled grammar as the engine sees it.
+//!
+//! Every reply starts from a deep copy of an untouched parser. Replies so share no lexer state, and a grammar's work
+//! limits are reached at the same token whether or not it was used before.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use dalsegno_engine::{Constraint, Cursor, Token};
+use llguidance::Matcher;
+use llguidance::toktrie::TokenizerEnv;
+
+use crate::error::brief;
+use crate::thinking::Budget;
+use crate::vocabulary::Trie;
+
+pub(crate) struct Compiled {
+    pub(crate) trie: Arc<Trie>,
+    /// Absent if only the reasoning is limited.
+    pub(crate) matcher: Option<Mutex<Matcher>>,
+    pub(crate) budget: Option<Budget>,
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Compiled").finish_non_exhaustive()
+    }
+}
+
+impl Constraint for Compiled {
+    fn start(&self) -> Result<Box<dyn Cursor>, String> {
+        let copy = |matcher: &Mutex<Matcher>| matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
+        let (matcher, budget) = (self.matcher.as_ref().map(copy), self.budget.clone());
+        Ok(Box::new(Place { trie: Arc::clone(&self.trie), matcher, budget }))
+    }
+}
+
+struct Place {
+    trie: Arc<Trie>,
+    matcher: Option<Matcher>,
+    budget: Option<Budget>,
+}
+
+impl Cursor for Place {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
+        let grammar = self.matcher.as_mut().map(Matcher::compute_mask_or_eos).transpose().map_err(brief)?;
+        let way_out = self.budget.as_ref().and_then(|budget| budget.way_out(self.trie.tok_trie()));
+        let both = grammar.into_iter().chain(way_out).reduce(|mut mask, other| {
+            mask.and(&other);
+            mask
+        });
+        Ok(both.map(|mask| mask.as_slice().to_vec()))
+    }
+
+    fn advance(&mut self, token: Token) -> Result<(), String> {
+        self.budget = self.budget.take().and_then(|budget| budget.advance(self.trie.tok_trie().token(token)));
+        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_token(token).map_err(brief))
+    }
+}

@@ -1,0 +1,71 @@
+//! A description of an answer: Lark rules, with slots for schemas and for the text of a template.
+//!
+//! It is plain data, which names no token, so it is cheap to make for each request and serves as the key under which
+//! its compiled form is kept.
+
+use crate::Part;
+
+/// The answers that a reply may give. Each method that adds something returns a Lark name for it.
+#[derive(Clone, Debug, Default)]
+pub struct Grammar {
+    pub(crate) start: String,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Rule {
+    Lark(String),
+    Marker(String),
+    TextUntil(String),
+}
+
+impl Grammar {
+    /// A Lark expression for free text, which may be empty and holds no control token.
+    pub const TEXT: &str = "TEXT?";
+
+    /// A Lark expression for exactly this text, spelled without control tokens.
+    pub fn literal(text: &str) -> String {
+        // Lark's strings are JSON's, except that a raw DEL is not taken.
+        serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f")
+    }
+
+    /// Adds a schema, or a grammar of the client's, whose rules stay apart from all others.
+    pub fn part(&mut self, part: Part) -> String {
+        self.parts.push(part);
+        format!("@{}", part_name(self.parts.len() - 1))
+    }
+
+    /// Adds a Lark expression.
+    pub fn rule(&mut self, body: impl Into<String>) -> String {
+        self.add(Rule::Lark(body.into()))
+    }
+
+    /// Adds text of a template. The control tokens that it spells must come as those tokens.
+    pub fn marker(&mut self, text: &str) -> String {
+        self.add(Rule::Marker(text.into()))
+    }
+
+    /// Adds free text up to and including the first place where a [marker](Self::marker) stands.
+    pub fn text_until(&mut self, marker: &str) -> String {
+        self.add(Rule::TextUntil(marker.into()))
+    }
+
+    /// Sets the Lark expression that a whole answer matches.
+    pub fn start(&mut self, body: impl Into<String>) {
+        self.start = body.into();
+    }
+
+    fn add(&mut self, rule: Rule) -> String {
+        self.rules.push(rule);
+        rule_name(self.rules.len() - 1)
+    }
+}
+
+pub(crate) fn rule_name(index: usize) -> String {
+    format!("rule{index}")
+}
+
+pub(crate) fn part_name(index: usize) -> String {
+    format!("part{index}")
+}

@@ -1,0 +1,166 @@
+//! The keywords that hold no subschema: which are enforced, in what form, and which are refused.
+
+use llguidance::regex_to_lark;
+use regex_syntax::ast::parse::Parser;
+use serde_json::{Map, Value, json};
+
+use super::{Site, is_schema};
+
+/// Numbers are compared as doubles, which hold every integer up to this.
+const MAX_EXACT: f64 = ((1u64 << 53) - 1) as f64;
+
+/// The most that a length or a count may be bounded by.
+const MAX_COUNT: u64 = 1_000_000;
+
+/// Bytes in a pattern.
+const MAX_PATTERN_BYTES: usize = 16 << 10;
+
+const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
+
+/// Keywords of some draft that restrict a value in a way that no grammar here follows.
+const UNSUPPORTED: [&str; 17] = [
+    "$dynamicRef",
+    "$recursiveRef",
+    "contains",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "disallow",
+    "divisibleBy",
+    "else",
+    "extends",
+    "if",
+    "not",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "uniqueItems",
+];
+
+/// llguidance's own patterns take 29 February in any year and a leap second in any minute. These take neither.
+const DATE: &str = concat!(
+    "(?:(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-",
+    "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)",
+    "|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29)",
+);
+const TIME: &str =
+    r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:\.[0-9]{1,9})?(?:Z|[+-](?:[01][0-9]|2[0-3]):[0-5][0-9])";
+
+/// What stands for a keyword downstream: nothing for an annotation, or for a keyword that rules nothing out.
+pub(super) fn vet(
+    keyword: &str,
+    value: &Value,
+    siblings: &Map<String, Value>,
+) -> Result<Option<(String, Value)>, String> {
+    let count_of = |keyword| siblings.get(keyword).and_then(Value::as_u64);
+    let allows_all = value == true || *value == json!({});
+    let vetted = match keyword {
+        "type" => {
+            let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            let known = !names.is_empty() && names.iter().all(|name| TYPES.iter().any(|known| name == known));
+            ensure(known, value, &format!("it must name some of {}", TYPES.join(", ")))?
+        }
+        "required" => {
+            let names = value.as_array().is_some_and(|names| names.iter().all(Value::is_string));
+            ensure(names, value, "it must be an array of strings")?
+        }
+        "enum" if !value.is_array() => return Err("it must be an array".into()),
+        "const" | "enum" => ensure(is_exact(value), value, "it holds a number of 2^53 or more")?,
+        "pattern" => check_pattern(value.as_str().ok_or("it must be a string")?).map(|()| value.clone())?,
+        "format" if !may_be(siblings, "string") => return Ok(None),
+        "format" => return Ok(Some(("allOf".into(), json!([format(value.as_str().ok_or("it must be a string")?)?])))),
+        "minimum" | "exclusiveMinimum" => bound(keyword, value, -1.0)?,
+        "maximum" | "exclusiveMaximum" => bound(keyword, value, 1.0)?,
+        "multipleOf" => ensure(value.as_f64().is_some_and(|step| step > 0.0), value, "it must be a number above 0")?,
+        "minLength" | "minItems" | "minProperties" | "maxLength" | "maxItems" | "maxProperties" => {
+            let count = value.as_f64().filter(|&count| count >= 0.0 && count.fract() == 0.0);
+            let count = count.ok_or("it must be a whole number, 0 or more")? as u64;
+            let required = siblings.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
+            if keyword == "minProperties" && count > required + 1 {
+                return Err("a grammar cannot keep names from repeating; list the properties in `required`".into());
+            }
+            if keyword.starts_with("min") && count > MAX_COUNT {
+                return Err(format!("it must be at most {MAX_COUNT}"));
+            }
+            count.min(MAX_COUNT).into()
+        }
+        "not" if allows_all => return Ok(Some(("allOf".into(), json!([false])))),
+        "uniqueItems" if value == false || count_of("maxItems").is_some_and(|most| most < 2) => return Ok(None),
+        "propertyNames" if allows_all || *value == json!({ "type": "string" }) => return Ok(None),
+        "unevaluatedItems" | "unevaluatedProperties" if allows_all => return Ok(None),
+        _ if UNSUPPORTED.contains(&keyword) => return Err("it is not supported; remove it".into()),
+        _ => return Ok(None),
+    };
+    Ok(Some((keyword.into(), vetted)))
+}
+
+/// Checks the members of `properties` or `patternProperties`, but not what their schemas hold.
+pub(super) fn check_members(site: &Site, members: &Value) -> Result<(), String> {
+    for (name, schema) in members.as_object().into_iter().flatten() {
+        if !is_schema(schema) {
+            return Err(format!("`{name}` must be a schema"));
+        }
+        if site.keyword == "patternProperties" {
+            check_pattern(name)?;
+        }
+    }
+    Ok(())
+}
+
+/// Checks a regular expression's syntax, in which there are no look-arounds and no back-references.
+pub(crate) fn check_pattern(pattern: &str) -> Result<(), String> {
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(format!("the pattern has more than {MAX_PATTERN_BYTES} bytes"));
+    }
+    Parser::new().parse(&ascii_classes(pattern)).map(drop).map_err(|error| error.kind().to_string())
+}
+
+/// A pattern as llguidance reads it in a schema: `\d` and `\w` are ASCII, as in JavaScript.
+pub(crate) fn ascii_classes(pattern: &str) -> String {
+    // The rewriting drops a lone backslash at the end. With a character after it, that stays a syntax error.
+    regex_to_lark(&format!("{pattern}(?:)"), "dw")
+}
+
+fn ensure(holds: bool, value: &Value, otherwise: &str) -> Result<Value, String> {
+    if holds { Ok(value.clone()) } else { Err(otherwise.into()) }
+}
+
+fn may_be(schema: &Map<String, Value>, name: &str) -> bool {
+    match schema.get("type") {
+        Some(Value::Array(names)) => names.iter().any(|other| other == name),
+        other => other.is_none_or(|other| other == name),
+    }
+}
+
+fn is_exact(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().all(is_exact),
+        Value::Object(members) => members.values().all(is_exact),
+        _ => value.as_f64().is_none_or(|number| number.abs() <= MAX_EXACT),
+    }
+}
+
+/// A bound that lies too far out, in the direction `outward`, is drawn in.
+fn bound(keyword: &str, value: &Value, outward: f64) -> Result<Value, String> {
+    match value.as_f64() {
+        Some(bound) if bound * outward > MAX_EXACT => Ok((MAX_EXACT * outward).into()),
+        Some(bound) => ensure(bound.abs() <= MAX_EXACT, value, "it allows only numbers of 2^53 or more"),
+        // Draft 4 has flags here.
+        None => ensure(value.is_boolean() && keyword.starts_with("exclusive"), value, "it must be a number"),
+    }
+}
+
+/// A schema whose strings all have the format.
+fn format(name: &str) -> Result<Value, String> {
+    Ok(match name {
+        "date" => json!({ "pattern": format!("^{DATE}$") }),
+        "time" => json!({ "pattern": format!("^{TIME}$") }),
+        "date-time" => json!({ "pattern": format!("^{DATE}T{TIME}$") }),
+        "hostname" | "idn-hostname" => json!({ "format": "hostname", "maxLength": 253 }),
+        "email" | "idn-email" => json!({ "format": "email" }),
+        "uri" | "uri-reference" | "iri" | "iri-reference" | "url" => json!({ "format": "uri" }),
+        "duration" | "ipv4" | "ipv6" | "uuid" => json!({ "format": name }),
+        _ => return Err(format!("the format `{name}` is not supported; use `pattern`")),
+    })
+}

@@ -1,0 +1,247 @@
+//! Rewrites a client's JSON Schema into one that llguidance enforces exactly.
+//!
+//! Only keywords that are known to be enforced are passed on, so none is ignored downstream. The rest are annotations,
+//! which JSON Schema itself ignores, or faults. References become `#/$defs/N`, and `oneOf` becomes `anyOf`.
+
+mod disjoint;
+mod keywords;
+mod references;
+mod size;
+
+use std::collections::HashSet;
+
+use llguidance::api::GrammarWithLexer;
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::keywords::{ascii_classes, check_pattern};
+use self::references::References;
+use crate::Problem;
+
+/// What may stand between two JSON tokens: a space, or a line break and its indentation. It cannot repeat.
+const WHITESPACE: &str = r"\x20|\n{1,2}[\x20\t]{0,64}";
+
+/// Keywords that apply other schemas to the same value.
+const APPLICATORS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
+
+/// Keywords that say what values look like at all. Bisection never drops them.
+const SHAPES: [&str; 7] =
+    ["type", "properties", "additionalProperties", "items", "prefixItems", "additionalItems", "anyOf"];
+
+/// A keyword in its place.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Site {
+    pub(crate) pointer: String,
+    pub(crate) keyword: String,
+}
+
+/// The subschema at `pointer` without the `dropped` keywords, and the keywords that could still be dropped from it.
+/// Unless `strict`, keywords that are at fault are dropped too.
+pub(crate) fn vet(
+    root: &Value,
+    pointer: &str,
+    strict: bool,
+    dropped: &HashSet<Site>,
+) -> Result<(Value, Vec<Site>), Problem> {
+    size::check_source(root)?;
+    let walk = |closes| {
+        let references = References::new(root);
+        let mut walk = Walk { references, strict, dropped, closes, combines: false, sites: Vec::new() };
+        let schema = walk.document(pointer)?;
+        Ok::<_, Problem>((schema, walk))
+    };
+    let (schema, walk) = match walk(true)? {
+        (_, Walk { combines: true, .. }) => walk(false)?,
+        first => first,
+    };
+    size::check_expansion(&schema, walk.references.targets())?;
+    Ok((schema, walk.sites))
+}
+
+/// The grammar of a schema that [`vet`] gave.
+pub(crate) fn grammar(mut schema: Value) -> GrammarWithLexer {
+    // With `\u`, an extra property could spell the name of a listed one and so escape its schema. It is allowed only
+    // where the schema itself holds a character that has no other spelling.
+    let text = schema.to_string();
+    let escapes = if text.contains("\\u00") || text.contains('\x7f') { "nrbtf\\\"u" } else { "nrbtf\\\"" };
+    schema["x-guidance"] = json!({ "whitespace_pattern": WHITESPACE, "json_allowed_escapes": escapes });
+    GrammarWithLexer::from_json_schema(schema)
+}
+
+struct Walk<'a> {
+    references: References<'a>,
+    strict: bool,
+    dropped: &'a HashSet<Site>,
+    /// Whether an object that lists its properties gets no others. Models otherwise invent them without end.
+    closes: bool,
+    /// Whether several schemas describe one object, so that closing one could shut out another's properties.
+    combines: bool,
+    sites: Vec<Site>,
+}
+
+impl Walk<'_> {
+    fn document(&mut self, pointer: &str) -> Result<Value, Problem> {
+        let mut schema = match self.schema_at(pointer)? {
+            Value::Object(schema) => schema,
+            Value::Bool(true) => Map::new(),
+            _ => return Err(Problem::Invalid("the schema is `false`, which nothing satisfies".into())),
+        };
+        if pointer.is_empty() && schema.contains_key("properties") && !schema.contains_key("type") {
+            schema.shift_insert(0, "type".into(), "object".into());
+        }
+        let mut definitions = Map::new();
+        while let Some(target) = self.references.targets().get(definitions.len()).cloned() {
+            definitions.insert(definitions.len().to_string(), self.schema_at(&target)?);
+        }
+        schema.insert("$defs".into(), definitions.into());
+        Ok(schema.into())
+    }
+
+    fn schema_at(&mut self, pointer: &str) -> Result<Value, Problem> {
+        match self.references.root().pointer(pointer) {
+            Some(schema @ (Value::Object(_) | Value::Bool(_))) => self.schema(schema, pointer),
+            _ => Err(Problem::Invalid(format!("`#{pointer}` is not a schema, which is an object or a boolean"))),
+        }
+    }
+
+    fn schema(&mut self, schema: &Value, pointer: &str) -> Result<Value, Problem> {
+        let Value::Object(source) = schema else { return Ok(Value::Bool(schema != false)) };
+        let mut vetted = Map::new();
+        for (keyword, value) in in_order(source) {
+            let site = Site { pointer: pointer.into(), keyword: keyword.clone() };
+            let index = self.sites.len();
+            let kept = match self.dropped.contains(&site) {
+                true => None,
+                false => self.keyword(&site, value, source)?,
+            };
+            match kept {
+                Some(entry) => {
+                    if !SHAPES.contains(&keyword.as_str()) {
+                        self.sites.insert(index, site);
+                    }
+                    add(&mut vetted, entry);
+                }
+                // Its branches still say what the value looks like.
+                None if keyword == "oneOf" && is_schema_list(value) => {
+                    add(&mut vetted, ("anyOf".into(), self.children(value, &site)?));
+                }
+                None => {}
+            }
+        }
+        if source.contains_key("patternProperties") && !vetted.contains_key("patternProperties") {
+            vetted.shift_remove("additionalProperties");
+        }
+        self.combines |= combines(source);
+        if self.closes && lists_all_properties(source) && vetted.contains_key("properties") {
+            vetted.insert("additionalProperties".into(), false.into());
+        }
+        Ok(vetted.into())
+    }
+
+    /// What stands for a keyword downstream, if anything.
+    fn keyword(
+        &mut self,
+        site: &Site,
+        value: &Value,
+        siblings: &Map<String, Value>,
+    ) -> Result<Option<(String, Value)>, Problem> {
+        let same = |value| Ok(Some((site.keyword.clone(), value)));
+        let reason = match site.keyword.as_str() {
+            "$ref" => match self.references.define(value) {
+                Ok(index) => return same(format!("#/$defs/{index}").into()),
+                Err(reason) => reason,
+            },
+            "$id" if !site.pointer.is_empty() && value.as_str().is_some_and(|id| !id.starts_with('#')) => {
+                match references::is_any_in(siblings) {
+                    true => "references inside a subschema with an `$id` of its own are not supported".into(),
+                    false => return Ok(None),
+                }
+            }
+            "additionalItems" if !siblings.get("items").is_some_and(Value::is_array) => return Ok(None),
+            "items" if value.is_array() && siblings.contains_key("prefixItems") => "it must be a schema".into(),
+            "items" | "additionalItems" | "additionalProperties" if is_schema(value) => {
+                return same(self.schema(value, &format!("{}/{}", site.pointer, site.keyword))?);
+            }
+            "items" | "prefixItems" | "allOf" | "anyOf" if is_schema_list(value) => {
+                return same(self.children(value, site)?);
+            }
+            "oneOf" if is_schema_list(value) => match disjoint::branches(&self.references, value, siblings) {
+                true => return Ok(Some(("anyOf".into(), self.children(value, site)?))),
+                false => "its branches may overlap; tell them apart by type or by a constant, or use `anyOf`".into(),
+            },
+            "properties" | "patternProperties" if value.is_object() => match keywords::check_members(site, value) {
+                Err(reason) if self.strict || site.keyword != "properties" => reason,
+                _ => return same(self.children(value, site)?),
+            },
+            "items" | "additionalItems" | "additionalProperties" => "it must be a schema".into(),
+            "prefixItems" | "allOf" | "anyOf" | "oneOf" => "it must be an array of one or more schemas".into(),
+            "properties" | "patternProperties" => "it must be an object".into(),
+            keyword => match keywords::vet(keyword, value, siblings) {
+                Ok(entry) => return Ok(entry),
+                Err(reason) => reason,
+            },
+        };
+        if self.strict { Err(Problem::keyword(&site.keyword, &site.pointer, reason)) } else { Ok(None) }
+    }
+
+    /// Vets each schema of an array or an object.
+    fn children(&mut self, value: &Value, site: &Site) -> Result<Value, Problem> {
+        let mut child = |name: &str, schema| {
+            self.schema(schema, &format!("{}/{}/{}", site.pointer, site.keyword, references::escape(name)))
+        };
+        match value {
+            Value::Object(members) => members.iter().map(|(name, schema)| Ok((name, child(name, schema)?))).collect(),
+            _ => (0..).zip(value.as_array().into_iter().flatten()).map(|(i, one)| child(&i.to_string(), one)).collect(),
+        }
+    }
+}
+
+fn is_schema(value: &Value) -> bool {
+    value.is_object() || value.is_boolean()
+}
+
+fn is_schema_list(value: &Value) -> bool {
+    value.as_array().is_some_and(|schemas| !schemas.is_empty() && schemas.iter().all(is_schema))
+}
+
+/// llguidance reads each unbroken run of plain keywords as a schema of its own, so they are kept together. Whether an
+/// applicator comes before or after `properties` is kept too, since that orders the properties.
+fn in_order(schema: &Map<String, Value>) -> Vec<(&String, &Value)> {
+    let properties = schema.keys().position(|keyword| keyword == "properties").unwrap_or(0);
+    let mut entries: Vec<_> = schema.iter().enumerate().collect();
+    entries.sort_by_key(|&(index, (keyword, _))| match keyword.as_str() {
+        keyword if APPLICATORS.contains(&keyword) && index < properties => 0,
+        "required" => 2,
+        "minProperties" | "maxProperties" => 3,
+        // These become applicators.
+        "format" | "not" | "const" | "enum" => 4,
+        keyword if APPLICATORS.contains(&keyword) => 4,
+        _ => 1,
+    });
+    entries.into_iter().map(|(_, entry)| entry).collect()
+}
+
+/// Adds a keyword. If the schema has one of that name already, both hold.
+fn add(schema: &mut Map<String, Value>, (keyword, value): (String, Value)) {
+    if !schema.contains_key(&keyword) {
+        schema.insert(keyword, value);
+    } else if let Value::Array(all) = schema.entry("allOf").or_insert_with(|| json!([])) {
+        all.push(json!({ keyword: value }));
+    }
+}
+
+fn combines(schema: &Map<String, Value>) -> bool {
+    let has = |keywords: &[&str]| keywords.iter().any(|&keyword| schema.contains_key(keyword));
+    let structure = has(&["properties", "required", "additionalProperties", "minProperties", "items", "prefixItems"]);
+    let single = ["$ref", "anyOf", "oneOf", "const", "enum"].into_iter().filter(|&keyword| has(&[keyword])).count();
+    let all = schema.get("allOf").and_then(Value::as_array).map_or(0, Vec::len);
+    usize::from(structure) + single + all > 1 || has(&["patternProperties"])
+}
+
+/// Whether a schema says nothing of other properties, and can be satisfied with those that it lists.
+fn lists_all_properties(schema: &Map<String, Value>) -> bool {
+    let Some(listed) = schema.get("properties").and_then(Value::as_object) else { return false };
+    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+    !schema.contains_key("additionalProperties")
+        && listed.len() as u64 >= schema.get("minProperties").and_then(Value::as_u64).unwrap_or(0).max(1)
+        && required.all(|name| name.as_str().is_some_and(|name| listed.contains_key(name)))
+}
