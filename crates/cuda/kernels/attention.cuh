@@ -12,6 +12,11 @@
 #include "rows.cuh"
 
 constexpr int HEADS = KV_HEADS * GROUP;
+#ifdef GATED
+constexpr int GATES = HEADS * HEAD_SIZE;  // They lie ahead of the queries, and their sigmoids multiply the result.
+#else
+constexpr int GATES = 0;
+#endif
 constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;  // A head in shared memory, where zeros fill it up.
 constexpr int PIECE_BYTES = PIECE * PADDED * 2;
 constexpr u32 F16_ONES = 0x3c003c00u;
@@ -132,6 +137,10 @@ struct Softmax {
   // A mean of f16 values needs no scale to be an f16 operand.
   INLINE void store(const Attention& p, int row, int head, int column, float first, float second) const {
     float inverse = 1.0f / total;
+    if constexpr (GATES > 0) {
+      float2 gate = __ldcg((const float2*)(p.input.plain(row) + head * HEAD_SIZE + column));
+      first *= sigmoid(gate.x), second *= sigmoid(gate.y);
+    }
     p.output.store(row, head * HEAD_SIZE + column, saturate_f16(first * inverse), saturate_f16(second * inverse));
     if (head == 0 && column == 0 && p.output.form != PLAIN) p.output.scale[row] = 1.0f;
   }

@@ -47,3 +47,20 @@ struct AttentionWork {
   int folds;
   int fold_rows;
 };
+
+// A window of a model with recurrent layers, or a few consecutive tokens of it.
+struct Stretch {
+  float* state;
+  int row;     // The window's first row in the batch,
+  int start;   // its first position
+  int tokens;  // and its length.
+  int first;   // The first token of this stretch, counted within the window.
+};
+
+// The work of every recurrent layer.
+struct RecurrentWork {
+  const Stretch* window;
+  const Stretch* stretch;
+  int windows;
+  int stretches;
+};

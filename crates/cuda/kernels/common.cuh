@@ -80,6 +80,8 @@ INLINE float hardware_exp2(float x) {
   return y;
 }
 
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + hardware_exp2(x * -1.44269504f)); }
+
 // c += a (16 x 16) * b (16 x 8). With g = lane / 4 and t = lane % 4:
 //   a[0], a[2]: row g, pairs at k = 2t and 2t + 8; a[1], a[3]: the same of row g + 8
 //   b0, b1: column g, pairs at k = 2t and 2t + 8

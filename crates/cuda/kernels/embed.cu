@@ -8,6 +8,8 @@ struct Embed {
   const Row* const* row;
   const int* rows;
   Rows output;
+  float scale;
+  int unused;
 };
 
 extern "C" __global__ void __launch_bounds__(1024) embed(const __grid_constant__ Embed p) {
@@ -17,6 +19,10 @@ extern "C" __global__ void __launch_bounds__(1024) embed(const __grid_constant__
   if (blockIdx.x >= *p.rows) return;
   int token = (*p.row)[blockIdx.x].token, lane = threadIdx.x % 32, units = p.output.stride / UNIT_COLUMNS;
   if (lane / 4 != token % 8) return;
+  auto scaled = [&](u32 pair) {
+    float2 wide = widen_pair<Format::BF16>(pair);
+    return make_float2(wide.x * p.scale, wide.y * p.scale);
+  };
   bool lower = token % TILE_ROWS >= 8;
   for (int unit = threadIdx.x / 32; unit < units; unit += blockDim.x / 32) {
     Format packed;
@@ -26,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(1024) embed(const __grid_constant__
     for (int step = 0; step < UNIT_STEPS; step++) {
       u32 a[4];
       packed.operand(a, step);
-      to[8 * step] = widen_pair<Format::BF16>(lower ? a[1] : a[0]);
-      to[8 * step + 4] = widen_pair<Format::BF16>(lower ? a[3] : a[2]);
+      to[8 * step] = scaled(lower ? a[1] : a[0]);
+      to[8 * step + 4] = scaled(lower ? a[3] : a[2]);
     }
   }
 }

@@ -13,7 +13,7 @@ struct Head {
   INLINE Head(const Attention& p, int row, int head, int lane) {
     constexpr int VALUES = PADDED / 32;
     bool query = head < HEADS, rotated = head < HEADS + KV_HEADS;
-    const float* input = p.input.plain(row) + head * HEAD_SIZE;
+    const float* input = p.input.plain(row) + GATES + head * HEAD_SIZE;
     const float* norm = query ? p.query_norm : rotated ? p.key_norm : nullptr;
     float x[VALUES], partner[VALUES], squares = 0.0f;
     float2 turn[VALUES];

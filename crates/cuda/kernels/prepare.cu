@@ -1,4 +1,5 @@
 // Copies rows, through an RMS norm if NORM, into any form. A block of THREADS takes a row, ITEMS quads a thread.
+// With ADD they are added to plain rows instead.
 //
 // Order of arithmetic: a thread adds the squares of its columns in order, a warp adds its threads by butterfly, and
 // the warps are added by butterfly. A value is (x * weight) * (1 / sqrt(sum / width + epsilon)). An f16 operand is
@@ -49,15 +50,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
   both = lane < THREADS / 32 ? of_warp[lane] : make_float2(0.0f, 0.0f);
   float factor = NORM ? 1.0f / sqrtf(warp_sum(both.x) / p.width + p.epsilon) : 1.0f;
 
-  int exponent = 127;
-  if (p.output.form != PLAIN) {
-    if (!p.output.bf16) exponent = max((__float_as_int(warp_max(both.y) * factor) >> 23 & 255) - 14, 1);
-    if (threadIdx.x == 0) p.output.scale[row] = __int_as_float(exponent << 23);
-  }
-  float inverse = __int_as_float((254 - exponent) << 23);
+  float inverse = p.output.fit(row, warp_max(both.y) * factor);
   auto finish = [&](float value) { return value * factor * inverse; };
 #pragma unroll
   for (int item = 0; item < ITEMS; item++)
-    if (present(item))
-      p.output.store(row, 4 * quad(item), make_float4(finish(x[item].x), finish(x[item].y), finish(x[item].z), finish(x[item].w)));
+    if (present(item)) {
+      float4 y = make_float4(finish(x[item].x), finish(x[item].y), finish(x[item].z), finish(x[item].w));
+#ifdef ADD
+      float4 old = __ldcg((const float4*)p.output.plain(row) + quad(item));
+      y = make_float4(old.x + y.x, old.y + y.y, old.z + y.z, old.w + y.w);
+#endif
+      p.output.store(row, 4 * quad(item), y);
+    }
 }

@@ -13,9 +13,9 @@
 enum Finish : int {
   STORE,
   ADD,
-  // A tile holds 8 gate rows, then the same 8 rows of the up matrix: store silu(gate) * up.
+  // A tile holds 8 gate rows, then the same 8 rows of the up matrix: store activate(gate) * up.
   GATE,
-  // The output holds the gate's product already: store silu(output) * this.
+  // The output holds the gate's product already: store activate(output) * this.
   GATE_OUTPUT,
 };
 
@@ -41,7 +41,14 @@ struct Product {
   INLINE int segment_start(int segment) const { return segment * units() / segments; }
 };
 
-INLINE float silu(float x) { return __fdividef(x, 1.0f + hardware_exp2(x * -1.44269504f)); }
+// SiLU, or GELU: half of one plus a tanh is the sigmoid of twice its argument.
+INLINE float activate(float x) {
+#ifdef GELU
+  return x * sigmoid(fmaf(x * x, 0.044715f * 1.59576912f, 1.59576912f) * x);
+#else
+  return x * sigmoid(x);
+#endif
+}
 
 // A lane's four values of one tile and 8 rows. Loading is apart from storing so that its latency can be hidden.
 struct Outputs {
@@ -70,8 +77,8 @@ struct Outputs {
     for (int i = 0; i < (FINISH == GATE ? 2 : 4); i++) {
       float value = fmaf(sum[i], scale[i % 2], bias[i / 2]);
       if (FINISH == ADD) value = old[i] + value;
-      if (FINISH == GATE) value = silu(value) * fmaf(sum[i % 2 + 2], scale[i % 2], bias[1]);
-      if (FINISH == GATE_OUTPUT) value = silu(old[i]) * value;
+      if (FINISH == GATE) value = activate(value) * fmaf(sum[i % 2 + 2], scale[i % 2], bias[1]);
+      if (FINISH == GATE_OUTPUT) value = activate(old[i]) * value;
       if (present[i]) *place(p, i) = value;
     }
   }

@@ -26,6 +26,14 @@ struct Rows {
 
   INLINE float* plain(int row) const { return (float*)data + (u64)row * stride; }
 
+  // Sets a row's scale from its largest magnitude, which an f16 operand brings into [2^14, 2^15). Returns what to
+  // multiply the row by. Every thread of the row's block calls it.
+  INLINE float fit(int row, float largest) const {
+    int exponent = form == PLAIN || bf16 ? 127 : max((__float_as_int(largest) >> 23 & 255) - 14, 1);
+    if (form != PLAIN && threadIdx.x == 0) scale[row] = __int_as_float(exponent << 23);
+    return __int_as_float((254 - exponent) << 23);
+  }
+
   // Stores the values of an even column and the next.
   INLINE void store(int row, int column, float first, float second) const {
     if (form == PLAIN) *(float2*)(plain(row) + column) = make_float2(first, second);

@@ -26,6 +26,8 @@ pub struct Geometry {
     pub group: usize,
     /// Keys that a query sees.
     pub window: usize,
+    /// Whether gates lie ahead of the queries.
+    pub gated: bool,
 }
 
 impl Geometry {
@@ -73,7 +75,8 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
             .define("KV_HEADS", geometry.kv.heads)
             .define("GROUP", geometry.group)
             .define("PIECE", geometry.piece())
-            .define("PAGE_TOKENS", PAGE_TOKENS);
+            .define("PAGE_TOKENS", PAGE_TOKENS)
+            .flag("GATED", geometry.gated);
         let kernel =
             kernel.mirroring::<FoldRow>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
         Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)

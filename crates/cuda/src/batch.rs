@@ -11,6 +11,7 @@ use dalsegno_plan::{BackendError, PAGE_TOKENS, Window};
 use crate::attention::{FOLD_QUERIES, Geometry, SPLIT_QUERIES};
 use crate::driver::{Address, Result};
 use crate::launch::Bucket;
+use crate::recurrence::STRETCH;
 use crate::store::Store;
 
 /// The size of the block. A million pages fit beside everything else.
@@ -26,6 +27,7 @@ struct Header {
     outputs: u32,
     row: Address,
     output_row: Address,
+    recurrent: RecurrentWork,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,6 +81,25 @@ pub struct AttentionWork {
     fold_rows: u32,
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Stretch {
+    state: Address,
+    row: u32,
+    start: u32,
+    tokens: u32,
+    first: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct RecurrentWork {
+    window: Address,
+    stretch: Address,
+    windows: u32,
+    stretches: u32,
+}
+
 /// The tables' place on the device, and what their contents depend on.
 pub struct Tables {
     pub address: Address,
@@ -109,6 +130,10 @@ impl Tables {
 
     pub fn output_row(&self) -> Address {
         self.address + offset_of!(Header, output_row) as Address
+    }
+
+    pub fn recurrent(&self) -> Address {
+        self.address + offset_of!(Header, recurrent) as Address
     }
 
     pub fn work(&self, geometry: usize) -> Address {
@@ -164,7 +189,11 @@ impl Tables {
             writer.put(self.work(index), &work);
         }
         let (row, output_row) = (writer.push(&rows)?, writer.push(&outputs)?);
-        writer.put(self.address, &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row });
+        let recurrent = recurrent_work(windows, store, &mut writer)?;
+        writer.put(
+            self.address,
+            &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row, recurrent },
+        );
         let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
         Ok(Written { bytes: writer.used, trunk, outputs: outputs.len() })
     }
@@ -201,6 +230,26 @@ fn page_tables(window: &Window<'_>, store: &Store, writer: &mut Writer<'_>) -> R
         tables.push(PageTable { address, first, pages });
     }
     Ok(tables)
+}
+
+/// Lists the windows, longest first so that the chip's work ends together, and cuts them into stretches.
+fn recurrent_work(windows: &[Window<'_>], store: &Store, writer: &mut Writer<'_>) -> Result<RecurrentWork> {
+    if store.layout.state.is_empty() {
+        return Ok(RecurrentWork::zeroed());
+    }
+    let (mut whole, mut row) = (Vec::new(), 0);
+    for window in windows {
+        let missing = || BackendError::Device("the batch has a window without its state slot".into());
+        let (state, tokens) = (store.extent(window.state.ok_or_else(missing)?.0)?.address, window.tokens.len() as u32);
+        whole.push(Stretch { state, row, start: window.start as u32, tokens, first: 0 });
+        row += tokens;
+    }
+    whole.sort_by_key(|window| std::cmp::Reverse(window.tokens));
+    let cut: Vec<_> = (whole.iter())
+        .flat_map(|window| (0..window.tokens).step_by(STRETCH).map(|first| Stretch { first, ..*window }))
+        .collect();
+    let (window, stretch) = (writer.push(&whole)?, writer.push(&cut)?);
+    Ok(RecurrentWork { window, stretch, windows: whole.len() as u32, stretches: cut.len() as u32 })
 }
 
 /// Cuts short windows by queries and pieces. Each row of a window gets a slot for every piece that any of them sees.

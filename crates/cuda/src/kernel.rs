@@ -38,6 +38,10 @@ pub const FILES: &[(&str, &str)] = files![
     "product_cluster.cu",
     "product_few.cu",
     "product_many.cu",
+    "recur_finish.cu",
+    "recur_mix.cu",
+    "recur_scan.cu",
+    "recurrence.cuh",
     "rows.cuh",
     "sample.cu",
     "turns.cu",
@@ -60,6 +64,11 @@ impl Kernel {
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
         let _ = writeln!(self.defines, "#define {name} {value}");
         self
+    }
+
+    /// Defines a macro that the source tests with `#ifdef`, if `on`.
+    pub fn flag(self, name: &str, on: bool) -> Self {
+        if on { self.define(name, "") } else { self }
     }
 
     /// Makes the compilation fail unless the source has a struct of `T`'s name and size.

@@ -19,6 +19,7 @@ mod nvrtc;
 mod parallel;
 mod product;
 mod program;
+mod recurrence;
 mod sampler;
 mod step;
 mod store;

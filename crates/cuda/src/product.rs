@@ -4,6 +4,7 @@
 //! else here only moves work around.
 
 use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::Activation;
 
 use crate::driver::{Address, Grid};
 use crate::gpu::Chip;
@@ -24,9 +25,9 @@ pub enum Finish {
     Store,
     Add,
     /// The weights are a [`Stack::Gated`](crate::weights::Stack::Gated).
-    Gate,
+    Gate(Activation),
     /// The output holds the gate's product already.
-    GateOutput,
+    GateOutput(Activation),
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -97,12 +98,13 @@ impl ProductStep {
         let finish = match self.finish {
             Finish::Store => "STORE",
             Finish::Add => "ADD",
-            Finish::Gate => "GATE",
-            Finish::GateOutput => "GATE_OUTPUT",
+            Finish::Gate(_) => "GATE",
+            Finish::GateOutput(_) => "GATE_OUTPUT",
         };
         let (input, segments) = (self.input.laid_out(bucket, chip), self.segments() as u32);
         let parameters = Product { parts, input, output: self.output, rows: self.rows, segments, unused: 0 };
-        Launch::new(kernel.define("FINISH", finish), grid, &parameters)
+        let gelu = matches!(self.finish, Finish::Gate(Activation::Gelu) | Finish::GateOutput(Activation::Gelu));
+        Launch::new(kernel.define("FINISH", finish).flag("GELU", gelu), grid, &parameters)
     }
 
     fn few(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {

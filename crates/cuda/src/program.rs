@@ -1,11 +1,11 @@
 //! Lowers a plan to steps, and lays out the memory that they use.
 //!
 //! Lowering needs no device: it asks a callback for addresses, so a dry run measures a program before it is placed.
-//! A product reads 16-bit operands, which a norm or attention writes directly if the product is its only reader.
+//! A product reads 16-bit operands, which a norm, attention or recurrence writes directly if the product is its only reader.
 
 use std::collections::{HashMap, HashSet};
 
-use dalsegno_plan::{self as plan, Activation, BufferId, MatrixId, Norm, Op, Plan, RopeId, Write};
+use dalsegno_plan::{self as plan, BufferId, MatrixId, Norm, Op, Plan, RopeId, Write};
 
 use crate::attention::{Attention, Geometry};
 use crate::batch::{TABLE_BYTES, Tables};
@@ -15,6 +15,7 @@ use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
 use crate::layout::{Format, TILE_ROWS};
 use crate::product::{Finish, Part, ProductStep};
+use crate::recurrence::{Recurrence, mixed_width};
 use crate::sampler::Sampler;
 use crate::step::{Embed, Prepare, Step, Turns};
 use crate::weights::{STRIP_ROWS, Stack};
@@ -65,6 +66,7 @@ impl Program {
             queries: allocate(rows * largest(|geometry| geometry.heads() * geometry.kv.head_size) * 2)?,
             sums: allocate(slots * largest(|geometry| geometry.heads() * geometry.padded()) * 4)?,
             weights: allocate(slots * largest(Geometry::heads) * 8)?,
+            mixed: allocate(rows * plan.delta_layers.iter().map(mixed_width).max().unwrap_or(1) * 4)?,
         };
         let logits = Rows::plain(allocate(outputs * Rows::padded(plan.vocabulary()) * 4)?, plan.vocabulary());
         let tables = Tables { address: allocate(TABLE_BYTES)?, geometries, slots };
@@ -107,7 +109,13 @@ impl Program {
 fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
     let kv = plan[attention.kv];
     let window = kv.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
-    Geometry { kv, pool: plan.kv_place(attention.kv).pool, group: attention.heads / kv.heads, window }
+    Geometry {
+        kv,
+        pool: plan.kv_place(attention.kv).pool,
+        group: attention.heads / kv.heads,
+        window,
+        gated: attention.gated,
+    }
 }
 
 /// Memory that one step after another reuses.
@@ -117,6 +125,7 @@ struct Scratch {
     queries: Address,
     sums: Address,
     weights: Address,
+    mixed: Address,
 }
 
 struct Lowering<'a> {
@@ -141,24 +150,25 @@ impl Lowering<'_> {
                 None => self.buffer(op.output())?,
             };
             match op {
-                Op::Embed { table, .. } => {
+                Op::Embed { table, scale, .. } => {
                     let weights = self.stack(&Stack::Joined(vec![*table]))?;
-                    let embed = Embed { weights, row: self.program.tables.row(), rows: self.rows(), output };
+                    let (row, rows) = (self.program.tables.row(), self.rows());
+                    let embed = Embed { weights, row, rows, output, scale: *scale, unused: 0 };
                     self.push(Step::Embed(Format(self.plan[*table].encoding), embed));
                 }
-                Op::Norm { input, norm, .. } => self.prepare(*input, Some(norm), output)?,
+                Op::Norm { input, norm, write, .. } => self.prepare(*input, Some(norm), output, *write)?,
                 Op::Linear { input, weights, bias, write, .. } => {
                     let runs = weights.chunk_by(|&a, &b| self.plan[a].encoding == self.plan[b].encoding);
                     let stacks: Vec<_> = runs.map(|run| Stack::Joined(run.to_vec())).collect();
                     let finish = if *write == Write::Add { Finish::Add } else { Finish::Store };
                     self.products(*input, ready, &stacks, bias.as_deref(), output, finish)?;
                 }
-                Op::Gated { input, gate, up, bias, activation: Activation::Silu, .. } => {
+                Op::Gated { input, gate, up, bias, activation, .. } => {
                     if self.plan[*gate].encoding == self.plan[*up].encoding {
                         let stack = Stack::Gated([*gate, *up]);
-                        self.products(*input, ready, &[stack], bias.as_deref(), output, Finish::Gate)?;
+                        self.products(*input, ready, &[stack], bias.as_deref(), output, Finish::Gate(*activation))?;
                     } else {
-                        let halves = [(*gate, Finish::Store), (*up, Finish::GateOutput)];
+                        let halves = [(*gate, Finish::Store), (*up, Finish::GateOutput(*activation))];
                         for (half, (matrix, finish)) in halves.into_iter().enumerate() {
                             let bias = bias.as_ref().map(|bias| &bias[half * bias.len() / 2..]);
                             self.products(*input, ready, &[Stack::Joined(vec![matrix])], bias, output, finish)?;
@@ -166,6 +176,7 @@ impl Lowering<'_> {
                     }
                 }
                 Op::Attend(attention) => self.attend(attention, output)?,
+                Op::Recur(recurrence) => self.recur(recurrence, output)?,
             }
             ready = direct;
         }
@@ -175,8 +186,9 @@ impl Lowering<'_> {
     /// The operands that `op` can write in place of its buffer, if the next operation is a product and its only reader.
     fn direct_operands(&self, op: &Op, rest: &[Op], result: BufferId) -> Option<Rows> {
         let (buffer, width) = (op.output(), self.plan[op.output()].width);
-        // Attention does not write a row's padding.
-        let able = matches!(op, Op::Norm { .. }) || matches!(op, Op::Attend(_)) && width == Rows::padded(width);
+        // Attention and recurrence do not write a row's padding.
+        let able = matches!(op, Op::Norm { write: Write::Store, .. })
+            || matches!(op, Op::Attend(_) | Op::Recur(_)) && width == Rows::padded(width);
         let (next, later) = rest.split_first()?;
         let matrices: &[MatrixId] = match next {
             Op::Linear { weights, .. } => weights,
@@ -197,7 +209,7 @@ impl Lowering<'_> {
         Rows::operands(self.scratch.operands, self.scratch.scales, self.plan[buffer].width, bf16)
     }
 
-    fn prepare(&mut self, input: BufferId, norm: Option<&Norm>, output: Rows) -> Result<()> {
+    fn prepare(&mut self, input: BufferId, norm: Option<&Norm>, output: Rows, write: Write) -> Result<()> {
         let gathers = self.list == List::Head && input == self.plan.hidden;
         let prepare = Prepare {
             input: self.buffer(input)?,
@@ -208,7 +220,7 @@ impl Lowering<'_> {
             width: self.plan[input].width as f32,
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
         };
-        self.push(Step::Prepare(prepare));
+        self.push(Step::Prepare(prepare, write));
         Ok(())
     }
 
@@ -226,7 +238,7 @@ impl Lowering<'_> {
         for alike in stacks.chunk_by(|a, b| a.format(plan).is_bf16() == b.format(plan).is_bf16()) {
             let operands = ready.unwrap_or(self.operands(input, alike[0].format(plan).is_bf16()));
             if ready.is_none() {
-                self.prepare(input, None, operands)?;
+                self.prepare(input, None, operands, Write::Store)?;
             }
             for together in alike.chunks(2) {
                 let mut parts = Vec::new();
@@ -273,6 +285,25 @@ impl Lowering<'_> {
             unused: 0,
         };
         self.push(Step::Attend(geometry, parameters));
+        Ok(())
+    }
+
+    fn recur(&mut self, op: &plan::Recurrence, output: Rows) -> Result<()> {
+        let parameters = Recurrence {
+            input: self.buffer(op.input)?,
+            output,
+            work: self.program.tables.recurrent(),
+            rows: self.rows(),
+            convolution: self.vector(Some(op.convolution.clone()))?,
+            rates: self.vector(Some(op.rates.clone()))?,
+            step_bias: self.vector(Some(op.step_bias.clone()))?,
+            norm: self.vector(Some(op.norm.weight.clone()))?,
+            mixed: self.scratch.mixed,
+            layer: self.plan.delta_offset(op.delta) as u64,
+            epsilon: op.norm.epsilon,
+            unused: 0,
+        };
+        self.push(Step::Recur(self.plan[op.delta], op.order, parameters));
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! The steps that a plan is lowered to. A step holds its addresses, and gives its launches for any bucket.
 
 use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::{DeltaLayer, HeadOrder, Write};
 
 use crate::attention::{self, Attention, Geometry};
 use crate::driver::{Address, Grid};
@@ -9,6 +10,7 @@ use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
 use crate::layout::{Format, UNIT_COLUMNS};
 use crate::product::ProductStep;
+use crate::recurrence::{self, Recurrence};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -17,6 +19,8 @@ pub struct Embed {
     pub row: Address,
     pub rows: Address,
     pub output: Rows,
+    pub scale: f32,
+    pub unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,9 +49,10 @@ pub struct Prepare {
 pub enum Step {
     Embed(Format, Embed),
     Turns(Turns),
-    Prepare(Prepare),
+    Prepare(Prepare, Write),
     Product(ProductStep),
     Attend(Geometry, Attention),
+    Recur(DeltaLayer, HeadOrder, Recurrence),
 }
 
 impl Step {
@@ -59,12 +64,13 @@ impl Step {
                 Launch::new(Kernel::new("embed").define("FORMAT", format.reader()), by_row(32 * warps), embed)
             }
             Self::Turns(turns) => Launch::new(Kernel::new("turns"), by_row(turns.pairs.max(1) as usize), turns),
-            Self::Prepare(prepare) => {
+            Self::Prepare(prepare, write) => {
                 // The threads fix the order of the norm's sum, so they follow from the width alone.
                 let quads = prepare.input.stride() / 4;
                 let threads = quads.min(crate::product::knob("PREP", 512));
                 let kernel = Kernel::new("prepare")
                     .define("NORM", prepare.weight != 0)
+                    .flag("ADD", *write == Write::Add)
                     .define("THREADS", threads)
                     .define("ITEMS", quads.div_ceil(threads));
                 Launch::new(
@@ -75,6 +81,9 @@ impl Step {
             }
             Self::Product(product) => product.launch(bucket, chip),
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
+            Self::Recur(layer, order, parameters) => {
+                return recurrence::launches(layer, *order, parameters, bucket, chip);
+            }
         };
         vec![launch]
     }

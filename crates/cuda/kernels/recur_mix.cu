@@ -1,0 +1,94 @@
+// Convolves and activates the channels, scales the queries and keys, and works out each value head's decay and
+// strength. A warp takes one query, key or value head through a stretch of up to STRETCH tokens; lane l has columns
+// l, l + 32 and so on. Only a window's first stretch reads the convolution's history, and it also replaces it.
+//
+// Order of arithmetic: a channel is one chain of fused multiply-adds from the oldest tap. For a head's length, a lane
+// adds the squares of its columns in order and the warp adds its lanes by butterfly.
+#include "recurrence.cuh"
+
+constexpr int KEPT = TAPS - 1;
+constexpr int COLUMNS = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32;
+static_assert(KEPT <= STRETCH && STRETCH <= 32);
+
+// `exact_exp` bounds its argument, which would hide a NaN.
+INLINE float exp_or_nan(float x) { return x == x ? exact_exp(x) : x; }
+
+INLINE float softplus(float x) {
+  float power = exp_or_nan(x), sum = 1.0f + power;
+  return x >= 20.0f ? x : sum == 1.0f ? power : exact_ln(sum) * (power / (sum - 1.0f));
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_constant__ Recurrence p) {
+  admit_next_kernel();
+  int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + threadIdx.x / 32, value_head = head - 2 * KEY_HEADS;
+  int stretches = p.work->stretches;
+  if (value_head >= VALUE_HEADS || blockIdx.y >= stretches) return;
+  bool is_value = value_head >= 0;
+  int size = is_value ? VALUE_SIZE : KEY_SIZE;
+  int channel = lane + (is_value ? 2 * KEY_HEADS * KEY_SIZE + value_head * VALUE_SIZE : head * KEY_SIZE);
+  auto inside = [&](int j) { return 32 * j + lane < size; };
+
+  float weight[TAPS][COLUMNS];
+#pragma unroll
+  for (int tap = 0; tap < TAPS; tap++)
+#pragma unroll
+    for (int j = 0; j < COLUMNS; j++) weight[tap][j] = inside(j) ? p.convolution[tap * CHANNELS + channel + 32 * j] : 0.0f;
+  float rate = is_value ? p.rates[value_head] : 0.0f, step_bias = is_value ? p.step_bias[value_head] : 0.0f;
+
+  for (int item = blockIdx.y; item < stretches; item += gridDim.y) {
+    Stretch s = p.work->stretch[item];
+    float* history = s.state + p.layer + VALUE_HEADS * KEY_SIZE * VALUE_SIZE + channel;
+    // A channel's input at a token of the window, or before it.
+    auto input = [&](int token, int j) {
+      if (!inside(j) || token >= s.tokens || (token < 0 && s.start == 0)) return 0.0f;
+      return __ldcg((token < 0 ? history + (token + KEPT) * CHANNELS : p.input.plain(s.row + token) + channel) + 32 * j);
+    };
+    if (item == blockIdx.y) await_inputs();
+
+    float x[KEPT + STRETCH][COLUMNS], last[KEPT][COLUMNS], strength = 0.0f, step = 0.0f;
+#pragma unroll
+    for (int i = 0; i < KEPT + STRETCH; i++)
+#pragma unroll
+      for (int j = 0; j < COLUMNS; j++) x[i][j] = input(s.first + i - KEPT, j);
+    // Lane l has the scalars of the stretch's token l.
+    bool has_scalars = is_value && lane < STRETCH && s.first + lane < s.tokens;
+    if (has_scalars) {
+      const float* scalars = p.input.plain(s.row + s.first + lane) + CHANNELS + VALUE_HEADS * VALUE_SIZE + value_head;
+      strength = __ldcg(scalars), step = __ldcg(scalars + VALUE_HEADS);
+    }
+    if (s.first == 0) {
+#pragma unroll
+      for (int i = 0; i < KEPT * COLUMNS; i++) last[i / COLUMNS][i % COLUMNS] = input(s.tokens - KEPT + i / COLUMNS, i % COLUMNS);
+      __syncwarp();  // Keeps the compiler from moving a store above the loads.
+#pragma unroll
+      for (int i = 0; i < KEPT * COLUMNS; i++)
+        if (inside(i % COLUMNS)) history[i / COLUMNS * CHANNELS + i % COLUMNS * 32] = last[i / COLUMNS][i % COLUMNS];
+    }
+    if (has_scalars) {
+      float4 both = make_float4(exp_or_nan(rate * softplus(step + step_bias)), sigmoid(strength), 0.0f, 0.0f);
+      *(float4*)(p.value(s.row + s.first + lane, value_head) + VALUE_SIZE) = both;
+    }
+
+#pragma unroll
+    for (int i = 0; i < STRETCH; i++) {
+      if (s.first + i >= s.tokens) break;
+      float y[COLUMNS] = {}, squares = 0.0f;
+#pragma unroll
+      for (int j = 0; j < COLUMNS; j++) {
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++) y[j] = fmaf(weight[tap][j], x[i + tap][j], y[j]);
+        y[j] *= sigmoid(y[j]);
+        squares = fmaf(y[j], y[j], squares);
+      }
+      int row = s.row + s.first + i;
+      float factor = 1.0f, *to = p.value(row, value_head);
+      if (!is_value) {
+        factor = 1.0f / (sqrtf(warp_sum(squares) + 1e-6f) * (head < KEY_HEADS ? sqrtf((float)KEY_SIZE) : 1.0f));
+        to = p.query_and_key(row, head % KEY_HEADS) + head / KEY_HEADS * KEY_PADDED;
+      }
+#pragma unroll
+      for (int j = 0; j < COLUMNS; j++)
+        if (32 * j + lane < (is_value ? VALUE_SIZE : KEY_PADDED)) to[32 * j + lane] = y[j] * factor;
+    }
+  }
+}

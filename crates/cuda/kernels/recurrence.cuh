@@ -1,0 +1,33 @@
+// What the three kernels of the gated delta rule share: `recur_mix` convolves, `recur_scan` runs through the tokens,
+// and `recur_finish` normalizes and gates. KEY_HEADS, KEY_SIZE, VALUE_HEADS, VALUE_SIZE, TAPS, TILED (the order of the
+// value heads) and STRETCH are fixed when they are compiled. Each has one way to do a token, whatever its window.
+//
+// They pass rows of f32 through `mixed`. A row holds each key head's query and key, both padded with zeros, and then
+// for each value head its value (which the scan replaces with its result), its decay, its strength and two gaps.
+#pragma once
+#include "batch.cuh"
+#include "math.cuh"
+#include "rows.cuh"
+
+constexpr int KEY_PADDED = (KEY_SIZE + 31) / 32 * 32;
+constexpr int VALUES_START = KEY_HEADS * 2 * KEY_PADDED;
+constexpr int MIXED_WIDTH = VALUES_START + VALUE_HEADS * (VALUE_SIZE + 4);
+constexpr int CHANNELS = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE;
+
+struct Recurrence {
+  Rows input;
+  Rows output;
+  const RecurrentWork* work;
+  const int* rows;
+  const float* convolution;  // By tap and channel.
+  const float* rates;
+  const float* step_bias;
+  const float* norm;
+  float* mixed;
+  u64 layer;  // Values from the start of a state slot.
+  float epsilon;
+  int unused;
+
+  INLINE float* query_and_key(int row, int key_head) const { return mixed + (u64)row * MIXED_WIDTH + key_head * 2 * KEY_PADDED; }
+  INLINE float* value(int row, int head) const { return mixed + (u64)row * MIXED_WIDTH + VALUES_START + head * (VALUE_SIZE + 4); }
+};

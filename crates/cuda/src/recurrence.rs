@@ -1,0 +1,68 @@
+//! Launches of the gated delta rule's kernels (`kernels/recurrence.cuh`).
+
+use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::{DeltaLayer, HeadOrder};
+
+use crate::batch::{RecurrentWork, Stretch};
+use crate::driver::{Address, Grid};
+use crate::gpu::Chip;
+use crate::kernel::Kernel;
+use crate::launch::{Bucket, Launch, Rows};
+
+/// Tokens of a window that are convolved, or fetched for the scan, together.
+pub const STRETCH: usize = 8;
+/// Windows that have blocks of their own. Kernels loop if a batch has more.
+const WINDOWS_AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Recurrence {
+    pub input: Rows,
+    pub output: Rows,
+    pub work: Address,
+    pub rows: Address,
+    pub convolution: Address,
+    pub rates: Address,
+    pub step_bias: Address,
+    pub norm: Address,
+    pub mixed: Address,
+    pub layer: u64,
+    pub epsilon: f32,
+    pub unused: u32,
+}
+
+/// Values in a row of the kernels' scratch.
+pub fn mixed_width(layer: &DeltaLayer) -> usize {
+    layer.key_heads * 2 * layer.key_size.next_multiple_of(32) + layer.value_heads * (layer.value_size + 4)
+}
+
+pub fn launches(
+    layer: &DeltaLayer,
+    order: HeadOrder,
+    parameters: &Recurrence,
+    bucket: Bucket,
+    chip: &Chip,
+) -> Vec<Launch> {
+    let parameters = Recurrence { output: parameters.output.laid_out(bucket, chip), ..*parameters };
+    let launch = |name, blocks, warps: usize| {
+        let kernel = Kernel::new(name)
+            .define("KEY_HEADS", layer.key_heads)
+            .define("KEY_SIZE", layer.key_size)
+            .define("VALUE_HEADS", layer.value_heads)
+            .define("VALUE_SIZE", layer.value_size)
+            .define("TAPS", layer.taps)
+            .define("TILED", order == HeadOrder::Tiled)
+            .define("STRETCH", STRETCH)
+            .define("WARPS", warps);
+        let kernel = kernel.mirroring::<Stretch>().mirroring::<RecurrentWork>();
+        Launch::new(kernel, Grid { blocks, threads: 32 * warps, shared: 0 }, &parameters)
+    };
+    let (heads, stretches) = (2 * layer.key_heads + layer.value_heads, bucket.rows / STRETCH + WINDOWS_AT_ONCE);
+    let octets = layer.value_size / 8;
+    let band = 1 << octets.trailing_zeros().min(2);
+    vec![
+        launch("recur_mix", [heads.div_ceil(4), stretches.min(bucket.rows)], 4),
+        launch("recur_scan", [layer.value_heads * octets / band, WINDOWS_AT_ONCE.min(bucket.rows)], band),
+        launch("recur_finish", [bucket.rows, 1], layer.value_heads.min(16)),
+    ]
+}
