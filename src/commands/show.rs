@@ -26,7 +26,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let plan = dalsegno_models::plan(&checkpoint)?;
     let chat = Chat::load(&checkpoint)?;
     let (summary, generation) = (checkpoint.summary(), checkpoint.generation());
-    let kv_bytes = plan.layout().page_bytes() / PAGE_TOKENS;
+    let layout = plan.layout();
+    // A stream grows only in layers that see every position. The others take a fixed amount at most.
+    let (mut per_token, mut fixed) = (0, layout.state_bytes());
+    for pool in &layout.pools {
+        match pool.window {
+            None => per_token += pool.page_bytes / PAGE_TOKENS,
+            Some(window) => fixed += pool.page_bytes * ((window - 1).div_ceil(PAGE_TOKENS) + 1),
+        }
+    }
 
     let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
     let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));
@@ -46,11 +54,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         count("parameters", summary.parameters),
         size("size", summary.bytes),
         ("weight_types", Value::Object(type_counts), list(types)),
-        count("layers", plan.kv_layers.len() as u64),
+        count("layers", (plan.kv_layers.len() + plan.delta_layers.len()) as u64),
         count("hidden_size", plan[plan.hidden].width as u64),
         count("vocabulary", plan.vocabulary() as u64),
         count("context", plan.context as u64),
-        size("kv_size_per_token", kv_bytes as u64),
+        size("kv_size_per_token", per_token as u64),
+        size("fixed_state_size", fixed as u64),
         ("stop_tokens", json!(generation.stop_tokens), list(generation.stop_tokens.iter().map(spell))),
         ("defaults", json!(defaults), list(default_texts)),
         ("chat_template", json!(chat.has_template()), if chat.has_template() { "yes" } else { "no" }.into()),

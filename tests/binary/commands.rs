@@ -121,7 +121,8 @@ fn show_describes_a_model_by_any_path_to_it() {
     let expected = json!({
         "name": "greeter", "path": ".", "family": "llama", "format": "safetensors", "parameters": parameters,
         "size": 4 * parameters, "weight_types": {"F32": parameters}, "layers": 2, "hidden_size": HIDDEN,
-        "vocabulary": VOCABULARY, "context": CONTEXT, "kv_size_per_token": 2 * 2 * HIDDEN * 2, "stop_tokens": [END],
+        "vocabulary": VOCABULARY, "context": CONTEXT, "kv_size_per_token": 2 * 2 * HIDDEN * 2, "fixed_state_size": 0,
+        "stop_tokens": [END],
         "defaults": {"temperature": 0}, "chat_template": true,
     });
     assert_eq!(facts, expected);

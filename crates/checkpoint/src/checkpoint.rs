@@ -95,7 +95,7 @@ impl Checkpoint {
         }
     }
 
-    /// The model's settings, as transformers writes them in `config.json`.
+    /// The model's settings, as transformers writes them in `config.json`: of a multimodal model, its `text_config`.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -125,7 +125,12 @@ impl Checkpoint {
         let column = self.tensor(name, &[len])?;
         let mut rows = Rows::default();
         column.source.read(0..len, &mut rows)?;
-        Ok(rows.values(&column.encoding))
+        let restore = self.tensors.get(name).and_then(|tensor| tensor.restore);
+        Ok(rows
+            .values(&column.encoding)
+            .into_iter()
+            .map(|value| restore.map_or(value, |how| how.apply(value)))
+            .collect())
     }
 
     /// A vector comes as a matrix of one column.

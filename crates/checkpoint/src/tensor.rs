@@ -25,6 +25,31 @@ pub(crate) struct Tensor {
     pub data: Extent,
     /// Set to the head size if the file interleaves the two halves of each head's rows.
     pub interleaved: Option<usize>,
+    /// Set if the file holds a function of a vector's values.
+    pub restore: Option<Restore>,
+}
+
+/// Undoes what a converter worked out beforehand.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Restore {
+    /// It added the one of a `1 + weight` norm.
+    Shift,
+    /// It stored `-exp(x)`.
+    NegatedExp,
+}
+
+impl Restore {
+    /// For a tensor of a model whose norms were shifted. A delta layer's own norm has no one to add.
+    pub fn of_shifted_norm(name: &str) -> Option<Self> {
+        (name.ends_with("norm.weight") && !name.ends_with("linear_attn.norm.weight")).then_some(Self::Shift)
+    }
+
+    pub fn apply(self, stored: f32) -> f32 {
+        match self {
+            Self::Shift => stored - 1.0,
+            Self::NegatedExp => libm::logf(-stored),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -62,6 +87,17 @@ impl Tensor {
             Storage::Mlx { scales, biases, .. } => self.data.len + scales.len + biases.len,
             _ => self.data.len,
         }
+    }
+
+    /// Cuts a GGUF matrix in two before a row. `None` unless both parts have rows.
+    pub fn split(&self, row: usize) -> Option<[Self; 2]> {
+        let &[rows, columns] = self.shape.as_slice() else { return None };
+        let width = self.data.len.checked_div(rows as u64)?;
+        let part = |rows: Range<usize>| {
+            let (start, len) = (self.data.start + rows.start as u64 * width, rows.len() as u64 * width);
+            Self { shape: vec![rows.len(), columns], data: Extent { start, len, ..self.data.clone() }, ..self.clone() }
+        };
+        (1..rows).contains(&row).then(|| [part(0..row), part(row..rows)])
     }
 
     /// The tensor, of one or two dimensions, as a matrix. A vector is one column.

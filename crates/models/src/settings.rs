@@ -30,6 +30,17 @@ impl Settings {
         self
     }
 
+    /// With the values of `other` in place of its own. Messages name the keys as those of `other`.
+    pub fn overlaid(mut self, other: Self) -> Self {
+        self.values.extend(other.values);
+        Self { prefix: other.prefix, ..self }
+    }
+
+    pub fn without(mut self, keys: &[&str]) -> Self {
+        self.values.retain(|key, _| !keys.contains(&key.as_str()));
+        self
+    }
+
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }

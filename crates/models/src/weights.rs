@@ -1,9 +1,11 @@
 //! A checkpoint's tensors as a family takes them, with a record of which ones it took.
 
 use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::{Matrix, Rows};
+use dalsegno_plan::{Matrix, ReadError, RowSource, Rows};
 
 use crate::Error;
 
@@ -30,6 +32,18 @@ impl<'a> Weights<'a> {
         Ok(self.checkpoint.vector(name, len)?)
     }
 
+    /// Reads a small matrix whole.
+    pub fn table(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<f32>, Error> {
+        let (matrix, mut all) = (self.matrix(name, rows, columns)?, Rows::default());
+        matrix.source.read(0..rows, &mut all).map_err(dalsegno_checkpoint::Error::from)?;
+        Ok(all.values(&matrix.encoding))
+    }
+
+    /// Counts the tensors whose names start so as taken.
+    pub fn leave_out(&mut self, prefix: &str) {
+        self.taken.extend(self.checkpoint.stored_tensors().filter(|name| name.starts_with(prefix)).map(String::from));
+    }
+
     /// A tensor that no operation uses means that the checkpoint is some other model than its config says.
     pub fn require_all_taken(&self) -> Result<(), Error> {
         let is_left =
@@ -38,6 +52,36 @@ impl<'a> Weights<'a> {
             Some(name) => Err(Error::UnexpectedTensor { name: name.into() }),
             None => Ok(()),
         }
+    }
+}
+
+/// Every other head of a matrix's rows, from head `first`.
+pub(crate) fn alternate_heads(matrix: &Matrix, head_size: usize, first: usize) -> Matrix {
+    let source = Arc::new(AlternateHeads { all: matrix.source.clone(), head_size, first });
+    Matrix { rows: matrix.rows / 2, source, ..matrix.clone() }
+}
+
+struct AlternateHeads {
+    all: Arc<dyn RowSource>,
+    head_size: usize,
+    first: usize,
+}
+
+impl RowSource for AlternateHeads {
+    fn read(&self, mut rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
+        let mut run = std::mem::take(out);
+        while !rows.is_empty() {
+            let count = rows.len().min(self.head_size - rows.start % self.head_size);
+            let stored = rows.start + (rows.start / self.head_size + self.first) * self.head_size;
+            self.all.read(stored..stored + count, &mut run)?;
+            out.data.extend(&run.data);
+            out.scales.extend(&run.scales);
+            out.mins.extend(&run.mins);
+            out.sub_scales.extend(&run.sub_scales);
+            out.sub_mins.extend(&run.sub_mins);
+            rows.start += count;
+        }
+        Ok(())
     }
 }
 

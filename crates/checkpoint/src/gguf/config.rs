@@ -6,7 +6,7 @@
 use dalsegno_plan::{MAX_HEAD_SIZE, Rows};
 use serde_json::{Value as Json, json};
 
-use super::{Metadata, Value};
+use super::{Metadata, Value, hybrids};
 use crate::tensor::Tensors;
 use crate::{Config, Error};
 
@@ -54,6 +54,12 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
     if let Some(kind @ ("adapter" | "mmproj" | "imatrix")) = metadata.string("general.type") {
         return Err(Error::not_a_model(metadata.path(), format!("it is an {kind} file, not a language model")));
     }
+    if let Some((key, _)) = metadata.iter().find(|(key, _)| key.starts_with("prism.hadamard")) {
+        return Err(Error::not_a_model(
+            metadata.path(),
+            format!("its weights are rotated (`{key}`), which is not supported"),
+        ));
+    }
     let architecture = architecture(metadata)?;
     let mut config = carry(metadata, architecture, &MODEL_KEYS);
     config.insert("model_type".into(), architecture.into());
@@ -68,7 +74,7 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
         config.insert("vocab_size".into(), json!(rows));
     }
     config.insert("tie_word_embeddings".into(), json!(!tensors.contains_key("output.weight")));
-    config.insert("attention_bias".into(), json!(tensors.contains_key("blk.0.attn_q.bias")));
+    config.insert("attention_bias".into(), json!(tensors.keys().any(|name| name.ends_with(".attn_q.bias"))));
     config.insert("mlp_bias".into(), json!(tensors.contains_key("blk.0.ffn_up.bias")));
 
     // Families have defaults of their own for these two, which GGUF does not share.
@@ -80,6 +86,11 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
     }
     let rope = rope(metadata, architecture, config.get("head_dim").and_then(Json::as_i64), tensors)?;
     config.insert("rope_parameters".into(), rope.into());
+    match architecture {
+        "qwen35" => hybrids::qwen35(metadata, &mut config),
+        "gemma3" => hybrids::gemma3(metadata, &mut config),
+        _ => {}
+    }
     Ok(config)
 }
 

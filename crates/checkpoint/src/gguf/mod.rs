@@ -3,6 +3,7 @@
 mod config;
 mod generation;
 mod header;
+mod hybrids;
 mod metadata;
 mod names;
 mod types;

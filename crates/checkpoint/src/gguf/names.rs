@@ -1,7 +1,7 @@
 //! GGUF tensors under the names, and with the order of rows, that transformers gives them.
 
 use super::{Metadata, config};
-use crate::tensor::Tensors;
+use crate::tensor::{Restore, Tensor, Tensors};
 use crate::{Config, Error};
 
 const MODEL_PARTS: [(&str, &str); 3] =
@@ -21,21 +21,52 @@ const LAYER_PARTS: [(&str, &str); 11] = [
     ("ffn_down", "mlp.down_proj"),
 ];
 
+/// These come before [`LAYER_PARTS`].
+const GEMMA3_PARTS: [(&str, &str); 3] = [
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("ffn_norm", "pre_feedforward_layernorm"),
+    ("post_ffw_norm", "post_feedforward_layernorm"),
+];
+
+const QWEN35_PARTS: [(&str, &str); 10] = [
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+    ("ssm_a", "linear_attn.A_log"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+];
+
 /// A tensor that has no other name keeps its own, and a family then refuses it by that.
 pub(super) fn translate(metadata: &Metadata, config: &Config, tensors: Tensors) -> Result<Tensors, Error> {
+    let architecture = config::architecture(metadata)?;
+    let (own_parts, shifts_norms): (&[_], _) = match architecture {
+        "gemma3" => (&GEMMA3_PARTS, true),
+        "qwen35" => (&QWEN35_PARTS, true),
+        _ => (&[], false),
+    };
     // For this architecture llama.cpp rotates neighbouring elements, so its converter moves the query and key rows
     // that transformers pairs (`i` and `i + head / 2`) next to each other.
-    let interleaves = config::architecture(metadata)? == "llama";
-    let head = config.get("head_dim").and_then(|size| usize::try_from(size.as_u64()?).ok());
+    let interleaves = architecture == "llama";
+    let head = count(config, "head_dim");
     let head = head.filter(|&size| interleaves && size > 0 && size.is_multiple_of(2));
 
     let mut translated = Tensors::new();
-    for (name, mut tensor) in tensors {
+    for (name, mut tensor) in tensors.into_iter().flat_map(|(name, tensor)| unmerge(config, name, tensor)) {
         if name.contains(".attn_q.") || name.contains(".attn_k.") {
             // Rows that are not whole heads are left alone: no family will take that shape.
             tensor.interleaved = head.filter(|&head| tensor.shape.first().is_some_and(|rows| rows % head == 0));
         }
-        let name = rename(&name).unwrap_or(name);
+        let name = rename(config, own_parts, &name).unwrap_or(name);
+        if name.ends_with(".A_log") {
+            tensor.restore = Some(Restore::NegatedExp);
+        } else if shifts_norms {
+            tensor.restore = Restore::of_shifted_norm(&name);
+        }
         if translated.insert(name.clone(), tensor).is_some() {
             return Err(Error::damaged(metadata.path(), format!("two of its tensors stand for `{name}`")));
         }
@@ -43,11 +74,45 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, tensors: Tensors) 
     Ok(translated)
 }
 
-fn rename(name: &str) -> Option<String> {
-    let find = |table: &[(&str, &'static str)], part| Some(table.iter().find(|(theirs, _)| *theirs == part)?.1);
-    match *name.split('.').collect::<Vec<_>>() {
-        [part, kind] => Some(format!("{}.{kind}", find(&MODEL_PARTS, part)?)),
-        ["blk", layer, part, kind] => Some(format!("model.layers.{layer}.{}.{kind}", find(&LAYER_PARTS, part)?)),
-        _ => None,
+fn count(config: &Config, key: &str) -> Option<usize> {
+    usize::try_from(config.get(key)?.as_u64()?).ok()
+}
+
+/// Newer converters store a delta layer's four input matrices as two.
+fn unmerge(config: &Config, name: String, tensor: Tensor) -> Vec<(String, Tensor)> {
+    let parts = || {
+        let (layer, part) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+        let heads = count(config, "linear_num_value_heads")?;
+        let (names, second_rows) = match part {
+            "attn_qkv_gate" => (["attn_qkv", "attn_gate"], heads.checked_mul(count(config, "linear_value_head_dim")?)?),
+            "ssm_beta_alpha" => (["ssm_beta", "ssm_alpha"], heads),
+            _ => return None,
+        };
+        let halves = tensor.split(tensor.shape.first()?.checked_sub(second_rows)?)?;
+        Some(names.map(|part| format!("{layer}.{part}.weight")).into_iter().zip(halves).collect())
+    };
+    parts().unwrap_or_else(|| vec![(name, tensor)])
+}
+
+fn rename(config: &Config, own_parts: &[(&str, &str)], name: &str) -> Option<String> {
+    let Some((layer, part)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
+        return look_up(&MODEL_PARTS, name);
+    };
+    let ours = look_up(own_parts, part).or_else(|| look_up(&LAYER_PARTS, part));
+    let predicting = || {
+        let index = layer.parse::<usize>().ok()?.checked_sub(count(config, "num_hidden_layers")?)?;
+        (index < count(config, "mtp_num_hidden_layers")?).then_some(index)
+    };
+    match predicting() {
+        Some(index) => Some(format!("mtp.layers.{index}.{}", ours.as_deref().unwrap_or(part))),
+        None => Some(format!("model.layers.{layer}.{}", ours?)),
     }
+}
+
+/// An entry stands for a whole name, or for what precedes its `.weight` or `.bias`.
+fn look_up(table: &[(&str, &str)], name: &str) -> Option<String> {
+    table.iter().find_map(|(theirs, ours)| {
+        let kind = name.strip_prefix(theirs).filter(|kind| ["", ".weight", ".bias"].contains(kind))?;
+        Some(format!("{ours}{kind}"))
+    })
 }

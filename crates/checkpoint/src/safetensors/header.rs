@@ -49,6 +49,7 @@ fn tensor(file: &Arc<ModelFile>, data_start: u64, entry: &Value) -> Option<Tenso
         },
         data: Extent { file: file.clone(), start: data_start.checked_add(start)?, len: end.checked_sub(start)? },
         interleaved: None,
+        restore: None,
     })
 }
 

@@ -108,5 +108,6 @@ fn join(codes: &Tensor, scales: &Tensor, biases: &Tensor, bits: u8, group: usize
         },
         data: codes.data.clone(),
         interleaved: None,
+        restore: None,
     })
 }

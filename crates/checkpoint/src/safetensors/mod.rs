@@ -2,6 +2,7 @@
 
 mod header;
 mod mlx;
+mod text_model;
 
 use std::path::Path;
 
@@ -33,7 +34,9 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> 
     if let Some(quantization) = quantization {
         quantization.join(&mut tensors)?;
     }
-    let generation = generation(&config_path, &config)?;
+    let mut generation = generation(&config_path, &config)?;
+    let (config, tensors) = (text_model::config(config), text_model::tensors(folder, tensors)?);
+    generation.add_stop_tokens(&config_path, &config)?;
     Ok(Checkpoint { origin: Origin::Folder(folder.into()), config, generation, tensors })
 }
 

@@ -25,20 +25,29 @@ const QUERY_DEVIATION: f32 = 1.4;
 const BIAS_DEVIATION: f32 = 0.1;
 /// As a share of the weight's mean.
 const NORM_DEVIATION: f32 = 0.15;
+/// A delta layer's heads then remember from a few tokens to several hundred.
+const DECAY_RATE_LOG: Spread = Spread { mean: -3.5, deviation: 1.6 };
 
 #[derive(Debug)]
 pub(crate) struct Synthetic {
     mix: Mix,
     layers: usize,
     tied: bool,
+    /// The family adds one to the weights of its norms.
+    offset_norms: bool,
+    /// The family scales its embeddings up, and normalizes what each layer adds.
+    post_norms: bool,
 }
 
 impl Synthetic {
     pub fn new(config: &Config, weights: &str) -> Result<Self, Error> {
+        let family = config.get("model_type").and_then(|name| name.as_str()).unwrap_or_default();
         Ok(Self {
             mix: Mix::named(weights)?,
             layers: config.get("num_hidden_layers").and_then(|layers| layers.as_u64()).unwrap_or(1).max(1) as usize,
             tied: config.get("tie_word_embeddings").is_some_and(|tied| tied == true),
+            offset_norms: family.starts_with("gemma3") || family.starts_with("qwen3_5"),
+            post_norms: family.starts_with("gemma3"),
         })
     }
 
@@ -46,10 +55,11 @@ impl Synthetic {
         let (rows, columns, kind, spread) = match *shape {
             [rows, columns] => {
                 let is_head = name == "lm_head.weight" || self.tied && name == "model.embed_tokens.weight";
-                let kind = self.mix.kind(name, is_head, self.layers, columns);
+                let is_small = name.ends_with("conv1d.weight");
+                let kind = if is_small { Kind::VECTOR } else { self.mix.kind(name, is_head, self.layers, columns) };
                 (rows, columns, kind, Spread::around_zero(self.matrix_deviation(name, columns)))
             }
-            _ => (shape[0], 1, Kind::VECTOR, vector_spread(name, shape[0])),
+            _ => (shape[0], 1, Kind::VECTOR, self.vector_spread(name, shape[0])),
         };
         require_whole_blocks(name, columns, &kind.encoding, "this weight type")?;
         let source = Arc::new(RandomRows::new(name, columns, kind, spread));
@@ -61,20 +71,26 @@ impl Synthetic {
             Some("embed_tokens" | "lm_head") => return 1.0,
             Some("q_proj" | "k_proj") => QUERY_DEVIATION,
             // However many layers there are, together they add about as much to the residual as the embedding did.
-            Some("o_proj" | "down_proj") => (2.0 / self.layers as f32).sqrt(),
+            Some("o_proj" | "out_proj" | "down_proj") => (2.0 / self.layers as f32).sqrt(),
             _ => 1.0,
         };
         gain / (columns as f32).sqrt()
     }
-}
 
-fn vector_spread(name: &str, len: usize) -> Spread {
-    let mean = match name.rsplit('.').nth(1) {
-        _ if name.ends_with(".bias") => return Spread::around_zero(BIAS_DEVIATION),
-        // The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.
-        Some("norm") => return Spread::around_zero(LOGIT_DEVIATION / (len as f32).sqrt()),
-        Some("q_norm" | "k_norm") => QUERY_DEVIATION,
-        _ => 1.0,
-    };
-    Spread { mean, deviation: mean * NORM_DEVIATION }
+    fn vector_spread(&self, name: &str, len: usize) -> Spread {
+        let around = |mean: f32| Spread { mean, deviation: mean * NORM_DEVIATION };
+        let norm = match name.rsplit('.').nth(1) {
+            _ if name.ends_with("bias") => return Spread::around_zero(BIAS_DEVIATION),
+            _ if name.ends_with("A_log") => return DECAY_RATE_LOG,
+            _ if name.ends_with("linear_attn.norm.weight") => return around(1.0),
+            // The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.
+            Some("norm") => Spread::around_zero(LOGIT_DEVIATION / (len as f32).sqrt()),
+            Some("q_norm" | "k_norm") => around(QUERY_DEVIATION),
+            Some("post_attention_layernorm" | "post_feedforward_layernorm") if self.post_norms => {
+                around((len as f32 / 2.0 / self.layers as f32).sqrt())
+            }
+            _ => around(1.0),
+        };
+        Spread { mean: norm.mean - f32::from(u8::from(self.offset_norms)), ..norm }
+    }
 }

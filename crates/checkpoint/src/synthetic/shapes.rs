@@ -6,8 +6,15 @@ use crate::Error;
 
 type Shape = (&'static str, fn() -> Value);
 
-const SHAPES: [Shape; 4] =
-    [("qwen3-8b", qwen3_8b), ("tiny-llama", tiny_llama), ("tiny-qwen2", tiny_qwen2), ("tiny-qwen3", tiny_qwen3)];
+const SHAPES: [Shape; 7] = [
+    ("qwen3-8b", qwen3_8b),
+    ("qwen3.5-27b", qwen3_5_27b),
+    ("tiny-gemma3", tiny_gemma3),
+    ("tiny-llama", tiny_llama),
+    ("tiny-qwen2", tiny_qwen2),
+    ("tiny-qwen3", tiny_qwen3),
+    ("tiny-qwen3.5", tiny_qwen3_5),
+];
 
 /// The names that [`Checkpoint::shape`](crate::Checkpoint::shape) knows. The tiny ones are for tests.
 pub fn shape_names() -> Vec<&'static str> {
@@ -24,6 +31,24 @@ fn qwen3_8b() -> Value {
         "model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 36, "hidden_size": 4096,
         "intermediate_size": 12_288, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
         "max_position_embeddings": 40_960, "rope_theta": 1_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
+
+fn qwen3_5_27b() -> Value {
+    json!({
+        "model_type": "qwen3_5", "vocab_size": 248_320, "num_hidden_layers": 64, "hidden_size": 5120,
+        "intermediate_size": 17_408, "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 48, "max_position_embeddings": 262_144,
+        "rope_theta": 10_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
+
+fn tiny_gemma3() -> Value {
+    json!({
+        "model_type": "gemma3_text", "vocab_size": 1024, "num_hidden_layers": 3, "hidden_size": 256,
+        "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+        "query_pre_attn_scalar": 48, "sliding_window": 72, "sliding_window_pattern": 2,
+        "max_position_embeddings": 32_768, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
     })
 }
 
@@ -48,5 +73,15 @@ fn tiny_qwen3() -> Value {
         "model_type": "qwen3", "vocab_size": 1024, "num_hidden_layers": 2, "hidden_size": 256,
         "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128,
         "max_position_embeddings": 40_960, "rope_theta": 1_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
+    })
+}
+
+fn tiny_qwen3_5() -> Value {
+    json!({
+        "model_type": "qwen3_5", "vocab_size": 1024, "num_hidden_layers": 3, "hidden_size": 256,
+        "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+        "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_key_head_dim": 32,
+        "linear_num_value_heads": 4, "linear_value_head_dim": 64, "max_position_embeddings": 32_768,
+        "rope_theta": 10_000_000, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
     })
 }

@@ -1,14 +1,14 @@
-//! The pre-norm decoder: an embedding, layers of attention and a gated MLP, a last norm and a head.
+//! The pre-norm decoder: an embedding, layers that each mix positions and then run a gated MLP, and a head.
 //!
 //! Every layer adds into one residual and reuses the same few buffers. Back ends fuse the sequence that it emits:
 //! norm, stacked linear, attend, linear added to the residual; then norm, gated, linear added to the residual.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::{Activation, Attention, Buffer, BufferId, KvLayer, MatrixId, Norm, Op, Plan, RopeId, Write};
+use dalsegno_plan::{Activation, Buffer, BufferId, Matrix, MatrixId, Norm, Op, Plan, RopeId, Write};
 use serde_json::Value;
 
 use super::dimensions::Dimensions;
-use super::rope;
+use super::rope::{self, Rotations};
 use crate::Error;
 use crate::settings::Settings;
 use crate::weights::{Weights, same_weights};
@@ -32,111 +32,105 @@ const FOREIGN_KEYS: [&str; 11] = [
     "use_bidirectional_attention",
 ];
 
-/// What one layer's attention has, beyond its four matrices.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct AttentionParts {
-    /// On queries, keys and values.
-    pub input_bias: bool,
-    pub output_bias: bool,
-    /// On each query head and each key head.
-    pub head_norms: bool,
-    pub window: Option<usize>,
+/// What holds for all layers of a family.
+#[derive(Clone, Copy)]
+pub(crate) struct Style {
+    pub activation: Activation,
+    /// Added to the weights of norms.
+    pub norm_offset: f32,
+    /// What attention and the MLP add to the residual is normalized first.
+    pub post_norms: bool,
+    /// Embeddings are multiplied by the root of their width.
+    pub scaled_embedding: bool,
+    pub rotations: fn(&Settings, usize) -> Result<Rotations, Error>,
+}
+
+impl Style {
+    pub const LLAMA: Self = Self {
+        activation: Activation::Silu,
+        norm_offset: 0.0,
+        post_norms: false,
+        scaled_embedding: false,
+        rotations: rope::whole,
+    };
+}
+
+/// Linear layers that share an input, and their biases end to end.
+pub(super) struct Projection {
+    pub matrices: Vec<Matrix>,
+    pub bias: Option<Vec<f32>>,
 }
 
 /// A plan in the making.
 pub(crate) struct Decoder<'a> {
-    plan: Plan,
-    weights: Weights<'a>,
-    size: Dimensions,
-    epsilon: f32,
+    pub(super) plan: Plan,
+    pub(super) weights: Weights<'a>,
+    pub(super) size: Dimensions,
+    pub(super) style: Style,
+    pub(super) epsilon: f32,
+    pub(super) rope: RopeId,
+    pub(super) sliding_rope: RopeId,
     tied: bool,
     embedding: MatrixId,
-    rope: RopeId,
     normed: BufferId,
-    projected: BufferId,
-    attended: BufferId,
-    gated: BufferId,
 }
 
 impl<'a> Decoder<'a> {
-    /// Starts the trunk with the embedding.
+    /// In the style of Llama.
     pub fn new(checkpoint: &'a Checkpoint, settings: &Settings) -> Result<Self, Error> {
-        refuse_foreign_settings(settings)?;
+        Self::styled(checkpoint, settings, Style::LLAMA)
+    }
+
+    /// Starts the trunk with the embedding.
+    pub fn styled(checkpoint: &'a Checkpoint, settings: &Settings, style: Style) -> Result<Self, Error> {
+        refuse_foreign_settings(settings, style.activation)?;
         let size = Dimensions::read(settings)?;
-        let (rope, context) = rope::read(settings, size.head_size)?;
+        let Rotations { full, sliding, context } = (style.rotations)(settings, size.head_size)?;
         let epsilon = settings.positive("rms_norm_eps")?.unwrap_or(DEFAULT_EPSILON) as f32;
         let headless = checkpoint.stores(EMBEDDING) && !checkpoint.stores(HEAD);
         let tied = settings.flag("tie_word_embeddings")?.unwrap_or(headless);
 
         let mut plan = Plan { context, ..Plan::default() };
-        let [hidden, normed, projected, attended, gated, logits] = [
-            ("residual", size.width),
-            ("normed", size.width),
-            ("queries, keys and values", (size.heads + 2 * size.kv_heads) * size.head_size),
-            ("attended", size.heads * size.head_size),
-            ("gated", size.mlp_width),
-            ("logits", size.vocabulary),
-        ]
-        .map(|(name, width)| plan.add_buffer(Buffer { name, width }));
+        let [hidden, normed, logits] = [("residual", size.width), ("normed", size.width), ("logits", size.vocabulary)]
+            .map(|(name, width)| plan.add_buffer(Buffer { name, width }));
         (plan.hidden, plan.logits) = (hidden, logits);
 
         let mut weights = Weights::new(checkpoint);
         // Of two tied tensors, a file may keep either.
         let table = if tied && checkpoint.stores(HEAD) && !checkpoint.stores(EMBEDDING) { HEAD } else { EMBEDDING };
         let embedding = plan.add_matrix(weights.matrix(table, size.vocabulary, size.width)?);
-        plan.trunk.push(Op::Embed { table: embedding, scale: 1.0, output: hidden });
-        let rope = plan.add_rope(rope);
-        Ok(Self { plan, weights, size, epsilon, tied, embedding, rope, normed, projected, attended, gated })
+        let scale = if style.scaled_embedding { (size.width as f32).sqrt() } else { 1.0 };
+        plan.trunk.push(Op::Embed { table: embedding, scale, output: hidden });
+        let rope = plan.add_rope(full);
+        let sliding_rope = sliding.map_or(rope, |sliding| plan.add_rope(sliding));
+        Ok(Self { plan, weights, size, style, epsilon, rope, sliding_rope, tied, embedding, normed })
     }
 
     pub fn layers(&self) -> usize {
         self.size.layers
     }
 
-    pub fn attention(&mut self, layer: usize, parts: AttentionParts) -> Result<(), Error> {
-        let Dimensions { width, heads, kv_heads, head_size, .. } = self.size;
-        let name = |part| format!("model.layers.{layer}.self_attn.{part}");
-        let norm = self.norm_residual(&format!("model.layers.{layer}.input_layernorm"))?;
-
-        let stack = [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)];
-        let (weights, bias) =
-            self.stack(stack.map(|(part, heads)| (name(part), heads * head_size)), width, parts.input_bias)?;
-        let project = Op::Linear {
-            input: self.normed,
-            weights: weights.into(),
-            bias,
-            output: self.projected,
-            write: Write::Store,
-        };
-
-        let window = parts.window.filter(|&window| window < self.plan.context);
-        let mut head_norm = |part| parts.head_norms.then(|| self.norm(&name(part), head_size)).transpose();
-        let attend = Op::Attend(Attention {
-            query_norm: head_norm("q_norm")?,
-            key_norm: head_norm("k_norm")?,
-            input: self.projected,
-            kv: self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window }),
-            heads,
-            rope: self.rope,
-            scale: (1.0 / (head_size as f64).sqrt()) as f32,
-            gated: false,
-            output: self.attended,
-        });
-        let add = self.add_to_residual(name("o_proj"), self.attended, parts.output_bias)?;
-        self.plan.trunk.extend([norm, project, attend, add]);
-        Ok(())
+    /// Lets the checkpoint hold tensors whose names start so, although the plan has no use for them.
+    pub fn leave_out(&mut self, prefix: &str) {
+        self.weights.leave_out(prefix);
     }
 
     pub fn mlp(&mut self, layer: usize, biased: bool) -> Result<(), Error> {
-        let Dimensions { width, mlp_width, .. } = self.size;
-        let name = |part| format!("model.layers.{layer}.mlp.{part}");
-        let norm = self.norm_residual(&format!("model.layers.{layer}.post_attention_layernorm"))?;
-        let ([gate, up], bias) =
-            self.stack(["gate_proj", "up_proj"].map(|part| (name(part), mlp_width)), width, biased)?;
-        let gated = Op::Gated { input: self.normed, gate, up, bias, activation: Activation::Silu, output: self.gated };
-        let add = self.add_to_residual(name("down_proj"), self.gated, biased)?;
-        self.plan.trunk.extend([norm, gated, add]);
-        Ok(())
+        let name = |part: &str| format!("model.layers.{layer}.{part}");
+        let Style { activation, post_norms, .. } = self.style;
+        let before = if post_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        let norm = self.norm_residual(&name(before))?;
+        let stack = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), self.size.mlp_width));
+        let Projection { matrices, bias } = self.projection(stack, biased)?;
+        let (ids, output) = (self.add_matrices(matrices), self.buffer("gated", self.size.mlp_width));
+        let gated = Op::Gated { input: self.normed, gate: ids[0], up: ids[1], bias, activation, output };
+        self.plan.trunk.extend([norm, gated]);
+        self.add_to_residual(
+            name("mlp.down_proj"),
+            output,
+            biased,
+            post_norms.then(|| name("post_feedforward_layernorm")),
+        )
     }
 
     /// Adds the head, and checks that no tensor is left over.
@@ -162,8 +156,16 @@ impl<'a> Decoder<'a> {
         Ok(self.plan.add_matrix(head))
     }
 
-    fn norm(&mut self, name: &str, len: usize) -> Result<Norm, Error> {
-        Ok(Norm { weight: self.weights.vector(&format!("{name}.weight"), len)?, epsilon: self.epsilon })
+    /// The buffer of this name, which all layers share.
+    pub(super) fn buffer(&mut self, name: &'static str, width: usize) -> BufferId {
+        let known = self.plan.buffers.iter().position(|buffer| (buffer.name, buffer.width) == (name, width));
+        known.map_or_else(|| self.plan.add_buffer(Buffer { name, width }), BufferId)
+    }
+
+    pub(super) fn norm(&mut self, name: &str, len: usize) -> Result<Norm, Error> {
+        let mut weight = self.weights.vector(&format!("{name}.weight"), len)?;
+        weight.iter_mut().for_each(|weight| *weight += self.style.norm_offset);
+        Ok(Norm { weight, epsilon: self.epsilon })
     }
 
     fn norm_residual(&mut self, name: &str) -> Result<Op, Error> {
@@ -175,32 +177,82 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    fn add_to_residual(&mut self, name: String, input: BufferId, biased: bool) -> Result<Op, Error> {
-        let (weights, bias) = self.stack([(name, self.size.width)], self.plan[input].width, biased)?;
-        Ok(Op::Linear { input, weights: weights.into(), bias, output: self.plan.hidden, write: Write::Add })
+    /// Starts a layer: normalizes the residual and projects it.
+    pub(super) fn project_residual(
+        &mut self,
+        layer: usize,
+        projection: Projection,
+        output: BufferId,
+    ) -> Result<(), Error> {
+        let norm = self.norm_residual(&format!("model.layers.{layer}.input_layernorm"))?;
+        let linear = self.linear(self.normed, projection, output, Write::Store);
+        self.plan.trunk.extend([norm, linear]);
+        Ok(())
     }
 
-    /// The matrices of linear layers that share an input, given their names and rows, and their biases end to end.
+    /// Through the linear layer `name`, and then through a norm if one is named.
+    pub(super) fn add_to_residual(
+        &mut self,
+        name: String,
+        input: BufferId,
+        biased: bool,
+        norm: Option<String>,
+    ) -> Result<(), Error> {
+        let (width, hidden) = (self.size.width, self.plan.hidden);
+        let projection = self.stack([(name, width)], self.plan[input].width, biased)?;
+        let ops = match norm {
+            None => vec![self.linear(input, projection, hidden, Write::Add)],
+            Some(name) => {
+                let (addend, norm) = (self.buffer("addend", width), self.norm(&name, width)?);
+                let add = Op::Norm { input: addend, norm, output: hidden, write: Write::Add };
+                vec![self.linear(input, projection, addend, Write::Store), add]
+            }
+        };
+        self.plan.trunk.extend(ops);
+        Ok(())
+    }
+
+    fn linear(&mut self, input: BufferId, projection: Projection, output: BufferId, write: Write) -> Op {
+        Op::Linear { input, weights: self.add_matrices(projection.matrices), bias: projection.bias, output, write }
+    }
+
+    fn add_matrices(&mut self, matrices: Vec<Matrix>) -> Vec<MatrixId> {
+        matrices.into_iter().map(|matrix| self.plan.add_matrix(matrix)).collect()
+    }
+
+    /// Linear layers that read the normalized residual, given their names and rows.
+    pub(super) fn projection<const N: usize>(
+        &mut self,
+        layers: [(String, usize); N],
+        biased: bool,
+    ) -> Result<Projection, Error> {
+        self.stack(layers, self.size.width, biased)
+    }
+
     fn stack<const N: usize>(
         &mut self,
         layers: [(String, usize); N],
         columns: usize,
         biased: bool,
-    ) -> Result<([MatrixId; N], Option<Vec<f32>>), Error> {
-        let (mut matrices, mut biases) = ([MatrixId::default(); N], biased.then(Vec::new));
-        for (matrix, (name, rows)) in matrices.iter_mut().zip(layers) {
-            *matrix = self.plan.add_matrix(self.weights.matrix(&format!("{name}.weight"), rows, columns)?);
-            if let Some(biases) = &mut biases {
-                biases.extend(self.weights.vector(&format!("{name}.bias"), rows)?);
+    ) -> Result<Projection, Error> {
+        let mut stack = Projection { matrices: Vec::new(), bias: biased.then(Vec::new) };
+        for (name, rows) in layers {
+            stack.matrices.push(self.weights.matrix(&format!("{name}.weight"), rows, columns)?);
+            if let Some(bias) = &mut stack.bias {
+                bias.extend(self.weights.vector(&format!("{name}.bias"), rows)?);
             }
         }
-        Ok((matrices, biases))
+        Ok(stack)
     }
 }
 
-fn refuse_foreign_settings(settings: &Settings) -> Result<(), Error> {
-    if !matches!(settings.text("hidden_act")?, None | Some("silu" | "swish")) {
-        return Err(settings.invalid("hidden_act", "\"silu\""));
+fn refuse_foreign_settings(settings: &Settings, activation: Activation) -> Result<(), Error> {
+    let (key, names) = match activation {
+        Activation::Silu => ("hidden_act", ["silu", "swish"]),
+        Activation::Gelu => ("hidden_activation", ["gelu_pytorch_tanh", "gelu_new"]),
+    };
+    if settings.text(key)?.is_some_and(|name| !names.contains(&name)) {
+        return Err(settings.invalid(key, format!("{:?}", names[0])));
     }
     settings.require_neutral("is_causal", |value| value == true)?;
     let is_off = |value: &Value| match value {

@@ -9,7 +9,7 @@ use crate::settings::Settings;
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_MLP_WIDTH: usize = 1 << 18;
-const MAX_HEADS: usize = 1024;
+pub(super) const MAX_HEADS: usize = 1024;
 const MAX_VOCABULARY: usize = 1 << 22;
 
 #[derive(Clone, Copy)]
@@ -31,11 +31,7 @@ impl Dimensions {
         if !heads.is_multiple_of(kv_heads) {
             return Err(settings.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads")));
         }
-        let head_size = settings.count("head_dim", 1..=MAX_WIDTH)?.unwrap_or(width / heads);
-        if !head_size.is_multiple_of(8) || !(8..=MAX_HEAD_SIZE).contains(&head_size) {
-            let (key, value) = ("head_dim".into(), head_size.to_string());
-            return Err(Error::Setting { key, value, expected: format!("a multiple of 8 up to {MAX_HEAD_SIZE}") });
-        }
+        let head_size = head_size("head_dim", settings.count("head_dim", 1..=MAX_WIDTH)?.unwrap_or(width / heads))?;
         Ok(Self {
             vocabulary: settings.required_count("vocab_size", 1..=MAX_VOCABULARY)?,
             layers: settings.required_count("num_hidden_layers", 1..=MAX_LAYERS)?,
@@ -46,4 +42,13 @@ impl Dimensions {
             head_size,
         })
     }
+}
+
+/// Checks that back ends can run a head of this size.
+pub(super) fn head_size(key: &str, size: usize) -> Result<usize, Error> {
+    if size.is_multiple_of(8) && (8..=MAX_HEAD_SIZE).contains(&size) {
+        return Ok(size);
+    }
+    let expected = format!("a multiple of 8 up to {MAX_HEAD_SIZE}");
+    Err(Error::Setting { key: key.into(), value: size.to_string(), expected })
 }

@@ -1,11 +1,15 @@
 //! What families share.
 
+mod attention;
 mod decoder;
+mod delta;
 mod dimensions;
-mod rope;
+pub(crate) mod rope;
 pub(crate) mod windows;
 
-pub(crate) use decoder::{AttentionParts, Decoder};
+pub(crate) use attention::AttentionParts;
+pub(crate) use decoder::{Decoder, Style};
+pub(crate) use delta::DeltaParts;
 
 /// The most positions that a model may have. Past it, f32 cannot tell one position from the next.
 const MAX_CONTEXT: usize = 1 << 24;

@@ -12,6 +12,7 @@ use crate::Error;
 use crate::settings::{Settings, positive};
 
 const DEFAULT_THETA: f64 = 10_000.0;
+const SHARE: &str = "partial_rotary_factor";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// Every key that we know in `rope_parameters`, which transformers 4 calls `rope_scaling`.
@@ -19,7 +20,7 @@ const KEYS: [&str; 18] = [
     "rope_type",
     "type",
     "rope_theta",
-    "partial_rotary_factor",
+    SHARE,
     "factor",
     ORIGINAL_CONTEXT,
     "low_freq_factor",
@@ -38,22 +39,68 @@ const KEYS: [&str; 18] = [
     "frequency_divisors",
 ];
 
-/// The rotation, and the positions that it reaches.
-pub(super) fn read(model: &Settings, head_size: usize) -> Result<(Rope, usize), Error> {
-    let scaling = model.section("rope_scaling")?.or(model.section("rope_parameters")?).unwrap_or_default();
+/// A model's rotations, and the positions that they reach.
+pub(crate) struct Rotations {
+    pub full: Rope,
+    /// For sliding layers, if they have their own.
+    pub sliding: Option<Rope>,
+    pub context: usize,
+}
+
+/// One rotation of the whole head for all layers.
+pub(crate) fn whole(model: &Settings, head_size: usize) -> Result<Rotations, Error> {
+    model.require_neutral(SHARE, |value| value == 1.0)?;
+    read(model, &parameters(model)?, head_size, ("rope_theta", DEFAULT_THETA))
+}
+
+/// One rotation of the start of each head, by default its first quarter. Its sections for an image's rows and columns
+/// all turn alike in text.
+pub(crate) fn partial(model: &Settings, head_size: usize) -> Result<Rotations, Error> {
+    let scaling = parameters(model)?;
+    let owner = if scaling.get(SHARE).is_some() { &scaling } else { model };
+    let rotated = (head_size as f64 * owner.positive(SHARE)?.unwrap_or(0.25)) as usize;
+    if !rotated.is_multiple_of(2) || !(2..=head_size).contains(&rotated) {
+        return Err(owner.invalid(SHARE, format!("a share that makes an even number of a head's {head_size} values")));
+    }
+    read(
+        model,
+        &scaling.without(&[SHARE, "mrope_section", "mrope_interleaved"]),
+        rotated,
+        ("rope_theta", DEFAULT_THETA),
+    )
+}
+
+/// Gemma's two. Transformers 4 states the scaling of the full layers and each theta; 5 has a section for each type.
+pub(crate) fn by_layer_type(model: &Settings, head_size: usize) -> Result<Rotations, Error> {
+    model.require_neutral(SHARE, |value| value == 1.0)?;
+    let types = model.section("rope_parameters")?.unwrap_or_default();
+    types.require_neutral("factor", |value| value == 1.0)?;
+    let mut full = types.section("full_attention")?.unwrap_or_default();
+    if let Some(scaling) = model.section("rope_scaling")? {
+        full = full.overlaid(scaling);
+    }
+    let sliding = types.section("sliding_attention")?.unwrap_or_default();
+    let sliding = read(model, &sliding, head_size, ("rope_local_base_freq", DEFAULT_THETA))?.full;
+    Ok(Rotations { sliding: Some(sliding), ..read(model, &full, head_size, ("rope_theta", 1e6))? })
+}
+
+fn parameters(model: &Settings) -> Result<Settings, Error> {
+    Ok(model.section("rope_scaling")?.or(model.section("rope_parameters")?).unwrap_or_default())
+}
+
+/// Rotates `head_size` values. If `scaling` has no theta, `fallback` is the model's key for it and that key's default.
+fn read(model: &Settings, scaling: &Settings, head_size: usize, fallback: (&str, f64)) -> Result<Rotations, Error> {
     if let Some(key) = scaling.keys().find(|key| !KEYS.contains(key)) {
         // An unknown type explains its unknown keys best.
-        return Err(Kind::read(&scaling).err().unwrap_or_else(|| scaling.unknown(key)));
+        return Err(Kind::read(scaling).err().unwrap_or_else(|| scaling.unknown(key)));
     }
-    for (settings, key) in
-        [(model, "partial_rotary_factor"), (&scaling, "partial_rotary_factor"), (&scaling, "extrapolation_factor")]
-    {
-        settings.require_neutral(key, |value| value == 1.0)?;
+    for key in [SHARE, "extrapolation_factor"] {
+        scaling.require_neutral(key, |value| value == 1.0)?;
     }
-    let theta_owner = if scaling.get("rope_theta").is_some() { &scaling } else { model };
-    let theta = theta_owner.positive("rope_theta")?.unwrap_or(DEFAULT_THETA);
+    let (owner, key) = if scaling.get("rope_theta").is_some() { (scaling, "rope_theta") } else { (model, fallback.0) };
+    let theta = owner.positive(key)?.unwrap_or(fallback.1);
     if theta <= 1.0 {
-        return Err(theta_owner.invalid("rope_theta", "above 1"));
+        return Err(owner.invalid(key, "above 1"));
     }
     let stated = model.required_count("max_position_embeddings", 1..=MAX_CONTEXT)?;
     let original =
@@ -61,18 +108,17 @@ pub(super) fn read(model: &Settings, head_size: usize) -> Result<(Rope, usize), 
     let base = Base { theta, head_size, original: original.unwrap_or(stated) as f64 };
 
     let plain = |frequencies| Rope { frequencies, magnitude: 1.0 };
-    let (mut rope, context) = match Kind::read(&scaling)? {
+    let (mut rope, context) = match Kind::read(scaling)? {
         Kind::Default => (plain(base.frequencies().collect()), stated),
         Kind::Linear => {
-            let factor = factor(&scaling)? as f32;
+            let factor = factor(scaling)? as f32;
             (plain(base.frequencies().map(|frequency| frequency / factor).collect()), stated)
         }
-        Kind::Llama3 => (plain(llama3(&base, &scaling)?), stated),
+        Kind::Llama3 => (plain(llama3(&base, scaling)?), stated),
         Kind::Yarn => {
-            let factor =
-                if scaling.get("factor").is_some() { factor(&scaling)? } else { stated as f64 / base.original };
+            let factor = if scaling.get("factor").is_some() { factor(scaling)? } else { stated as f64 / base.original };
             // Qwen's instructions for turning YaRN on leave `max_position_embeddings` as it was.
-            (yarn(&base, &scaling, factor)?, ((factor * base.original) as usize).clamp(stated, MAX_CONTEXT))
+            (yarn(&base, scaling, factor)?, ((factor * base.original) as usize).clamp(stated, MAX_CONTEXT))
         }
     };
     rope.magnitude *= scaling.positive("attn_factor")?.unwrap_or(1.0) as f32;
@@ -80,7 +126,7 @@ pub(super) fn read(model: &Settings, head_size: usize) -> Result<(Rope, usize), 
     for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors.unwrap_or_default()) {
         *frequency /= divisor as f32;
     }
-    Ok((rope, context))
+    Ok(Rotations { full: rope, sliding: None, context })
 }
 
 enum Kind {

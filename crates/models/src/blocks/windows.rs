@@ -1,5 +1,7 @@
 //! How many keys each layer's queries see. `None` is all of them.
 
+use serde_json::Value;
+
 use crate::Error;
 use crate::settings::Settings;
 
@@ -16,6 +18,25 @@ pub(crate) fn qwen(settings: &Settings, layers: usize) -> Result<Vec<Option<usiz
     }
     let first = settings.count("max_window_layers", 0..=u32::MAX as usize)?;
     by_layer(settings, layers, size(settings)?, first.unwrap_or(layers))
+}
+
+/// Gemma's rule: all layers slide but every `sliding_window_pattern`th, unless `layer_types` says otherwise.
+pub(crate) fn gemma(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
+    let window = || size(settings)?.ok_or_else(|| settings.missing("sliding_window"));
+    let full = full_layers(settings, layers, "sliding_attention", "sliding_window_pattern")?;
+    full.into_iter().map(|full| (!full).then(window).transpose()).collect()
+}
+
+/// Whether each layer is `full_attention` and not of the `other` type. Without `layer_types`, the last of every so many
+/// is, as the setting `period` says.
+pub(crate) fn full_layers(settings: &Settings, layers: usize, other: &str, period: &str) -> Result<Vec<bool>, Error> {
+    let items = format!("of \"full_attention\" or \"{other}\"");
+    let is_full = |kind: &Value| (kind == "full_attention" || kind == other).then(|| kind != other);
+    if let Some(stated) = settings.list("layer_types", layers, &items, is_full)? {
+        return Ok(stated);
+    }
+    let period = settings.required_count(period, 1..=u32::MAX as usize)?;
+    Ok((1..=layers).map(|count| count.is_multiple_of(period)).collect())
 }
 
 fn size(settings: &Settings) -> Result<Option<usize>, Error> {

@@ -1,8 +1,10 @@
 //! The registry. A new family is a file here, a line below and a fixture from `tools/family_fixtures.py`.
 
+mod gemma3;
 mod llama;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::Plan;
@@ -12,10 +14,14 @@ use crate::Error;
 type Family = fn(&Checkpoint) -> Result<Plan, Error>;
 
 /// Each `model_type` and what plans it.
-pub(crate) const FAMILIES: [(&str, Family); 5] = [
+pub(crate) const FAMILIES: [(&str, Family); 9] = [
+    ("gemma3", gemma3::plan),
+    ("gemma3_text", gemma3::plan),
     ("llama", llama::llama),
     ("mistral", llama::mistral),
     ("ministral", llama::mistral),
     ("qwen2", qwen2::plan),
     ("qwen3", qwen3::plan),
+    ("qwen3_5", qwen3_5::plan),
+    ("qwen3_5_text", qwen3_5::plan),
 ];
