@@ -25,6 +25,9 @@ const KEPT_BYTES: usize = 16 << 20;
 /// llguidance recurses along chains of rules, references and properties. The size limits keep that well below this.
 const STACK_BYTES: usize = 256 << 20;
 
+/// A string with a `maxLength` takes new states for each character that it has.
+const MAX_LEXER_STATES: usize = 1_000_000;
+
 /// The most recently used last, each under its source.
 type Recent = VecDeque<(String, Arc<Compiled>)>;
 
@@ -46,6 +49,7 @@ impl Compiler {
             max_items_in_row: 20_000,
             step_max_items: 500_000,
             step_lexer_fuel: 2_000_000,
+            max_lexer_states: MAX_LEXER_STATES,
             verbose_errors: false,
             ..ParserLimits::default()
         };

@@ -61,7 +61,8 @@ impl From<Problem> for Error {
 pub(crate) fn brief(error: impl Display) -> String {
     let text = format!("{error:#}");
     let lines = text.lines().take_while(|line| !line.starts_with('<')).map(str::trim);
-    let quotes_source = |line: &&str| line.starts_with('^') || line.starts_with(|c: char| c.is_ascii_digit());
+    let quotes_source =
+        |line: &&str| line.starts_with('^') || line.trim_start_matches(char::is_numeric).starts_with(" |");
     let line = lines.filter(|line| !quotes_source(line)).collect::<Vec<_>>().join(" ");
     line.chars().take(MAX_REASON_CHARS).collect()
 }

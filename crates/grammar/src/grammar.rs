@@ -3,7 +3,7 @@
 //! It is plain data, which names no token, so it is cheap to make for each request and serves as the key under which
 //! its compiled form is kept.
 
-use crate::Part;
+use crate::{Part, schema};
 
 /// The answers that a reply may give. Each method that adds something returns a Lark name for it.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,11 @@ impl Grammar {
     pub fn literal(text: &str) -> String {
         // Lark's strings are JSON's, except that a raw DEL is not taken.
         serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f")
+    }
+
+    /// A Lark expression for a client's regular expression, read as a schema's `pattern` is. An error is the reason.
+    pub fn regex(pattern: &str) -> Result<String, String> {
+        schema::check_pattern(pattern).map(|()| format!("/(?:{})/", schema::ascii_classes(pattern)))
     }
 
     /// Adds a schema, or a grammar of the client's, whose rules stay apart from all others.

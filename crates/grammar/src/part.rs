@@ -20,6 +20,9 @@ const MAX_CHOICE_BYTES: usize = 256 << 10;
 /// Keywords that are dropped from one schema by bisection, before all that could be at fault are.
 const MAX_BISECTIONS: usize = 4;
 
+/// How llguidance says that a schema as a whole is past its limits. No one keyword is then at fault.
+const TOO_LARGE: &str = "too large";
+
 /// The shape of a text.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
@@ -130,6 +133,9 @@ impl Part {
         for round in 0.. {
             let (source, sites) = self.vet(schema, &dropped)?;
             let Err(mut reason) = probe(source.clone()) else { return Ok(source) };
+            if reason.contains(TOO_LARGE) {
+                return Err(Problem::Invalid(reason));
+            }
             let with_first = |count: usize| {
                 let rest = sites[count..].iter().chain(&dropped).cloned().collect();
                 self.vet(schema, &rest).map(|(source, _)| probe(source))

@@ -49,11 +49,13 @@ pub(crate) fn vet(
         let schema = walk.document(pointer)?;
         Ok::<_, Problem>((schema, walk))
     };
-    let (schema, walk) = match walk(true)? {
+    let (schema, mut walk) = match walk(true)? {
         (_, Walk { combines: true, .. }) => walk(false)?,
         first => first,
     };
     size::check_expansion(&schema, walk.references.targets())?;
+    // A contradiction inside a property shows only once that is required, so the outermost `required` goes first.
+    walk.sites.sort_by_key(|site| if site.keyword == "required" { site.pointer.len() } else { usize::MAX });
     Ok((schema, walk.sites))
 }
 
