@@ -3,6 +3,7 @@
 mod exactness;
 mod faults;
 mod models;
+mod state;
 
 use dalsegno_cpu::{CpuBackend, CpuOptions};
 use dalsegno_plan::{Backend, Holding, Plan, Token};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use dalsegno_plan::sampling::noise_key;
 use dalsegno_plan::{
-    Activation, Attention, Buffer, BufferId, Encoding, Float, KvLayer, Levels, Matrix, MatrixId, Norm, Op, Plan,
-    ReadError, Rope, RowSource, Rows, Scales, Scheme, Token, Write,
+    Activation, Attention, Buffer, BufferId, DeltaLayer, Encoding, Float, HeadOrder, KvLayer, Levels, Matrix, MatrixId,
+    Norm, Op, Plan, ReadError, Recurrence, Rope, RowSource, Rows, Scales, Scheme, Token, Write,
 };
 use half::{bf16, f16};
 
@@ -196,4 +196,44 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
         linear(normed, vec![head], None, logits, Write::Store),
     ];
     Plan { trunk, head, hidden, logits, ..model }
+}
+
+/// A [`transformer`] with a sliding layer and a full one, followed by gated attention, two delta layers whose results
+/// are normalized into the residual, and an MLP with GELU.
+pub fn hybrid(seed: &mut Seed, delta: DeltaLayer) -> Plan {
+    let mut model = transformer(seed, Heads { queries: 2, keys: 1, size: 16, window: Some(40) });
+    let plan = &mut model;
+    plan.kv_layers[1].window = None;
+    let (hidden, width) = (plan.hidden, plan[plan.hidden].width);
+    let linear = |plan: &mut Plan, seed: &mut Seed, input: BufferId, rows: usize| {
+        let (weights, output) = (vec![seed.matrix(plan, rows, plan[input].width, F32)], buffer(plan, rows));
+        plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
+        output
+    };
+    let add = |plan: &mut Plan, seed: &mut Seed, op: Op| {
+        let output = op.output();
+        plan.trunk.push(op);
+        let input = linear(plan, seed, output, width);
+        plan.trunk.push(Op::Norm { input, norm: seed.norm(width), output: hidden, write: Write::Add });
+    };
+
+    let Op::Attend(first) = plan.trunk[3].clone() else { panic!("the fourth operation attends") };
+    let (input, kv) = (linear(plan, seed, hidden, 6 * 16), plan.add_kv_layer(plan[first.kv]));
+    add(plan, seed, Op::Attend(Attention { input, kv, gated: true, ..first }));
+    for order in [HeadOrder::Grouped, HeadOrder::Tiled] {
+        let recurrence = Recurrence {
+            input: linear(plan, seed, hidden, delta.input_width()),
+            delta: plan.add_delta_layer(delta),
+            order,
+            convolution: seed.floats(delta.taps * delta.channels(), 1.0),
+            rates: seed.floats(delta.value_heads, 0.1).iter().map(|rate| -rate.abs()).collect(),
+            step_bias: seed.floats(delta.value_heads, 1.0),
+            norm: seed.norm(delta.value_size),
+            output: buffer(plan, delta.value_heads * delta.value_size),
+        };
+        add(plan, seed, Op::Recur(recurrence));
+    }
+    let ([gate, up], output) = ([(); 2].map(|()| seed.matrix(plan, 24, width, F32)), buffer(plan, 24));
+    add(plan, seed, Op::Gated { input: hidden, gate, up, bias: None, activation: Activation::Gelu, output });
+    model
 }

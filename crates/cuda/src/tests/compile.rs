@@ -22,7 +22,7 @@ fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large = ["q4_k_m", "q8_0", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
-    for (name, plan) in plans::odd().iter().chain(&large) {
+    for (name, plan) in plans::odd().iter().chain(&plans::hybrids()).chain(&large) {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
                 assert!(shared <= chip.shared, "{name}: {kernel:?} on {chip:?}");
@@ -34,7 +34,7 @@ fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
 #[test]
 #[ignore = "needs NVRTC 12.8 or later"]
 fn nvrtc_compiles_every_kernel_for_every_architecture() {
-    let odd = plans::odd();
+    let (odd, hybrids) = (plans::odd(), plans::hybrids());
     let whole = odd.iter().filter(|(name, _)| ["mixed encodings", "heads of 256"].contains(&name.as_str()));
     let large = plans::shape("qwen3-8b", "q4_k_m");
     let mut names = HashSet::new();
@@ -42,6 +42,12 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         let mut all = HashSet::<Kernel>::new();
         for plan in whole.clone().map(|(_, plan)| plan).chain([&large]) {
             all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel));
+        }
+        // Of the hybrids, only what the other plans lack.
+        for (_, plan) in &hybrids {
+            let is_new =
+                |kernel: &Kernel| ["recur_", "GATED", "GELU"].iter().any(|word| format!("{kernel:?}").contains(word));
+            all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
         // The embedding is the smallest kernel that unpacks a format.
         for (_, plan) in plans::families() {

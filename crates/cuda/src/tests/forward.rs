@@ -18,7 +18,7 @@ fn error(ours: &[Vec<f32>], reference: &[Vec<f32>]) -> f32 {
     ours.iter().zip(reference).map(row).map(f32::abs).max_by(f32::total_cmp).unwrap()
 }
 
-fn first_difference(ours: &[Vec<f32>], plain: &[Vec<f32>]) -> Option<usize> {
+pub(super) fn first_difference(ours: &[Vec<f32>], plain: &[Vec<f32>]) -> Option<usize> {
     ours.iter().zip(plain).position(|(a, b)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits()))
 }
 
@@ -89,13 +89,21 @@ fn gpu_odd_shapes_match_the_cpu_and_themselves_with_and_without_hopper_kernels()
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn gpu_hybrids_match_the_cpu_and_themselves_with_and_without_hopper_kernels() {
+    check_all(&plans::hybrids(), true);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn gpu_a_long_prompt_in_one_batch_ends_like_one_read_token_by_token() {
-    let plan = plans::shape("tiny-qwen3", "q4_k_m");
-    let mut gpu = cuda(&plan, false);
-    let tokens = tokens(&plan, gpu.limits().rows - 3, 0);
-    let plain = logits(&mut gpu, &[&tokens], &[1]).remove(0);
-    let held = hold(&mut gpu, tokens.len());
-    gpu.forward(&[held.window(0, &tokens, 100)]).unwrap();
-    let last: Vec<_> = (0..100).map(|output| gpu.logits(output).unwrap()).collect();
-    assert_eq!(first_difference(&last, &plain[tokens.len() - 100..]), None);
+    for name in ["tiny-qwen3", "tiny-qwen3.5", "tiny-gemma3"] {
+        let plan = plans::shape(name, "q4_k_m");
+        let mut gpu = cuda(&plan, false);
+        let tokens = tokens(&plan, gpu.limits().rows - 3, 0);
+        let plain = logits(&mut gpu, &[&tokens], &[1]).remove(0);
+        let held = hold(&mut gpu, tokens.len());
+        gpu.forward(&[held.window(0, &tokens, 100)]).unwrap();
+        let last: Vec<_> = (0..100).map(|output| gpu.logits(output).unwrap()).collect();
+        assert_eq!(first_difference(&last, &plain[tokens.len() - 100..]), None, "{name}");
+    }
 }

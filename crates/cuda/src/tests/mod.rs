@@ -4,6 +4,7 @@ mod compile;
 mod forward;
 mod plans;
 mod sampling;
+mod state;
 
 use dalsegno_plan::{Backend, Holding, Plan, Token};
 

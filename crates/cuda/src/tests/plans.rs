@@ -21,7 +21,41 @@ pub fn llama(changes: Value, weights: &str) -> Plan {
     dalsegno_models::plan(&Checkpoint::synthetic(config, weights).unwrap()).unwrap()
 }
 
-/// Every family with every weight type.
+/// A named shape with some keys of its config changed.
+fn changed(name: &str, changes: Value, weights: &str) -> Plan {
+    let mut config = Checkpoint::shape(name, weights).unwrap().config().clone();
+    config.extend(changes.as_object().unwrap().clone());
+    dalsegno_models::plan(&Checkpoint::synthetic(config.into(), weights).unwrap()).unwrap()
+}
+
+/// The families with sliding and recurrent layers, in the heads of real models and in odd ones.
+pub fn hybrids() -> Vec<(String, Plan)> {
+    let delta = |[key_heads, key_size, value_heads, value_size, taps]: [usize; 5], tiled: bool, weights| {
+        let changes = json!({
+            "linear_num_key_heads": key_heads, "linear_key_head_dim": key_size, "linear_conv_kernel_dim": taps,
+            "linear_num_value_heads": value_heads, "linear_value_head_dim": value_size,
+            "linear_value_heads_tiled": tiled, "head_dim": if key_size == 128 { 256 } else { 40 },
+        });
+        changed("tiny-qwen3.5", changes, weights)
+    };
+    let plans = [
+        ("Qwen3.5", shape("tiny-qwen3.5", "q4_k_m")),
+        ("Qwen3.5 in bf16", shape("tiny-qwen3.5", "bf16")),
+        ("18 tiled delta heads of 128", delta([6, 128, 18, 128, 4], true, "q8_0")),
+        ("delta heads of 24 by 40 with 8 taps", delta([1, 24, 3, 40, 8], false, "f16")),
+        ("delta heads of 256 by 16 with 2 taps", delta([2, 256, 2, 16, 2], false, "f32")),
+        ("Gemma 3", shape("tiny-gemma3", "q4_k_m")),
+        (
+            "Gemma 3 with heads of 256",
+            changed("tiny-gemma3", json!({ "head_dim": 256, "query_pre_attn_scalar": 256 }), "mlx4"),
+        ),
+        ("Gemma 3 in mixed encodings", mixed(&["q4_k", "bf16", "q8_0"].map(|kind| shape("tiny-gemma3", kind)))),
+        ("Gemma 3 past f16", magnified(shape("tiny-gemma3", "q4_0"))),
+    ];
+    plans.map(|(name, plan)| (name.to_owned(), plan)).into()
+}
+
+/// Every plain family with every weight type.
 pub fn families() -> Vec<(String, Plan)> {
     let shapes = ["tiny-llama", "tiny-qwen2", "tiny-qwen3"];
     let with = |weights: String| shapes.map(|name| (format!("{name} {weights}"), shape(name, &weights)));

@@ -1,0 +1,90 @@
+//! Pages and state slots that are copied, moved through the host, and dealt out of one budget.
+
+use dalsegno_plan::{Backend, Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateRows};
+
+use super::forward::first_difference;
+use super::{cuda, hold, logits, plans, tokens};
+use crate::driver::{Context, Stream};
+use crate::store::Store;
+use crate::{CudaBackend, Gpu};
+
+const START: usize = 4 * PAGE_TOKENS + 9;
+
+fn pages(held: &Holding) -> Vec<PageId> {
+    held.pages.iter().flatten().flatten().copied().collect()
+}
+
+/// Room for what a stream holds at [`START`].
+fn vacant(gpu: &mut CudaBackend) -> Holding {
+    let mut held = hold(gpu, START);
+    held.trim(gpu, START);
+    held
+}
+
+fn copy_on_the_device(gpu: &mut CudaBackend, from: &Holding, to: &Holding) {
+    pages(from).into_iter().zip(pages(to)).for_each(|(from, to)| gpu.copy_page(from, to).unwrap());
+    from.state.into_iter().zip(to.state).for_each(|(from, to)| gpu.copy_state(from, to).unwrap());
+}
+
+fn copy_through_the_host(gpu: &mut CudaBackend, from: &Holding, to: &Holding) {
+    let sizes = gpu.layout().pools.iter().map(|pool| pool.page_bytes * pool.pages(START..START).len());
+    let (mut bytes, mut values) = (vec![0; sizes.sum()], vec![0.0; gpu.layout().state_values()]);
+    gpu.read_pages(&pages(from), &mut bytes).unwrap();
+    gpu.write_pages(&pages(to), &bytes).unwrap();
+    if let Some((from, to)) = from.state.zip(to.state) {
+        gpu.read_state(from, &mut values).unwrap();
+        gpu.write_state(to, &values).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_a_stream_goes_on_alike_from_copies_of_its_pages_and_state() {
+    for name in ["tiny-qwen3", "tiny-qwen3.5", "tiny-gemma3"] {
+        let plan = plans::shape(name, "q4_k_m");
+        let (mut gpu, tokens) = (cuda(&plan, false), tokens(&plan, START + 20, 0));
+        let plain = logits(&mut gpu, &[&tokens], &[1]).remove(0);
+        let mut original = hold(&mut gpu, START);
+        gpu.forward(&[original.window(0, &tokens[..START], 0)]).unwrap();
+        original.trim(&mut gpu, START);
+        for copy in [copy_on_the_device, copy_through_the_host] {
+            let held = vacant(&mut gpu);
+            copy(&mut gpu, &original, &held);
+            gpu.forward(&[held.window(START, &tokens[START..], 20)]).unwrap();
+            let ours: Vec<_> = (0..20).map(|output| gpu.logits(output).unwrap()).collect();
+            assert_eq!(first_difference(&ours, &plain[START..]), None, "{name}");
+            held.release(&mut gpu);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_many_pages_return_the_bytes_that_were_written_and_zeros_once_taken_again() {
+    let mut gpu = cuda(&plans::shape("tiny-gemma3", "q4_k_m"), false);
+    let held = hold(&mut gpu, 301 * PAGE_TOKENS);
+    let written: Vec<u8> = (0..301 * gpu.layout().page_bytes()).map(|index| (index % 251) as u8).collect();
+    let mut read = vec![0; written.len()];
+    gpu.write_pages(&pages(&held), &written).unwrap();
+    gpu.read_pages(&pages(&held), &mut read).unwrap();
+    assert!(read == written);
+
+    held.release(&mut gpu);
+    let held = hold(&mut gpu, 301 * PAGE_TOKENS);
+    gpu.read_pages(&pages(&held), &mut read).unwrap();
+    assert!(read.iter().all(|&byte| byte == 0));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_the_room_of_freed_pages_serves_state_slots() {
+    let context = Context::open(Gpu::probe().unwrap().device).unwrap();
+    let (pools, state) =
+        (vec![PagePool { window: None, page_bytes: 1 << 10 }], vec![StateRows { count: 64, length: 512 }]);
+    let (stream, mut store) = (Stream::new(&context).unwrap(), Store::new(&context, Layout { pools, state }, 1 << 20));
+    let pages: Vec<_> = std::iter::from_fn(|| store.take(Some(0), &stream)).collect();
+    assert_eq!((pages.len(), store.take(None, &stream)), (1024, None));
+    pages[512..].iter().for_each(|&page| store.free(page));
+    assert_eq!(std::iter::from_fn(|| store.take(None, &stream)).count(), 4);
+    assert!(store.extents(pages[..512].iter().copied()).is_ok());
+}
