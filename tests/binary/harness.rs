@@ -1,7 +1,7 @@
 //! Starts the binary in a home of its own, and talks to it over loopback.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
@@ -15,7 +15,7 @@ use ureq::http::{HeaderMap, Request};
 use crate::models;
 
 /// Only a fault waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -146,11 +146,7 @@ impl Server {
 
     /// Sends a request and leaves the response to the caller, who may also hang up.
     pub fn open(&self, path: &str, body: &Value) -> Connection {
-        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        write!(socket, "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
-            .unwrap();
-        Connection(BufReader::new(socket))
+        Connection::open(&self.address, path, body)
     }
 
     pub fn log(&self) -> String {
@@ -181,9 +177,38 @@ impl Drop for Server {
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
+    pub fn open(address: &str, path: &str, body: &Value) -> Self {
+        let (mut socket, body) = (TcpStream::connect(address).unwrap(), body.to_string());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(socket, "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        Self(BufReader::new(socket))
+    }
+
     /// Reads on to the first line that holds `text`.
     pub fn read_to(&mut self, text: &str) {
         self.read_to_any(&[text]);
+    }
+
+    /// The same, and gives all that was read.
+    pub fn text_to(&mut self, text: &str) -> String {
+        let (start, mut read) = (Instant::now(), String::new());
+        loop {
+            let line = read.len();
+            assert!(
+                self.0.read_line(&mut read).unwrap() > 0 && start.elapsed() < PATIENCE,
+                "no {text:?} in {read:.999}"
+            );
+            if read[line..].contains(text) {
+                return read;
+            }
+        }
+    }
+
+    /// Reads to the empty chunk that ends a stream.
+    pub fn rest(self) -> String {
+        let lines = self.0.take(1 << 28).lines().map(Result::unwrap);
+        lines.take_while(|line| line != "0").map(|line| line + "\n").collect()
     }
 
     /// Reads on to the first line that holds any of `texts`, and says which.

@@ -1,14 +1,27 @@
 //! Dalsegno as its users meet it: the real binary on loopback, and the public library, with made-up checkpoints.
 
+mod anthropic;
+mod cancel;
+mod chat;
 mod commands;
+mod dialect;
+mod dialects;
 mod exactness;
 mod guards;
 mod harness;
+#[allow(dead_code, reason = "the hub's own tests use the rest")]
+#[path = "../../crates/hub/tests/hub/mock.rs"]
+mod hub;
 mod library;
 mod lifecycle;
+mod limits;
 mod models;
+mod ollama;
 mod real_model;
 mod replies;
 mod requests;
+mod responses;
 mod settings;
+mod stored;
+mod tokens;
 mod trials;

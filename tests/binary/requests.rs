@@ -141,7 +141,7 @@ fn a_body_that_is_not_an_object_or_is_too_large_is_refused() {
         ("{\"messages\": ".into(), 400, "invalid_json"),
         ("[]".into(), 400, "invalid_json"),
         ("[".repeat(100_000), 400, "invalid_json"),
-        (" ".repeat(20 << 20), 413, "request_too_large"),
+        (" ".repeat(40 << 20), 413, "request_too_large"),
     ];
     for (body, status, code) in cases {
         let response = server.send("POST", CHAT, &[], &body);

@@ -29,6 +29,13 @@ pub struct Overflow {
     pub context: usize,
 }
 
+impl Overflow {
+    /// The limit to tell the client, which the prompt exceeds. One that fills the context leaves no room for a reply.
+    pub fn maximum(self) -> usize {
+        self.context.min(self.prompt - 1)
+    }
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, param: None, message: message.into(), overflow: None }

@@ -47,7 +47,8 @@ pub fn read(body: &Field) -> Result<Option<Format>, ApiError> {
     Ok(found.map(|(_, format)| format))
 }
 
-fn response_format(field: &Field) -> Result<Option<Format>, ApiError> {
+/// Also the `text.format` of Responses, which has its schema beside its type.
+pub fn response_format(field: &Field) -> Result<Option<Format>, ApiError> {
     let kind = field.get("type")?;
     match kind.required_string()? {
         "text" => Ok(None),
@@ -56,7 +57,9 @@ fn response_format(field: &Field) -> Result<Option<Format>, ApiError> {
         "json_schema" => {
             let wrapped = field.get("json_schema")?.get("schema")?;
             let given = schema(&wrapped)?.or(schema(&field.get("schema")?)?);
-            given.map(Some).ok_or_else(|| wrapped.missing())
+            let flat = field.path() == "text.format";
+            let place = if flat { field.get("schema")? } else { wrapped };
+            given.map(Some).ok_or_else(|| place.missing())
         }
         _ => Err(kind.invalid("must be `text`, `json_object` or `json_schema`")),
     }

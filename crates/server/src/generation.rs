@@ -13,6 +13,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::call::Call;
 use crate::error::ApiError;
+use crate::json::Field;
 use crate::running::{SharedReply, Ticket};
 
 /// Choices in one request, over all of its prompts.
@@ -26,6 +27,16 @@ pub struct Ask {
     /// Replies to each prompt.
     pub choices: usize,
     pub options: Options,
+    /// The field that the options' format came from, if that is not `response_format`.
+    pub format_param: Option<&'static str>,
+}
+
+impl Ask {
+    /// One reply to a prompt from the field `param`, by the model that `body` names.
+    pub fn one(body: &Field, param: &str, prompt: Prompt, options: Options) -> Result<Self, ApiError> {
+        let model = body.get("model")?.string()?.map(String::from);
+        Ok(Self { model, prompts: vec![(param.into(), prompt)], choices: 1, options, format_param: None })
+    }
 }
 
 /// A fresh id that nobody can guess: `prefix` and 28 hex digits.
@@ -60,7 +71,7 @@ impl Generation {
     /// Starts every choice, or none if any prompt is refused. The client knows the request by `id`.
     pub async fn start(call: Call, id: String, ask: Ask) -> Result<Self, ApiError> {
         let ticket = call.state.running.register(id);
-        let served = call.state.model(ask.model.as_deref()).await?.clone();
+        let served = call.state.model(ask.model.as_deref()).await?;
         let choices = ask.prompts.len() * ask.choices;
         let place = served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
             let limit = call.state.limits.queue;
@@ -68,16 +79,17 @@ impl Generation {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })?;
 
-        let model = served.model.clone();
+        let model = served.load().await?;
+        let starter = model.clone();
         let choices_per_prompt = ask.choices;
-        let (replies, prompt_tokens) = blocking(move || start_all(&model, &ask)).await??;
+        let (replies, prompt_tokens) = blocking(move || start_all(&starter, &ask)).await??;
         ticket.attach(replies.clone());
         let events = stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
             let events = stream::poll_fn(move |context| reply.poll_next(context));
             Box::pin(events.map(move |event| Ok((index, event?)))) as Choice
         }));
         Ok(Self {
-            model: served.model.clone(),
+            model,
             events,
             choices_per_prompt,
             choices,
@@ -93,10 +105,6 @@ impl Generation {
 
     pub fn model(&self) -> &Arc<Model> {
         &self.model
-    }
-
-    pub fn choices(&self) -> usize {
-        self.choices
     }
 
     /// Whether every choice has ended.
@@ -160,7 +168,10 @@ impl Generation {
 fn start_all(model: &Model, ask: &Ask) -> Result<(Vec<SharedReply>, usize), ApiError> {
     let (mut replies, mut prompt_tokens) = (Vec::new(), 0);
     for (param, prompt) in &ask.prompts {
-        let refused = |error| ApiError::refused(error, param);
+        let refused = |error| match (ApiError::refused(error, param), ask.format_param) {
+            (error, Some(own)) if error.param.as_deref() == Some("response_format") => error.with_param(own),
+            (error, _) => error,
+        };
         let job = model.prepare(prompt, &ask.options).map_err(refused)?;
         prompt_tokens += job.prompt_tokens();
         for choice in 0..ask.choices as u32 {
@@ -175,7 +186,10 @@ impl Drop for Generation {
         let outcome = match self.failure {
             Some(code) => format!("error={code}"),
             None if self.cancelled || !self.is_complete() => "cancelled".into(),
-            None => format!("prompt={} completion={}", self.usage.prompt_tokens, self.usage.completion_tokens),
+            None => {
+                let Usage { prompt_tokens, completion_tokens, cached_tokens, .. } = self.usage;
+                format!("prompt={prompt_tokens} completion={completion_tokens} cached={cached_tokens}")
+            }
         };
         self.call.log.outcome(format!("model={} {outcome}", self.model.name()));
     }

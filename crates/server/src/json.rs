@@ -135,7 +135,12 @@ impl<'a> Field<'a> {
 
     /// An absent flag is off.
     pub fn flag(&self) -> Result<bool, ApiError> {
-        Ok(self.read("true or false", Value::as_bool)?.unwrap_or(false))
+        Ok(self.switch()?.unwrap_or(false))
+    }
+
+    /// A flag whose absence means something else than off.
+    pub fn switch(&self) -> Result<Option<bool>, ApiError> {
+        self.read("true or false", Value::as_bool)
     }
 
     pub fn float(&self) -> Result<Option<f32>, ApiError> {

@@ -4,21 +4,28 @@
 //! Everything else is shared by dialects: the guards, the limits, cancelling, and the log.
 
 mod access;
+mod anthropic;
 mod call;
 mod connection;
 mod error;
 mod format;
 mod generation;
+mod history;
 mod json;
 mod limits;
 mod log;
+mod ollama;
 mod openai;
+mod options;
+mod pool;
 mod routes;
 mod running;
 mod server;
 mod state;
 mod stream;
+mod tokens;
 
 pub use access::{Access, AccessError, Keys};
 pub use limits::Limits;
+pub use pool::Loaded;
 pub use server::{Config, ServeError, Server};

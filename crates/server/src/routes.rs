@@ -18,13 +18,20 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::log::RequestLog;
+use crate::pool::Served;
 use crate::state::State;
-use crate::{openai, running};
+use crate::{anthropic, ollama, openai, running, tokens};
 
 type Shared = extract::State<Arc<State>>;
 
 pub fn router(state: Arc<State>) -> Router {
-    let api = openai::routes().route("/requests/{id}/cancel", post(running::cancel)).route("/health", get(health));
+    let api = openai::routes()
+        .route_layer(middleware::from_fn(anthropic::answer_for_models))
+        .merge(anthropic::routes())
+        .merge(ollama::routes())
+        .merge(tokens::routes())
+        .route("/requests/{id}/cancel", post(running::cancel))
+        .route("/health", get(health));
     // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
     Router::new()
         .nest("/v1/v1", api.clone())
@@ -37,8 +44,12 @@ pub fn router(state: Arc<State>) -> Router {
 }
 
 /// How the client that sent this request expects an error to look.
-fn error_shape(_request: &Request) -> fn(&ApiError) -> Value {
-    openai::error_body
+fn error_shape(request: &Request) -> fn(&ApiError) -> Value {
+    match request {
+        _ if ollama::is_speaking(request) => ollama::error_body,
+        _ if anthropic::is_speaking(request) => anthropic::error_body,
+        _ => openai::error_body,
+    }
 }
 
 async fn admit(
@@ -100,7 +111,9 @@ fn allow_preflight(request: &HeaderMap) -> Response {
 async fn health(extract::State(state): Shared) -> Response {
     let (code, status) = match state.models.get() {
         None => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-        Some(models) if models.iter().all(|served| served.model.health().is_ok()) => (StatusCode::OK, "ok"),
+        Some(models) if models.iter().filter_map(Served::loaded).all(|model| model.health().is_ok()) => {
+            (StatusCode::OK, "ok")
+        }
         Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failed"),
     };
     (code, Json(json!({"status": status}))).into_response()
@@ -108,7 +121,11 @@ async fn health(extract::State(state): Shared) -> Response {
 
 async fn not_found(uri: Uri, headers: HeaderMap) -> ApiError {
     let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or("localhost");
-    let message = format!("there is no route {:.200}; the base URL of the API is http://{host}/v1", uri.path());
+    let message = format!(
+        "there is no route {:.200}; the base URL is http://{host}/v1 for OpenAI's clients, and http://{host} for \
+         Anthropic's and Ollama's",
+        uri.path()
+    );
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 

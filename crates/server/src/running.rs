@@ -86,8 +86,8 @@ impl SharedReply {
     }
 }
 
-/// A panic in one request must not stop others from being registered or cancelled.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// A panic in one request must not stop others. No update under these locks can be left half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

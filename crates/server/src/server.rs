@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dalsegno_runtime::Model;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::state::{Served, State};
+use crate::openai::Store;
+use crate::pool::{Loaded, Served};
+use crate::state::State;
 use crate::{Access, Limits, connection, routes};
 
 /// How long running replies may go on after Ctrl-C, when a person is waiting.
@@ -31,6 +33,8 @@ pub struct Config {
     pub allow_no_key: bool,
     /// What one client may take.
     pub limits: Limits,
+    /// Where responses are stored. With `None` they are not.
+    pub responses_file: Option<PathBuf>,
 }
 
 /// Why the server could not start.
@@ -60,7 +64,7 @@ pub struct Server {
 impl Server {
     /// Takes the port, so that a conflict shows before any model loads.
     pub fn bind(config: Config) -> Result<Self, ServeError> {
-        let Config { host, port, access, allow_no_key, limits } = config;
+        let Config { host, port, access, allow_no_key, limits, responses_file } = config;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => ServeError::PortInUse(port),
             _ => ServeError::Listen(format!("{host}:{port}"), error),
@@ -74,7 +78,7 @@ impl Server {
         let preferred = addresses.iter().find(|address| address.is_ipv4()).map_or(&addresses[..], std::slice::from_ref);
         let listener = TcpListener::bind(preferred).map_err(failed)?;
         listener.set_nonblocking(true)?;
-        let state = State::new(access, limits);
+        let state = State::new(access, limits, Store::new(responses_file));
         Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state) })
     }
 
@@ -87,7 +91,7 @@ impl Server {
     /// is called.
     pub fn run<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<Vec<Model>, E> + Send + 'static,
+        load: impl FnOnce() -> Result<Vec<Loaded>, E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         // The cores belong to the back end. Two threads are plenty for sockets, and tokenizing has its own few.
@@ -105,7 +109,7 @@ impl Server {
 
     async fn serve<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<Vec<Model>, E> + Send + 'static,
+        load: impl FnOnce() -> Result<Vec<Loaded>, E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         let mut signals = Signals::new().map_err(ServeError::System)?;

@@ -22,7 +22,7 @@ use crate::generation::{Ask, Generation};
 use crate::log::RequestLog;
 
 /// Long enough to tokenize any prompt: some clients shorten their history only on a real 400.
-const GRACE: Duration = Duration::from_secs(5);
+pub const GRACE: Duration = Duration::from_secs(5);
 
 /// The longest silence in a stream.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(3);

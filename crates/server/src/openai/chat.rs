@@ -1,11 +1,11 @@
 //! `/v1/chat/completions`.
 
-use dalsegno_runtime::{Conversation, MAX_TOP_LOGPROBS, Model, Prompt, Step, Token};
+use dalsegno_runtime::{Block, Call, Conversation, Event, MAX_TOP_LOGPROBS, Model, Output, Prompt, Step, Token, Tool};
 use serde_json::{Value, json};
 
-use super::messages;
 use super::reply::Route;
 use super::request::{self, Form};
+use super::{call_id, controls, messages, tools};
 use crate::error::ApiError;
 use crate::generation::Ask;
 use crate::json::Field;
@@ -14,23 +14,15 @@ pub struct Chat;
 
 impl Route for Chat {
     const ID_PREFIX: &str = "chatcmpl-";
-    const OBJECT: &str = "chat.completion";
-    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const WHOLE: (&str, &str) = ("chat.completion", "message");
+    const CHUNK: (&str, &str) = ("chat.completion.chunk", "delta");
 
     fn parse(body: &Field) -> Result<(Ask, Form), ApiError> {
-        let messages = messages::parse(&body.get("messages")?)?;
-        check_tools(&body.get("tools")?, &body.get("tool_choice")?)?;
-        check_tools(&body.get("functions")?, &body.get("function_call")?)?;
+        let conversation = conversation(body)?;
         let modalities = body.get("modalities")?;
         if modalities.items()?.any(|modality| modality.value() != "text") {
             return Err(modalities.unsupported("models give only text"));
         }
-
-        let mut template_kwargs = body.get("chat_template_kwargs")?.object()?.cloned().unwrap_or_default();
-        if let Some(effort) = body.get("reasoning_effort")?.string()? {
-            template_kwargs.entry("reasoning_effort").or_insert(effort.into());
-        }
-        let conversation = Conversation { messages, template_kwargs, ..Conversation::default() };
 
         let top_logprobs = body.get("top_logprobs")?;
         let alternatives = top_logprobs.count(0, MAX_TOP_LOGPROBS)?.unwrap_or(0);
@@ -38,44 +30,103 @@ impl Route for Chat {
         if alternatives > 0 && !logprobs {
             return Err(top_logprobs.invalid("needs `logprobs` to be true"));
         }
-        request::parse(body, vec![("messages".into(), Prompt::Chat(conversation))], logprobs.then_some(alternatives))
+        let prompts = vec![("messages".into(), Prompt::Chat(conversation))];
+        let (ask, form) = request::parse(body, prompts, logprobs.then_some(alternatives))?;
+        Ok((ask, Form { functions: has_functions(body)?, ..form }))
     }
 
-    fn content(text: String) -> (&'static str, Value) {
-        ("message", json!({"role": "assistant", "content": text, "refusal": null}))
+    fn content(output: &Output, form: &Form) -> Value {
+        let mut calls: Vec<Value> = output.calls().map(|(call, arguments)| tool_call(call, arguments)).collect();
+        let text = Some(output.text()).filter(|text| !text.is_empty() || calls.is_empty());
+        let mut message = json!({"role": "assistant", "content": text, "refusal": null});
+        if let Some(thought) = Some(output.reasoning()).filter(|thought| !thought.is_empty()) {
+            message = with_reasoning(message, &thought);
+        }
+        match calls.first_mut() {
+            Some(call) if form.functions => message["function_call"] = call["function"].take(),
+            Some(_) => message["tool_calls"] = calls.into(),
+            None => {}
+        }
+        message
     }
 
-    fn delta(text: String) -> (&'static str, Value) {
-        ("delta", if text.is_empty() { json!({}) } else { json!({"content": text}) })
+    fn opening() -> Option<Value> {
+        Some(json!({"role": "assistant", "content": ""}))
     }
 
-    fn opening() -> Option<(&'static str, Value)> {
-        Some(("delta", json!({"role": "assistant", "content": ""})))
+    fn delta(event: &Event, block: &Block, form: &Form) -> Option<Value> {
+        let (call, mut piece) = match (event, block) {
+            (Event::Text(delta), _) => return Some(json!({"content": delta.text})),
+            (Event::Reasoning(delta), _) => return Some(with_reasoning(json!({}), &delta.text)),
+            (Event::Open(_), Block::Call(call)) => (call, tool_call(call, "")),
+            (Event::Arguments(delta), Block::Call(call)) => {
+                let (kind, key) = keys(call);
+                (call, json!({kind: {key: delta.text}}))
+            }
+            _ => return None,
+        };
+        piece["index"] = call.index.into();
+        Some(if form.functions { json!({"function_call": piece["function"]}) } else { json!({"tool_calls": [piece]}) })
+    }
+
+    fn nothing() -> Value {
+        json!({})
     }
 
     fn logprobs(model: &Model, steps: &[Step]) -> Value {
-        let entry = |&(token, logprob): &(Token, f32)| {
-            let bytes = model.token_bytes(token);
-            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
-        };
-        let content = steps.iter().filter_map(|step| {
-            let logprobs = step.logprobs.as_ref()?;
-            let mut chosen = entry(&(step.token, logprobs.chosen));
-            chosen["top_logprobs"] = logprobs.top.iter().map(entry).collect();
-            Some(chosen)
-        });
-        json!({"content": content.collect::<Value>(), "refusal": null})
+        json!({"content": token_logprobs(model, steps), "refusal": null})
     }
 }
 
-/// Refuses a request whose reply might have to be a tool call.
-fn check_tools(tools: &Field, choice: &Field) -> Result<(), ApiError> {
-    const REASON: &str = "this release has no tool calls";
-    let offered = tools.items()?.len() > 0;
-    match choice.value() {
-        none if none == "none" => Ok(()),
-        _ if offered => Err(tools.unsupported(REASON)),
-        auto if auto.is_null() || auto == "auto" => Ok(()),
-        _ => Err(choice.unsupported(REASON)),
+/// The conversation in a chat completion's body.
+pub fn conversation(body: &Field) -> Result<Conversation, ApiError> {
+    let messages = messages::parse(&body.get("messages")?)?;
+    let mut conversation = controls::conversation(body, messages, definitions(&body.get("tools")?)?)?;
+    if has_functions(body)? {
+        conversation.tools = definitions(&body.get("functions")?)?;
+        conversation.tool_choice = tools::choice(&body.get("function_call")?)?;
+        conversation.parallel_tool_calls = Some(false);
     }
+    Ok(conversation)
+}
+
+/// Whether the tools come in their older form.
+fn has_functions(body: &Field) -> Result<bool, ApiError> {
+    Ok(body.get("tools")?.items()?.len() == 0 && !body.get("functions")?.is_absent())
+}
+
+/// An entry for each step that was scored.
+pub fn token_logprobs(model: &Model, steps: &[Step]) -> Vec<Value> {
+    let entry = |&(token, logprob): &(Token, f32)| {
+        let bytes = model.token_bytes(token);
+        json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+    };
+    let entries = steps.iter().filter_map(|step| {
+        let logprobs = step.logprobs.as_ref()?;
+        let mut chosen = entry(&(step.token, logprobs.chosen));
+        chosen["top_logprobs"] = logprobs.top.iter().map(entry).collect();
+        Some(chosen)
+    });
+    entries.collect()
+}
+
+fn definitions(list: &Field) -> Result<Vec<Tool>, ApiError> {
+    list.items()?.filter_map(|tool| tools::definition(&tool).transpose()).collect()
+}
+
+/// Clients read one name or the other.
+fn with_reasoning(mut message: Value, text: &str) -> Value {
+    message["reasoning_content"] = text.into();
+    message["reasoning"] = text.into();
+    message
+}
+
+/// A call's type, which is also the key of its details, and the key of its arguments in those.
+fn keys(call: &Call) -> (&'static str, &'static str) {
+    if call.free_text { ("custom", "input") } else { ("function", "arguments") }
+}
+
+fn tool_call(call: &Call, arguments: &str) -> Value {
+    let (kind, key) = keys(call);
+    json!({"id": call_id(call), "type": kind, kind: {"name": call.name, key: arguments}})
 }

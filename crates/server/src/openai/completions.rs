@@ -1,6 +1,6 @@
 //! `/v1/completions`: raw prompts, as text or token ids, which are neither templated nor escaped.
 
-use dalsegno_runtime::{MAX_TOP_LOGPROBS, Model, Prompt, Step, Token};
+use dalsegno_runtime::{Block, Event, MAX_TOP_LOGPROBS, Model, Output, Prompt, Step, Token};
 use serde_json::{Map, Value, json};
 
 use super::reply::Route;
@@ -8,6 +8,7 @@ use super::request::{self, Form};
 use crate::error::ApiError;
 use crate::generation::{Ask, MAX_CHOICES};
 use crate::json::Field;
+use crate::options;
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -16,8 +17,8 @@ pub struct Completions;
 
 impl Route for Completions {
     const ID_PREFIX: &str = "cmpl-";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = Self::OBJECT;
+    const WHOLE: (&str, &str) = ("text_completion", "text");
+    const CHUNK: (&str, &str) = Self::WHOLE;
 
     fn parse(body: &Field) -> Result<(Ask, Form), ApiError> {
         let logprobs = body.get("logprobs")?;
@@ -40,16 +41,23 @@ impl Route for Completions {
         Ok((ask, form))
     }
 
-    fn content(text: String) -> (&'static str, Value) {
-        ("text", text.into())
+    fn content(output: &Output, _: &Form) -> Value {
+        (output.prompt.text.clone() + &output.text()).into()
     }
 
-    fn delta(text: String) -> (&'static str, Value) {
-        Self::content(text)
-    }
-
-    fn opening() -> Option<(&'static str, Value)> {
+    fn opening() -> Option<Value> {
         None
+    }
+
+    fn delta(event: &Event, _: &Block, _: &Form) -> Option<Value> {
+        match event {
+            Event::Prompt(delta) | Event::Text(delta) => Some(delta.text.as_str().into()),
+            _ => None,
+        }
+    }
+
+    fn nothing() -> Value {
+        "".into()
     }
 
     fn logprobs(model: &Model, steps: &[Step]) -> Value {
@@ -91,11 +99,10 @@ fn prompts(field: &Field) -> Result<Vec<(String, Prompt)>, ApiError> {
 }
 
 fn prompt(field: &Field) -> Result<Prompt, ApiError> {
-    let token = |id: Field| Ok(id.integer(0, Token::MAX.into())?.ok_or_else(|| id.expected("a token id"))? as Token);
     match field.value() {
         Value::Null => Err(field.missing()),
         Value::String(text) => Ok(Prompt::Text(text.clone())),
-        Value::Array(_) => Ok(Prompt::Tokens(field.items()?.map(token).collect::<Result<_, ApiError>>()?)),
+        Value::Array(_) => Ok(Prompt::Tokens(options::tokens(field)?)),
         _ => Err(field.expected("a string or an array of token ids")),
     }
 }

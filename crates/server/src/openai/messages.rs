@@ -1,26 +1,25 @@
-//! Reads OpenAI's `messages` into the one form that templates see.
-//!
-//! Clients replay their history, so one refusal ends a conversation for good. Whatever a tool or an earlier reply
-//! put there is therefore accepted.
+//! Reads OpenAI's messages into the one form that templates see.
 
 use dalsegno_runtime::{Message, Role, ToolCall};
 use serde_json::Value;
 
+use super::tools;
 use crate::error::ApiError;
+use crate::history;
 use crate::json::Field;
 
-/// What a text model sees of an image, a sound or a file in a tool's result.
-const PLACEHOLDER: &str = "[attachment omitted]";
-
-pub fn parse(messages: &Field) -> Result<Vec<Message>, ApiError> {
-    match messages.items()?.len() {
-        0 if messages.is_absent() => Err(messages.missing()),
-        0 => Err(messages.invalid("must hold at least one message")),
-        _ => messages.items()?.map(|item| message(&item)).collect(),
+/// The `messages` of a chat completion.
+pub fn parse(field: &Field) -> Result<Vec<Message>, ApiError> {
+    let begun = history::has_begun(field)?;
+    match field.items()?.len() {
+        0 if field.is_absent() => Err(field.missing()),
+        0 => Err(field.invalid("must hold at least one message")),
+        _ => field.items()?.map(|item| message(&item, begun)).collect(),
     }
 }
 
-fn message(message: &Field) -> Result<Message, ApiError> {
+/// `begun` says whether the model has answered before.
+pub fn message(message: &Field, begun: bool) -> Result<Message, ApiError> {
     let role = message.get("role")?;
     let role = match role.required_string()? {
         "system" | "developer" => Role::System,
@@ -29,49 +28,58 @@ fn message(message: &Field) -> Result<Message, ApiError> {
         "tool" | "function" => Role::Tool,
         _ => return Err(role.invalid("must be system, developer, user, assistant or tool")),
     };
-    let text = |key| Ok::<_, ApiError>(message.get(key)?.string()?.map(String::from));
-    let tool_calls = message.get("tool_calls")?.items()?.map(|call| tool_call(&call)).collect::<Result<_, _>>()?;
+    let text = |key| Ok::<_, ApiError>(message.get(key)?.string()?.filter(|text| !text.is_empty()).map(String::from));
+    let (calls, function_call) = (message.get("tool_calls")?, message.get("function_call")?);
+    let calls = calls.items()?.chain([function_call]).filter(|call| !call.is_absent());
     Ok(Message {
         role,
-        content: content(&message.get("content")?, role)?,
+        content: content(&message.get("content")?, role, begun)?,
         name: text("name")?,
         reasoning: text("reasoning_content")?.or(text("reasoning")?),
-        tool_calls,
+        tool_calls: calls.map(|call| tool_call(&call)).collect::<Result<_, _>>()?,
         tool_call_id: text("tool_call_id")?,
     })
 }
 
 /// Parts are joined as they are, so that text gives the same tokens however it is cut.
-fn content(content: &Field, role: Role) -> Result<String, ApiError> {
+pub fn content(content: &Field, role: Role, begun: bool) -> Result<String, ApiError> {
+    let other = |part: &Field| match role {
+        Role::Assistant => Ok(""),
+        _ => history::attachment(part, begun || role == Role::Tool),
+    };
     match content.value() {
         Value::String(text) => Ok(text.clone()),
-        Value::Null | Value::Array(_) => content.items()?.map(|item| part(&item, role)).collect(),
+        Value::Null | Value::Array(_) => {
+            content.items()?.map(|part| text(&part)?.map_or_else(|| other(&part), Ok)).collect()
+        }
         _ => Err(content.expected("a string or an array of parts")),
     }
 }
 
-fn part<'a>(part: &Field<'a>, role: Role) -> Result<&'a str, ApiError> {
+/// `None` for a part that is not text.
+fn text<'a>(part: &Field<'a>) -> Result<Option<&'a str>, ApiError> {
     if let Value::String(text) = part.value() {
-        return Ok(text);
+        return Ok(Some(text));
     }
     match part.get("type")?.string()? {
-        None | Some("text" | "input_text" | "output_text") => part.get("text")?.required_string(),
-        Some("refusal") => part.get("refusal")?.required_string(),
-        Some(_) if role == Role::Tool => Ok(PLACEHOLDER),
-        Some(_) if role == Role::Assistant => Ok(""),
-        Some(_) => Err(part.unsupported("this model reads only parts of the type `text`")),
+        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
+            part.get("text")?.required_string().map(Some)
+        }
+        Some("refusal") => part.get("refusal")?.required_string().map(Some),
+        Some(_) => Ok(None),
     }
 }
 
 fn tool_call(call: &Field) -> Result<ToolCall, ApiError> {
-    let function = call.get("function")?;
-    let arguments = function.get("arguments")?;
-    Ok(ToolCall {
-        id: call.get("id")?.string()?.map(String::from),
-        name: function.get("name")?.required_string()?.into(),
-        arguments: match arguments.value() {
-            object @ Value::Object(_) => object.clone(),
-            _ => ToolCall::parse_arguments(arguments.string()?.unwrap_or_default()),
-        },
-    })
+    let (kind, details) = tools::unwrap(call)?;
+    let id = call.get("id")?.string()?.map(String::from);
+    Ok(ToolCall { id, name: tools::name(&details)?, arguments: arguments(&details, kind == "custom")? })
+}
+
+/// The arguments of a call, whole or cut short.
+pub fn arguments(details: &Field, free_text: bool) -> Result<Value, ApiError> {
+    if free_text {
+        return Ok(ToolCall::text_arguments(details.get("input")?.string()?.unwrap_or_default()));
+    }
+    Ok(history::arguments(&details.get("arguments")?))
 }

@@ -1,16 +1,19 @@
-//! OpenAI's dialect: chat completions, text completions and the list of models.
+//! OpenAI's dialect: chat completions, text completions, Responses and the list of models.
 
 mod chat;
 mod completions;
+mod controls;
 mod messages;
 mod reply;
 mod request;
+mod responses;
+mod tools;
 
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{self, Path};
+use axum::extract::{self, Path, RawQuery};
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -20,9 +23,13 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::generation::{Generation, new_id};
-use crate::state::{Served, State};
+use crate::pool::Served;
+use crate::state::State;
 use crate::stream;
+pub use chat::{conversation, token_logprobs};
 use reply::Route;
+pub use responses::Store;
+pub use tools::definition as tool;
 
 /// The routes below `/v1`.
 pub fn routes() -> Router<Arc<State>> {
@@ -31,21 +38,27 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/completions", post(generate::<completions::Completions>))
         .route("/models", get(list_models))
         .route("/models/{*id}", get(get_model))
+        .merge(responses::routes())
 }
 
 async fn generate<R: Route>(call: Call, body: Body) -> Result<Response, ApiError> {
     let (ask, form) = call.read(body, R::parse).await?;
     let id = new_id(R::ID_PREFIX);
-    if form.stream {
-        return stream::respond(call, id.clone(), ask, reply::Objects::<R>::new(id, form)).await;
+    let (streamed, objects) = (form.stream, reply::Objects::<R>::new(id.clone(), &ask, form));
+    if streamed {
+        return stream::respond(call, id, ask, objects).await;
     }
-    let generation = Generation::start(call, id.clone(), ask).await?;
-    reply::Objects::<R>::new(id, form).whole(generation).await
+    objects.whole(Generation::start(call, id, ask).await?).await
 }
 
-async fn list_models(extract::State(state): extract::State<Arc<State>>) -> Json<Value> {
+async fn list_models(extract::State(state): extract::State<Arc<State>>, RawQuery(query): RawQuery) -> Json<Value> {
     let models: Vec<Value> = state.models.wait().await.iter().map(describe).collect();
-    Json(json!({"object": "list", "data": models}))
+    let mut list = json!({"object": "list", "data": models});
+    // Codex asks for a catalogue of its own, whose entries replace its instructions. An empty one keeps its defaults.
+    if query.is_some_and(|query| query.contains("client_version=")) {
+        list["models"] = json!([]);
+    }
+    Json(list)
 }
 
 async fn get_model(
@@ -58,12 +71,16 @@ async fn get_model(
 
 fn describe(served: &Served) -> Value {
     json!({
-        "id": served.model.name(),
+        "id": served.name,
         "object": "model",
         "created": served.loaded_at,
         "owned_by": "dalsegno",
-        "max_model_len": served.model.context(),
+        "max_model_len": served.context,
     })
+}
+
+fn call_id(call: &dalsegno_runtime::Call) -> String {
+    format!("call_{}", call.id)
 }
 
 /// An error in OpenAI's shape.

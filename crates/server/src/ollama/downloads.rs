@@ -1,0 +1,129 @@
+//! `/api/pull` and `/api/delete`, which are admin routes. They take hub ids alone, so neither can name a path or a host.
+
+use std::thread;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use dalsegno_hub::{Hub, HubError, ModelId, Progress};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::{NDJSON, error_body, models};
+use crate::call::Admin;
+use crate::error::ApiError;
+use crate::generation::blocking;
+use crate::json::Field;
+use crate::stream::{self, Frames, GRACE, KEEP_ALIVE};
+
+/// The least time between two lines of progress.
+const PACE: Duration = Duration::from_millis(100);
+
+/// How far a download has come.
+#[derive(Clone)]
+enum Stage {
+    Going(Value),
+    Ended(Result<(), ApiError>),
+}
+
+pub async fn pull(Admin(call): Admin, body: Body) -> Result<Response, ApiError> {
+    let parse = |body: &Field| Ok((hub_id(body)?, body.get("stream")?.switch()?.unwrap_or(true)));
+    let (id, streamed) = call.read(body, parse).await?;
+    let mut stages = download(id)?;
+    if !streamed {
+        let ended = stages.wait_for(|stage| matches!(stage, Stage::Ended(_))).await.map(|stage| stage.clone());
+        return Ok(Json(line(ended.map_err(|_| ApiError::internal())?)?).into_response());
+    }
+    let _ = timeout(GRACE, stages.changed()).await;
+    line(stages.borrow().clone())?;
+    stages.mark_changed();
+    let lines = futures_util::stream::unfold(Some(stages), async |stages| {
+        let mut stages = stages?;
+        sleep(PACE).await;
+        let stage = match timeout(KEEP_ALIVE, stages.changed()).await {
+            Ok(Err(_)) => Stage::Ended(Err(ApiError::internal())),
+            _ => stages.borrow_and_update().clone(),
+        };
+        let (going, mut out) = (matches!(stage, Stage::Going(_)), Frames::default());
+        out.line(line(stage).unwrap_or_else(|error| error_body(&error)));
+        Some((out, going.then_some(stages)))
+    });
+    let mut first = Frames::default();
+    first.line(manifest());
+    Ok(stream::response(NDJSON, futures_util::stream::iter([first]).chain(lines)))
+}
+
+fn manifest() -> Value {
+    json!({"status": "pulling manifest"})
+}
+
+fn line(stage: Stage) -> Result<Value, ApiError> {
+    match stage {
+        Stage::Going(progress) => Ok(progress),
+        Stage::Ended(result) => result.map(|()| json!({"status": "success"})),
+    }
+}
+
+/// Downloads on a thread of its own, since it takes too long for those that tokenize. It goes on if the client leaves.
+fn download(id: ModelId) -> Result<watch::Receiver<Stage>, ApiError> {
+    let (report, stages) = watch::channel(Stage::Going(manifest()));
+    let work = move || {
+        // Clients draw one bar for each digest, and the progress is that of all files together.
+        let digest = format!("sha256:{}", blake3::hash(id.to_string().as_bytes()));
+        let mut progress = |Progress { file, done, total, .. }: Progress| {
+            let line =
+                json!({"status": format!("pulling {file}"), "digest": digest, "total": total, "completed": done});
+            report.send_replace(Stage::Going(line));
+        };
+        let result = Hub::from_env().and_then(|hub| hub.pull(&id, &mut progress));
+        report.send_replace(Stage::Ended(result.map(drop).map_err(refusal)));
+    };
+    thread::Builder::new().name("download".into()).spawn(work).map_err(|_| ApiError::internal())?;
+    Ok(stages)
+}
+
+pub async fn delete(Admin(call): Admin, body: Body) -> Result<StatusCode, ApiError> {
+    let id = call.read(body, hub_id).await?;
+    let mut served = call.state.models.wait().await.iter().filter_map(|served| served.name.parse::<ModelId>().ok());
+    let shares_files = |other: &ModelId| match (id.quant(), other.quant()) {
+        _ if !id.repo().eq_ignore_ascii_case(other.repo()) => false,
+        (Some(quant), Some(other)) => quant.eq_ignore_ascii_case(other),
+        _ => true,
+    };
+    if let Some(served) = served.find(shares_files) {
+        let message = format!("this server serves {served}; start it without that model first");
+        return Err(ApiError::new(StatusCode::CONFLICT, "model_in_use", message));
+    }
+    blocking(move || Hub::from_env()?.remove(&id)).await?.map_err(refusal)?;
+    Ok(StatusCode::OK)
+}
+
+/// Ollama's users write `hf.co/org/repo:QUANT`, and its clients add `:latest`.
+fn hub_id(body: &Field) -> Result<ModelId, ApiError> {
+    let field = models::name(body)?;
+    let name = field.required_string()?.trim_end_matches(":latest");
+    let bare = name.strip_prefix("hf.co/").or_else(|| name.strip_prefix("huggingface.co/")).unwrap_or(name);
+    bare.parse().map_err(|_| field.invalid("must be a hub id: org/repo or org/repo:QUANT"))
+}
+
+fn refusal(error: HubError) -> ApiError {
+    let (status, code) = match error {
+        HubError::NotCached { .. } | HubError::NotFound { .. } | HubError::Unauthorized { .. } => {
+            (StatusCode::NOT_FOUND, "model_not_found")
+        }
+        HubError::BadId { .. }
+        | HubError::Forbidden { .. }
+        | HubError::NoModel { .. }
+        | HubError::Offline { .. }
+        | HubError::Quant { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
+        HubError::Status { .. } | HubError::Network { .. } | HubError::Protocol { .. } | HubError::Checksum { .. } => {
+            (StatusCode::BAD_GATEWAY, "download_failed")
+        }
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "download_failed"),
+    };
+    ApiError::new(status, code, error.to_string())
+}

@@ -1,0 +1,113 @@
+//! Ollama's dialect: chat and generate, the models, and downloads. Its routes lie below `/api`.
+
+mod downloads;
+mod models;
+mod reply;
+mod request;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, delete, get, post};
+use axum::{Json, Router};
+use dalsegno_runtime::Prompt;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::error::{ApiError, Overflow};
+use crate::generation::{Ask, Generation, new_id};
+use crate::state::State;
+use crate::stream;
+use reply::Lines;
+use request::{Form, Intent};
+
+/// Clients decide by Ollama's version what they may send. This is the release whose fields are all understood here.
+const API_VERSION: &str = "0.12.11";
+
+/// The content type of newline-delimited JSON.
+const NDJSON: &str = "application/x-ndjson";
+
+pub fn routes() -> Router<Arc<State>> {
+    const NO_EMBEDDINGS: &str = "this release computes no embeddings";
+    const NO_REGISTRY: &str = "this server has no Modelfiles and no registry; name a model to `dalsegno serve`";
+    Router::new()
+        .route("/api/chat", post(chat))
+        .route("/api/generate", post(generate))
+        .route("/api/tags", get(models::tags))
+        .route("/api/ps", get(models::running))
+        .route("/api/show", post(models::show))
+        .route("/api/version", get(async || Json(json!({"version": API_VERSION}))))
+        .route("/api/pull", post(downloads::pull))
+        .route("/api/delete", delete(downloads::delete))
+        .route("/api/embed", unsupported(NO_EMBEDDINGS))
+        .route("/api/embeddings", unsupported(NO_EMBEDDINGS))
+        .route("/api/create", unsupported(NO_REGISTRY))
+        .route("/api/copy", unsupported(NO_REGISTRY))
+        .route("/api/push", unsupported(NO_REGISTRY))
+        .route("/api/blobs/{digest}", unsupported(NO_REGISTRY))
+}
+
+/// Whether a request is meant for these routes.
+pub fn is_speaking(request: &Request) -> bool {
+    request.uri().path().trim_start_matches("/v1").starts_with("/api/")
+}
+
+fn unsupported(reason: &'static str) -> MethodRouter<Arc<State>> {
+    post(async move || ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", reason))
+}
+
+async fn chat(call: Call, body: Body) -> Result<Response, ApiError> {
+    let (ask, form) = call.read(body, request::chat).await?;
+    answer(call, ask, form).await
+}
+
+async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
+    let (mut ask, form) = call.read(body, request::generate).await?;
+    // As in Ollama, a model without a template goes on with the text as it is.
+    if let (Intent::Reply, [(_, Prompt::Chat(conversation))]) = (form.intent, &ask.prompts[..])
+        && !call.state.model(ask.model.as_deref()).await?.has_template
+    {
+        let texts: Vec<_> = conversation.messages.iter().map(|message| message.content.as_str()).collect();
+        ask.prompts[0].1 = Prompt::Text(texts.join("\n\n"));
+    }
+    answer(call, ask, form).await
+}
+
+async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> {
+    let (id, intent, streamed) = (new_id("ollama-"), form.intent, form.stream);
+    let name = match ask.model.clone() {
+        Some(name) if !name.is_empty() => name,
+        _ => call.state.model(None).await?.name.clone(),
+    };
+    let lines = Lines::new(id.clone(), name, form);
+    let whole = match intent {
+        Intent::Reply if streamed => return stream::respond(call, id, ask, lines).await,
+        Intent::Reply => {
+            let mut generation = Generation::start(call, id, ask).await?;
+            let output = generation.outputs().await?.remove(0);
+            lines.render(&generation, &output)
+        }
+        Intent::Load => {
+            call.state.model(ask.model.as_deref()).await?.load().await?;
+            lines.done("load")
+        }
+        Intent::Unload => {
+            call.caller.check_admin()?;
+            call.state.model(ask.model.as_deref()).await?.unload().await?;
+            lines.done("unload")
+        }
+    };
+    Ok(Json(whole).into_response())
+}
+
+/// An error in Ollama's shape. That is one text, so it ends with the code.
+pub fn error_body(error: &ApiError) -> Value {
+    let too_long = |overflow: Overflow| {
+        format!("the input length exceeds the context length: {} tokens > {}", overflow.prompt, overflow.maximum())
+    };
+    let message = error.overflow.map_or_else(|| error.message.clone(), too_long);
+    json!({"error": format!("{message} ({})", error.code)})
+}

@@ -1,0 +1,134 @@
+//! Reads a response's input, and the stored items that it refers to, as messages.
+//!
+//! Each item becomes one message; the runtime joins those of one turn. An item that no model here could have made or
+//! used, such as a hosted tool's call, is skipped, so that a history from elsewhere can go on.
+
+use axum::http::StatusCode;
+use dalsegno_runtime::{Message, Role, ToolCall};
+use serde_json::{Value, json};
+
+use super::items::REASONING_TAG;
+use super::store::Item;
+use super::stored::Shelf;
+use super::toolbox::{SEARCH, Toolbox};
+use crate::error::ApiError;
+use crate::json::Field;
+use crate::limits::MAX_BODY;
+use crate::openai::{messages, tools};
+
+/// A conversation so far.
+#[derive(Default)]
+pub struct Input {
+    pub messages: Vec<Message>,
+    pub toolbox: Toolbox,
+    /// What to store: every item, with references resolved. Instructions are not carried to later responses.
+    pub items: Vec<Value>,
+    /// The size of the items that came from the store.
+    stored_bytes: usize,
+    /// Whether the model has answered before.
+    begun: bool,
+}
+
+impl Input {
+    pub fn parse(body: &Field, shelf: &Shelf) -> Result<Self, ApiError> {
+        let mut input = Self { toolbox: Toolbox::parse(&body.get("tools")?)?, ..Self::default() };
+        let field = body.get("input")?;
+        let previous = body.get("previous_response_id")?.string()?;
+        let is_asked = |item: &Value| matches!(item["role"].as_str(), Some("system" | "developer" | "user"));
+        input.begun = previous.is_some() || field.value().as_array().is_some_and(|items| !items.iter().all(is_asked));
+        let instructions = body.get("instructions")?.string()?.filter(|text| !text.is_empty());
+        input.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
+
+        if let Some(id) = previous {
+            let stored = shelf.load(id)?.ok_or_else(|| {
+                let problem = format!("names `{id:.200}`, which is not stored; send the whole conversation instead");
+                ApiError::field("previous_response_not_found", "previous_response_id", problem)
+            })?;
+            stored.items.into_iter().try_for_each(|item| input.add_stored(item))?;
+        }
+        match field.value() {
+            Value::String(text) => input.add(&Field::root(&json!({"role": "user", "content": text})))?,
+            Value::Null | Value::Array(_) => input.add_all(&field, shelf)?,
+            _ => return Err(field.expected("a string or an array of items")),
+        }
+        match input.messages.is_empty() {
+            true if field.is_absent() => Err(field.missing()),
+            true => Err(field.invalid("must hold at least one message")),
+            false => Ok(input),
+        }
+    }
+
+    fn add_all(&mut self, list: &Field, shelf: &Shelf) -> Result<(), ApiError> {
+        for item in list.items()? {
+            if kind(&item)? != "item_reference" {
+                self.add(&item)?;
+                continue;
+            }
+            let id = item.get("id")?;
+            let missing = || ApiError::field("item_not_found", id.path(), "names no stored item");
+            self.add_stored(shelf.item(id.required_string()?)?.ok_or_else(missing)?)?;
+        }
+        Ok(())
+    }
+
+    fn add_stored(&mut self, item: Item) -> Result<(), ApiError> {
+        self.stored_bytes += item.bytes;
+        if self.stored_bytes > MAX_BODY {
+            let message = format!("the stored items of this conversation are larger than {} MiB", MAX_BODY >> 20);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+        }
+        self.add(&Field::root(&item.value))
+    }
+
+    fn add(&mut self, item: &Field) -> Result<(), ApiError> {
+        let call_id = || Ok::<_, ApiError>(item.get("call_id")?.string()?.map(String::from));
+        let call = |name, free_text| {
+            let call = ToolCall { id: call_id()?, name, arguments: messages::arguments(item, free_text)? };
+            Ok::<_, ApiError>(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") })
+        };
+        let result = |text| Ok::<_, ApiError>(Message { tool_call_id: call_id()?, ..Message::new(Role::Tool, text) });
+        self.messages.extend(match kind(item)? {
+            "message" => Some(messages::message(item, self.begun)?),
+            "reasoning" => reasoning(item)?,
+            "function_call" => Some(call(tools::name(item)?, false)?),
+            "custom_tool_call" => Some(call(tools::name(item)?, true)?),
+            "tool_search_call" => Some(call(SEARCH.into(), false)?),
+            "function_call_output" | "custom_tool_call_output" => Some(result(output(&item.get("output")?)?)?),
+            "tool_search_output" => {
+                let found = Toolbox::parse(&item.get("tools")?)?;
+                let names: Value = found.tools.iter().map(|tool| tool.name.as_str()).collect();
+                self.toolbox.merge(found);
+                Some(result(json!({"tools_now_available": names}).to_string())?)
+            }
+            "additional_tools" => {
+                self.toolbox.merge(Toolbox::parse(&item.get("tools")?)?);
+                None
+            }
+            _ => None,
+        });
+        self.items.push(item.value().clone());
+        Ok(())
+    }
+}
+
+/// Messages and references may leave their type out.
+fn kind<'a>(item: &Field<'a>) -> Result<&'a str, ApiError> {
+    let is_reference = item.get("role")?.is_absent() && !item.get("id")?.is_absent();
+    Ok(item.get("type")?.string()?.unwrap_or(if is_reference { "item_reference" } else { "message" }))
+}
+
+/// Takes the fullest form that the client has kept.
+fn reasoning(item: &Field) -> Result<Option<Message>, ApiError> {
+    let carried = item.get("encrypted_content")?.string()?.and_then(|text| text.strip_prefix(REASONING_TAG));
+    let parts = |key| messages::content(&item.get(key)?, Role::Assistant, true);
+    let forms = [parts("content")?, carried.unwrap_or_default().into(), parts("summary")?];
+    let text = forms.into_iter().find(|text| !text.is_empty());
+    Ok(text.map(|text| Message { reasoning: Some(text), ..Message::new(Role::Assistant, "") }))
+}
+
+fn output(output: &Field) -> Result<String, ApiError> {
+    match output.value() {
+        Value::String(_) | Value::Null | Value::Array(_) => messages::content(output, Role::Tool, true),
+        other => Ok(other.to_string()),
+    }
+}

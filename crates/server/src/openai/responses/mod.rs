@@ -1,0 +1,67 @@
+//! `/v1/responses`: a conversation as a list of items, which the client sends whole or continues by id.
+
+mod input;
+mod items;
+mod request;
+mod store;
+mod stored;
+mod toolbox;
+mod writer;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use futures_util::stream::iter;
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::error::ApiError;
+use crate::generation::{Ask, Generation};
+use crate::state::State;
+use crate::stream::{self, Frames, SSE, Writer};
+use crate::tokens;
+use request::Request;
+pub use store::Store;
+use stored::Shelf;
+use writer::ResponseWriter;
+
+pub fn routes() -> Router<Arc<State>> {
+    Router::new()
+        .route("/responses", post(create))
+        .route("/responses/input_tokens", post(count))
+        .route("/responses/{id}", get(stored::retrieve).delete(stored::delete))
+        .route("/responses/{id}/input_items", get(stored::input_items))
+}
+
+async fn read(call: &Call, body: Body) -> Result<(Ask, Request), ApiError> {
+    let shelf = Shelf::new(call);
+    call.read(body, move |body| request::parse(body, shelf)).await
+}
+
+async fn create(call: Call, body: Body) -> Result<Response, ApiError> {
+    let (ask, request) = read(&call, body).await?;
+    let (id, request, log) = (request.id.clone(), Arc::new(request), call.log.clone());
+    let writer = ResponseWriter::new(request.clone());
+    if !request.stream {
+        return Ok(Json(writer.whole(Generation::start(call, id, ask).await?).await?).into_response());
+    }
+    match stream::respond(call, id, ask, writer).await {
+        // Codex knows an overflow only in this form.
+        Err(error) if error.overflow.is_some() => {
+            log.failure(&error);
+            let mut frames = Frames::default();
+            ResponseWriter::new(request).error(&error, &mut frames);
+            Ok(stream::response(SSE, iter([frames])))
+        }
+        answer => answer,
+    }
+}
+
+async fn count(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
+    let (mut ask, _) = read(&call, body).await?;
+    let (_, tokens) = tokens::of_prompt(&call, ask.model.as_deref(), ask.prompts.remove(0)).await?;
+    Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens.len()})))
+}
