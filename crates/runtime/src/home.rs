@@ -27,6 +27,11 @@ impl Home {
         self.data.join("settings.toml")
     }
 
+    /// The stored responses of OpenAI's Responses API.
+    pub fn responses_file(&self) -> PathBuf {
+        self.data.join("responses.sqlite3")
+    }
+
     /// Compiled CUDA kernels.
     pub fn kernel_cache(&self) -> PathBuf {
         self.cache.join("kernels")

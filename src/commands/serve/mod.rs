@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
 use dalsegno_runtime::{Home, LoadOptions, Located, Model};
-use dalsegno_server::{Access, Config, Keys, Limits, Server};
+use dalsegno_server::{Access, Config, Keys, Limits, Loaded, Server};
 
 use super::common::{self, DeviceArgs};
 use settings::Settings;
@@ -124,6 +124,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         )?,
         allow_no_key: args.allow_no_key.unwrap_or(file.allow_no_key),
         limits,
+        responses_file: Home::find().map(|home| home.responses_file()),
     })?;
     let address = server.address();
     // Nobody need be reading standard output for the server to go on.
@@ -131,7 +132,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// Finds every model before loading any, so that a slip in the last name shows at once.
-fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Model>> {
+fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Loaded>> {
     let mut found: Vec<Located> = Vec::new();
     for model in models {
         let located = common::locate(model)?;
@@ -143,7 +144,8 @@ fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Model>> 
     let load = |located: &Located| {
         let model = Model::load(located, options).with_context(|| located.name.clone())?;
         tracing::info!("loaded {} on {}, with a context of {} tokens", model.name(), model.device(), model.context());
-        Ok(model)
+        let located = located.clone();
+        Ok(Loaded { model, reload: Box::new(move || Model::load(&located, options)) })
     };
     found.iter().map(load).collect()
 }
