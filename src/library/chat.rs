@@ -67,6 +67,18 @@ impl Chat {
         self
     }
 
+    /// Turns reasoning on or off, for a model that has it.
+    pub fn reasoning(mut self, enabled: bool) -> Self {
+        self.conversation.reasoning.enabled = Some(enabled);
+        self
+    }
+
+    /// Closes the model's reasoning after this many tokens, so that the answer begins.
+    pub fn reasoning_budget(mut self, tokens: usize) -> Self {
+        self.conversation.reasoning.budget = Some(tokens);
+        self
+    }
+
     fn message(mut self, role: Role, text: impl Into<String>) -> Self {
         self.conversation.messages.push(Message::new(role, text));
         self

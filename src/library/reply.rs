@@ -28,6 +28,8 @@ pub struct Summary {
     pub prompt_tokens: usize,
     /// Tokens generated, including those that ended the reply.
     pub completion_tokens: usize,
+    /// Those of them that reasoning took.
+    pub reasoning_tokens: usize,
 }
 
 /// Why a reply ended.
@@ -55,7 +57,7 @@ impl Reply {
         self.seed
     }
 
-    /// Waits for the rest of the answer and returns it whole.
+    /// Waits for the rest of the answer and returns it whole, without any reasoning.
     pub fn text(self) -> Result<String, Error> {
         self.map(|event| Ok(if let Event::Text(text) = event? { text } else { String::new() })).collect()
     }
@@ -75,6 +77,7 @@ impl Iterator for Reply {
                 },
                 prompt_tokens: end.usage.prompt_tokens,
                 completion_tokens: end.usage.completion_tokens,
+                reasoning_tokens: end.usage.reasoning_tokens,
             })),
             Ok(_) => return self.next(),
             Err(error) => Err(Error::new(ErrorKind::Generation, error)),

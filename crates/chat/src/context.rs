@@ -3,18 +3,32 @@
 use serde_json::{Map, Value, json};
 
 use crate::control::Author;
-use crate::{Conversation, Message, Role};
+use crate::format::Calls;
+use crate::{Conversation, Message, Role, generic, history};
 
 type Guard<'a> = &'a dyn Fn(&str, Author) -> String;
 
-pub(crate) fn variables(conversation: &Conversation, guard: Guard) -> Map<String, Value> {
+/// With a `listing`, the first message offers the tools in that format, and the template gets none.
+pub(crate) fn variables(conversation: &Conversation, listing: Option<&Calls>, guard: Guard) -> Map<String, Value> {
     let mut variables = Map::new();
     variables.insert("add_generation_prompt".into(), true.into());
     variables.insert("documents".into(), Value::Null);
     variables.extend(conversation.template_kwargs.iter().map(|(name, value)| (name.clone(), guarded(value, guard))));
     let tools: Vec<_> = conversation.tools.iter().map(|tool| guarded(&tool.definition(), guard)).collect();
-    variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
-    variables.insert("messages".into(), conversation.messages.iter().map(|turn| message(turn, guard)).collect());
+    let mut messages: Vec<_> = conversation.messages.iter().map(|turn| message(turn, guard)).collect();
+    if let Some(calls) = listing
+        && let Some(Value::String(content)) = messages.first_mut().map(|first| &mut first["content"])
+    {
+        let mut instructions = generic::instructions(&tools, calls);
+        if conversation.messages[0].role == Role::System {
+            history::append(content, &instructions);
+        } else {
+            history::append(&mut instructions, content);
+            *content = instructions;
+        }
+    }
+    variables.insert("tools".into(), if tools.is_empty() || listing.is_some() { Value::Null } else { tools.into() });
+    variables.insert("messages".into(), messages.into());
     variables
 }
 

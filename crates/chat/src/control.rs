@@ -27,8 +27,8 @@ pub(crate) enum Author {
     Model,
 }
 
-/// A rendered prompt.
-pub(crate) struct Prompt {
+/// The text of a rendered prompt.
+pub(crate) struct Guarded {
     pub text: String,
     /// The ascending byte offsets of characters that no control token may cover.
     pub shielded: Vec<usize>,
@@ -97,7 +97,7 @@ impl Controls {
     }
 
     /// The prompt, given what the template made of marked text.
-    pub fn unmark(&self, marked: &str) -> Prompt {
+    pub fn unmark(&self, marked: &str) -> Guarded {
         let (mut text, mut marks) = (String::with_capacity(marked.len()), Vec::new());
         let mut chars = marked.chars();
         while let Some(c) = chars.next() {
@@ -115,7 +115,7 @@ impl Controls {
             self.matcher.find_overlapping_iter(&text).filter_map(|found| first_mark(found.range())).collect();
         shielded.sort_unstable();
         shielded.dedup();
-        Prompt { text, shielded }
+        Guarded { text, shielded }
     }
 
     /// Whether both texts spell the same control tokens in the same order.

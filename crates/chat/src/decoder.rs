@@ -1,11 +1,11 @@
 //! Tokens to text, one at a time.
 //!
-//! The pieces, joined, equal the lossy UTF-8 reading of all the tokens' bytes. Special tokens and ids past the
-//! vocabulary have no text.
+//! The pieces, joined, equal the lossy UTF-8 reading of all the tokens' bytes. Ids past the vocabulary have no text,
+//! nor do special tokens, unless they are markup for the parser.
 
 use dalsegno_plan::Token;
 
-use crate::Tokenizer;
+use crate::{Layout, Tokenizer};
 
 /// Where decoded text begins. SentencePiece writes a space before the first word, which is not part of the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,19 +23,26 @@ pub struct Decoder {
     /// The start of a character whose last bytes are still to come.
     pending: Vec<u8>,
     drop_space: bool,
+    markers: Vec<Token>,
 }
 
 impl Decoder {
     /// A decoder that has seen no token.
     pub fn new(tokenizer: &Tokenizer, start: Start) -> Self {
         let drop_space = start == Start::Fresh && tokenizer.has_prefix_space();
-        Self { tokenizer: tokenizer.clone(), pending: Vec::new(), drop_space }
+        Self { tokenizer: tokenizer.clone(), pending: Vec::new(), drop_space, markers: Vec::new() }
+    }
+
+    /// A decoder for a chat reply. A format counts a space at the start, so it keeps that space.
+    pub fn for_reply(tokenizer: &Tokenizer, layout: &Layout) -> Self {
+        let start = if layout.continues || layout.verbatim { Start::Continuation } else { Start::Fresh };
+        Self { markers: layout.markers.clone(), ..Self::new(tokenizer, start) }
     }
 
     /// The text that `token` completes, which may be none. Bytes that can never be a character become U+FFFD.
     pub fn push(&mut self, token: Token) -> String {
         let mut bytes = self.tokenizer.token_bytes(token);
-        if bytes.is_empty() || self.tokenizer.is_special(token) {
+        if bytes.is_empty() || (self.tokenizer.is_special(token) && !self.markers.contains(&token)) {
             return String::new();
         }
         if std::mem::take(&mut self.drop_space) {

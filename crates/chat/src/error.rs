@@ -50,6 +50,14 @@ pub enum PromptError {
     /// The template failed in another way, usually on a value of a type that it does not expect.
     #[error("the model's chat template cannot render these messages: {0}")]
     Render(String),
+    /// The request's tools, or its choice among them, cannot be followed.
+    #[error("`{field}` {problem}")]
+    Tools {
+        /// `tools` or `tool_choice`.
+        field: &'static str,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
     /// The tokenizer has no way to write the text.
     #[error("the model's tokenizer cannot encode this text: {0}")]
     Encode(String),

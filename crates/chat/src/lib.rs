@@ -1,8 +1,8 @@
 //! Internal to Dalsegno: conversations, templates and the tokenizer.
 //!
 //! On the way in, a [`Chat`] renders a [`Conversation`] with the checkpoint's own template and tokenizes it, so that
-//! only the template makes control tokens. On the way out, a [`Decoder`] turns tokens into text and a [`StopMatcher`]
-//! ends it. `docs/templates.md` states the rules.
+//! only the template makes control tokens. On the way out, a [`Decoder`] turns tokens into text, a [`Parser`] finds
+//! reasoning and tool calls in it, and a [`StopMatcher`] ends it. `docs/templates.md` and `docs/tools.md` state the rules.
 
 mod context;
 mod control;
@@ -10,7 +10,16 @@ mod conversation;
 mod decoder;
 mod error;
 mod folder;
+mod format;
+mod generic;
+mod grammar;
+mod history;
+mod layout;
+mod parser;
+mod prompt;
+mod schema;
 mod stop;
+mod style;
 mod template;
 mod tokenizer;
 mod tool;
@@ -24,18 +33,23 @@ use dalsegno_plan::Token;
 pub use conversation::{ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, ToolCall};
 pub use decoder::{Decoder, Start};
 pub use error::{LoadError, PromptError};
+pub use history::call_id;
+pub use layout::Layout;
+pub use parser::{Kind, Parser, Part};
+pub use prompt::Prompt;
 pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
 pub use tool::{Syntax, Tool, ToolChoice, ToolInput};
 
-use control::{Controls, Prompt};
+use control::Controls;
 use folder::Folder;
+use style::Style;
 use template::Template;
 
 /// A model's tokenizer and chat template.
 pub struct Chat {
     tokenizer: Tokenizer,
-    template: Option<Template>,
+    template: Option<(Template, Style)>,
     controls: Controls,
     /// GGUF files expect the runtime to add a BOS that the template leaves out; transformers adds none.
     adds_bos: bool,
@@ -69,6 +83,10 @@ impl Chat {
     fn new(tokenizer: Tokenizer, template: Option<Template>, adds_bos: bool) -> Result<Self, LoadError> {
         let controls =
             Controls::new(&tokenizer, |text| template.as_ref().is_some_and(|template| template.spells(text)))?;
+        let template = template.map(|template| {
+            let style = Style::learn(&template, &tokenizer);
+            (template, style)
+        });
         Ok(Self { tokenizer, template, controls, adds_bos })
     }
 
@@ -87,15 +105,30 @@ impl Chat {
         self.template.is_some()
     }
 
-    /// The prompt that asks for the assistant's next turn, as text for people to read. Tokenize with [`Self::encode`]:
-    /// the text does not show which spellings of control tokens are the template's.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {
-        Ok(self.prompt(conversation)?.text)
+    /// Whether the template knows reasoning.
+    pub fn can_reason(&self) -> bool {
+        self.template.as_ref().is_some_and(|(_, style)| style.reasons)
     }
 
-    /// The prompt that asks for the assistant's next turn.
+    /// The name of the format of tool calls, which is `generic` if the template knows none.
+    pub fn tool_format(&self) -> Option<&'static str> {
+        let tools = self.template.as_ref()?.1.tools;
+        Some(if tools.lists || tools.history.is_some() { tools.calls.name } else { "generic" })
+    }
+
+    /// The text of [`Self::prompt`].
+    pub fn render(&self, conversation: &Conversation) -> Result<String, PromptError> {
+        Ok(self.prompt(conversation)?.guarded.text)
+    }
+
+    /// The tokens of [`Self::prompt`].
     pub fn encode(&self, conversation: &Conversation) -> Result<Vec<Token>, PromptError> {
-        let prompt = self.prompt(conversation)?;
+        self.tokenize(&self.prompt(conversation)?)
+    }
+
+    /// The tokens of a prompt that has been rendered.
+    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, PromptError> {
+        let prompt = &prompt.guarded;
         let mut tokens =
             self.tokenizer.encode_shielded(&prompt.text, &prompt.shielded, |id| self.controls.contains(id))?;
         if self.adds_bos {
@@ -105,28 +138,5 @@ impl Chat {
             tokens.remove(0);
         }
         Ok(tokens)
-    }
-
-    /// Renders the conversation as it is and, to learn whose each control token is, once more with marks in it.
-    fn prompt(&self, conversation: &Conversation) -> Result<Prompt, PromptError> {
-        let template = self.template.as_ref().ok_or(PromptError::NoTemplate)?;
-        let now = chrono::Local::now();
-        let plain = context::variables(conversation, &|text, _| text.to_owned());
-        let marked = context::variables(conversation, &|text, author| self.controls.mark(text, author));
-        let ordinary = template.render(&plain, now).map(|text| Prompt { text, shielded: Vec::new() });
-        if marked == plain {
-            return ordinary;
-        }
-        let guarded = match template.render(&marked, now) {
-            Ok(text) => self.controls.unmark(&text),
-            // The first error, if there is one, quotes the client without marks.
-            Err(error) => return ordinary.and(Err(error)),
-        };
-        if !guarded.shielded.is_empty() {
-            return Ok(guarded);
-        }
-        // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
-        let ordinary = ordinary?;
-        Ok(if self.controls.spelled_alike(&ordinary.text, &guarded.text) { ordinary } else { guarded })
     }
 }

@@ -48,7 +48,7 @@ pub enum ToolChoice {
     /// The model decides.
     #[default]
     Auto,
-    /// It does not. The tools stay in the prompt, which keeps the cached prefix.
+    /// It does not.
     None,
     /// It calls at least one.
     Required,
@@ -72,6 +72,11 @@ impl Tool {
     /// Whether its input is free text.
     pub fn takes_text(&self) -> bool {
         matches!(self.input, ToolInput::Text { .. })
+    }
+
+    /// Whether its input must have the form that it states.
+    pub(crate) fn is_strict(&self) -> bool {
+        matches!(self.input, ToolInput::Json { strict: true, .. } | ToolInput::Text { syntax: Some(_) })
     }
 
     /// The schema of the arguments as the model writes them.

@@ -2,6 +2,7 @@
 //!
 //! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 
+mod assembler;
 mod constraint;
 mod device;
 mod event;
@@ -15,6 +16,7 @@ mod request;
 pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
+pub use dalsegno_checkpoint::Summary;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
 pub use dalsegno_grammar::Format;
 pub use device::{Device, DeviceError, DeviceOptions, backend};

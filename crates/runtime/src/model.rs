@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::{panic, thread};
 
 use dalsegno_chat::Chat;
-use dalsegno_checkpoint::{Checkpoint, Generation};
+use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Engine, EngineError, Token};
 use dalsegno_grammar::Compiler;
 
@@ -41,6 +41,7 @@ pub enum LoadError {
 /// A loaded model, which any number of threads may ask at once. Dropping it ends its replies with an error.
 pub struct Model {
     name: String,
+    summary: Summary,
     pub(crate) chat: Chat,
     pub(crate) defaults: Generation,
     pub(crate) stop_tokens: Vec<Token>,
@@ -78,6 +79,7 @@ impl Model {
         let lengths = (0..tokenizer.vocab_size() as Token).map(|token| tokenizer.token_bytes(token).len());
         Ok(Self {
             name: located.name.clone(),
+            summary: checkpoint.summary(),
             longest_token: lengths.max().unwrap_or(1),
             chat,
             defaults,
@@ -90,6 +92,11 @@ impl Model {
     /// The name that the API knows it by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Its family, size and weight types.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
     }
 
     /// Tokens in a prompt and its reply together.
@@ -105,6 +112,11 @@ impl Model {
     /// Whether it can take a conversation.
     pub fn has_template(&self) -> bool {
         self.chat.has_template()
+    }
+
+    /// Whether its template knows reasoning.
+    pub fn can_reason(&self) -> bool {
+        self.chat.can_reason()
     }
 
     /// What the checkpoint says about sampling.

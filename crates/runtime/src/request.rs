@@ -3,11 +3,13 @@
 //! An option that the caller leaves out takes the checkpoint's default, and failing that the value that changes
 //! nothing. A prompt is never cut: it fits the context or is refused.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
+use std::sync::Arc;
 
-use dalsegno_chat::{Conversation, Decoder, PromptError, Start, StopMatcher};
+use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, StopMatcher};
 use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
 
+use crate::assembler::Assembler;
 use crate::{Delta, Format, Model, Reply, Step};
 
 /// Stop strings in one request.
@@ -99,7 +101,10 @@ pub enum RequestError {
 
 impl From<PromptError> for RequestError {
     fn from(error: PromptError) -> Self {
-        Self::Prompt(error.to_string())
+        match error {
+            PromptError::Tools { field, .. } => Self::Option { name: field, message: error.to_string() },
+            _ => Self::Prompt(error.to_string()),
+        }
     }
 }
 
@@ -117,7 +122,8 @@ impl From<SubmitError> for RequestError {
 pub struct Job {
     request: Request,
     stops: StopMatcher,
-    start: Start,
+    decoder: Decoder,
+    layout: Arc<Layout>,
     echo: Option<Delta>,
 }
 
@@ -146,13 +152,21 @@ impl Model {
             return Err(RequestError::Option { name: "stop", message });
         }
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
-        let tokens = self.tokenize(prompt)?;
+        let (tokens, layout) = self.encode(prompt)?;
+        let layout = layout.with_verbatim_answer(options.format.is_some());
         if tokens.len() + max_tokens.min(1) > self.context() {
             return Err(RequestError::TooLong { tokens: tokens.len(), exact: true, context: self.context() });
         }
         let echo = options.echo.then(|| self.echo(prompt, &tokens));
         let defaults = &self.defaults;
-        let constraint = self.constraint(options.format.as_ref().map(Format::grammar), None)?;
+        let (decoder, budget) = match prompt {
+            Prompt::Chat(chat) => (Decoder::for_reply(self.chat.tokenizer(), &layout), chat.reasoning.budget),
+            _ => (Decoder::new(self.chat.tokenizer(), Start::Continuation), None),
+        };
+        let constraint =
+            self.constraint(self.chat.grammar(&layout, options.format.as_ref())?, layout.thinking(budget))?;
+        let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
+        let ban = ban.map(|token| (token, f32::NEG_INFINITY));
         let request = Request {
             stop_tokens: if options.ignore_eos && constraint.is_none() { Vec::new() } else { self.stop_tokens.clone() },
             seed: options.seed.unwrap_or_else(draw_seed),
@@ -163,7 +177,7 @@ impl Model {
                 min_p: options.min_p.or(defaults.min_p).unwrap_or(0.0),
             },
             constraint,
-            logit_bias: options.logit_bias.clone(),
+            logit_bias: options.logit_bias.iter().copied().chain(ban).collect(),
             penalties: Penalties {
                 repetition: options.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
                 presence: options.presence_penalty.unwrap_or(0.0),
@@ -173,21 +187,29 @@ impl Model {
             prompt_logprobs: options.logprobs.filter(|_| options.echo),
             ..Request::new(tokens, max_tokens)
         };
-        // A format counts a space at the start, so that space is kept.
-        let is_fresh = matches!(prompt, Prompt::Chat(_)) && options.format.is_none();
-        let start = if is_fresh { Start::Fresh } else { Start::Continuation };
-        Ok(Job { request, stops: StopMatcher::new(&options.stop), start, echo })
+        Ok(Job { request, stops: StopMatcher::new(&options.stop), decoder, layout: Arc::new(layout), echo })
     }
 
     /// Queues one choice of a job. Choices differ only in their sampling noise.
     pub fn start(&self, job: &Job, choice: u32) -> Result<Reply, RequestError> {
         let tokens = self.engine.submit(Request { choice, ..job.request.clone() })?;
-        let decoder = Decoder::new(self.chat.tokenizer(), job.start);
-        Ok(Reply::new(tokens, decoder, job.stops.clone(), job.echo.clone()))
+        // Like the rest of a reply, the ids of its calls are a function of the request.
+        let prompt = BuildHasherDefault::<DefaultHasher>::new().hash_one(&job.request.prompt);
+        let id_seed = format!("{prompt} {} {choice}", job.seed());
+        let parser = Parser::new(&job.layout);
+        Ok(Reply::new(
+            tokens,
+            Assembler::new(job.decoder.clone(), parser, job.stops.clone(), job.echo.clone(), id_seed),
+        ))
     }
 
     /// A prompt's tokens. They may exceed the context, but text that is far too long for it is refused.
     pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
+        Ok(self.encode(prompt)?.0)
+    }
+
+    /// A prompt's tokens, and what its reply may hold.
+    fn encode(&self, prompt: &Prompt) -> Result<(Vec<Token>, Layout), RequestError> {
         // Tokenizing takes time and memory, so text that could not fit even as the longest tokens is refused unread.
         let may_fit = |bytes: usize| match bytes.div_ceil(self.longest_token.max(1)) {
             fewest if fewest <= self.context() || bytes <= ALWAYS_TOKENIZED => Ok(()),
@@ -195,17 +217,28 @@ impl Model {
         };
         match prompt {
             Prompt::Chat(conversation) => {
+                conversation.check_tools()?;
                 // Even an empty message takes a token.
                 may_fit(conversation.messages.iter().map(|message| message.content.len() + self.longest_token).sum())?;
                 // Rendering is cheap beside tokenizing, and shows what tools and template variables add.
-                may_fit(self.chat.render(conversation)?.len())?;
-                Ok(self.chat.encode(conversation)?)
+                let prompt = self.chat.prompt(conversation)?;
+                may_fit(prompt.text().len())?;
+                Ok((self.chat.tokenize(&prompt)?, prompt.layout))
             }
             Prompt::Text(text) => {
                 may_fit(text.len())?;
-                Ok(self.chat.tokenizer().encode(text)?)
+                Ok((self.chat.tokenizer().encode(text)?, Layout::default()))
             }
-            Prompt::Tokens(tokens) => Ok(tokens.clone()),
+            Prompt::Tokens(tokens) => Ok((tokens.clone(), Layout::default())),
+        }
+    }
+
+    /// The text of some tokens, with special tokens spelled out.
+    pub fn detokenize(&self, tokens: &[Token]) -> Result<String, RequestError> {
+        let vocabulary = self.engine.vocabulary().max(self.chat.tokenizer().vocab_size());
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(RequestError::Prompt(format!("{token} is not among the model's {vocabulary} tokens"))),
+            None => Ok(self.echo(&Prompt::Tokens(Vec::new()), tokens).text),
         }
     }
 

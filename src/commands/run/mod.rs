@@ -1,19 +1,24 @@
-//! `dalsegno run`: one reply, or a chat. Only replies go to standard output.
+//! `dalsegno run`: one reply, or a chat. Only answers go to standard output; reasoning goes to standard error.
 
 mod input;
 mod interactive;
 
+use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::ensure;
 use dalsegno_runtime::{
-    Conversation, Event, Finish, LoadOptions, Message, Model, Options, Prompt, Reply, RequestError, Role, draw_seed,
+    Block, Conversation, Event, Finish, LoadOptions, Message, Model, Options, Prompt, Reply, RequestError, Role,
+    draw_seed,
 };
 
 use super::common::{self, DeviceArgs};
 use input::PipedInput;
+
+const DIM: &str = "\x1b[2m";
+const PLAIN: &str = "\x1b[22m";
 
 const HELP: &str = "\
 Examples:
@@ -74,7 +79,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let seed = args.seed.unwrap_or_else(draw_seed);
     let options =
         Options { max_tokens: args.max_tokens, temperature: Some(temperature), seed: Some(seed), ..Options::default() };
-    let mut session = Session { model, options, system: args.system, turns: Vec::new() };
+    let mut session =
+        Session { model, options, system: args.system, turns: Vec::new(), is_reasoning: Cell::new(false) };
     let text = match (args.prompt, piped) {
         (prompt, None) => prompt,
         (None, Some(piped)) => Some(piped.wait()?),
@@ -97,6 +103,8 @@ struct Session {
     options: Options,
     system: Option<String>,
     turns: Vec<Message>,
+    /// Whether the block that is being shown is reasoning.
+    is_reasoning: Cell<bool>,
 }
 
 impl Session {
@@ -116,6 +124,12 @@ impl Session {
         let mut out = io::stdout().lock();
         match event {
             Event::Prompt(delta) | Event::Text(delta) => out.write_all(delta.text.as_bytes())?,
+            Event::Reasoning(delta) if io::stderr().is_terminal() => {
+                write!(io::stderr(), "{DIM}{}{PLAIN}", delta.text)?
+            }
+            Event::Reasoning(delta) => write!(io::stderr(), "{}", delta.text)?,
+            Event::Close { .. } if self.is_reasoning.take() => write!(io::stderr(), "\n\n")?,
+            Event::Open(block) => self.is_reasoning.set(*block == Block::Reasoning),
             Event::End(end) => {
                 writeln!(out)?;
                 if end.finish == Finish::Length && self.options.max_tokens != Some(end.usage.completion_tokens) {

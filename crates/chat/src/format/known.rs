@@ -1,0 +1,185 @@
+//! The formats. To add one, describe it here and list it: a template is matched to it by what the template writes.
+
+use super::pattern::Piece::{Ahead, Id, Key, Name, Text};
+use super::{Arguments, Calls, Tags, Thinking, Typing};
+
+pub(crate) static THINKING: [Thinking; 4] = [
+    Thinking {
+        open: "<|channel|>analysis<|message|>",
+        close: "<|end|>",
+        resume: "<|start|>assistant",
+        answer: "<|channel|>final<|message|>",
+        frames: &["<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>", "<|end|>"],
+    },
+    Thinking { open: "<|channel>thought", close: "<channel|>", resume: "", answer: "", frames: &[] },
+    Thinking { open: "[THINK]", close: "[/THINK]", resume: "", answer: "", frames: &[] },
+    Thinking { open: "<think>", close: "</think>", resume: "", answer: "", frames: &[] },
+];
+
+/// Llama 3 is last, since its calls are bare JSON, which other formats hold too.
+pub(crate) static CALLS: [&Calls; 11] = [
+    &HERMES,
+    &QWEN_XML,
+    &GLM,
+    &MISTRAL,
+    &MISTRAL_LIST,
+    &GEMMA_4,
+    &DEEPSEEK_FENCED,
+    &DEEPSEEK,
+    &DEEPSEEK_DSML,
+    &GPT_OSS,
+    &LLAMA_3,
+];
+
+pub(crate) static HERMES: Calls = Calls {
+    name: "hermes",
+    section: ["", ""],
+    separator: Some("\n"),
+    heads: &[&[Text("<tool_call>\n"), Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)]],
+    loose_heads: &[
+        &[Text("<tool_call>\n"), Text(r#"[ {"name": ""#), Name, Text(r#"", "arguments": "#)],
+        &[Text("<tool_call>\n"), Text(r#"{"name": ""#), Name, Text(r#"", "parameters": "#)],
+        &[Text("<tool_call>\n"), Text(r#"{"name": ""#), Name, Text(r#"" }"#)],
+    ],
+    arguments: Arguments::Json,
+    tails: &[&[Text("}\n"), Text("</tool_call>")]],
+};
+
+static QWEN_XML: Calls = Calls {
+    name: "qwen-xml",
+    section: ["", ""],
+    separator: Some("\n"),
+    heads: &[&[Text("<tool_call>\n"), Text("<function="), Name, Text(">\n")]],
+    // Qwen3-Coder often leaves out the outer tag.
+    loose_heads: &[&[Text("<function="), Name, Text(">\n"), Ahead("<parameter=")]],
+    arguments: Arguments::Tagged(Tags {
+        keys: &[(&[Text("<parameter="), Key, Text(">")], Typing::Schema)],
+        pad: "\n",
+        close: "</parameter>\n",
+        end: "</function>\n",
+    }),
+    tails: &[&[Text("</tool_call>")]],
+};
+
+static GLM: Calls = Calls {
+    name: "glm",
+    section: ["", ""],
+    separator: Some("\n"),
+    heads: &[
+        &[Text("<tool_call>"), Name, Text("\n"), Ahead("<arg_key>")],
+        &[Text("<tool_call>"), Name, Text("\n"), Ahead("</tool_call>")],
+    ],
+    loose_heads: &[],
+    arguments: Arguments::Tagged(Tags {
+        keys: &[(&[Text("<arg_key>"), Key, Text("</arg_key>\n<arg_value>")], Typing::Schema)],
+        pad: "",
+        close: "</arg_value>\n",
+        end: "</tool_call>",
+    }),
+    tails: &[&[]],
+};
+
+static MISTRAL: Calls = Calls {
+    name: "mistral",
+    section: ["", ""],
+    separator: Some(""),
+    heads: &[
+        &[Text("[TOOL_CALLS]"), Name, Text("[ARGS]")],
+        &[Text("[TOOL_CALLS]"), Name, Text("[CALL_ID]"), Id, Text("[ARGS]")],
+    ],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[]],
+};
+
+static MISTRAL_LIST: Calls = Calls {
+    name: "mistral-list",
+    section: ["[TOOL_CALLS] [", "]"],
+    separator: Some(", "),
+    heads: &[&[Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)]],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[Text("}")], &[Text(r#", "id": ""#), Id, Text(r#""}"#)]],
+};
+
+static GEMMA_4: Calls = Calls {
+    name: "gemma-4",
+    section: ["", ""],
+    separator: Some(""),
+    heads: &[&[Text("<|tool_call>call:"), Name, Ahead("{")]],
+    loose_heads: &[],
+    arguments: Arguments::Quoted(r#"<|"|>"#),
+    tails: &[&[Text("<tool_call|>")]],
+};
+
+static DEEPSEEK_FENCED: Calls = Calls {
+    name: "deepseek-fenced",
+    section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
+    separator: Some("\n"),
+    heads: &[&[Text("<｜tool▁call▁begin｜>function<｜tool▁sep｜>"), Name, Text("\n```json\n")]],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[Text("\n```"), Text("<｜tool▁call▁end｜>")]],
+};
+
+static DEEPSEEK: Calls = Calls {
+    name: "deepseek",
+    section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
+    separator: Some(""),
+    heads: &[&[Text("<｜tool▁call▁begin｜>"), Name, Text("<｜tool▁sep｜>")]],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[Text("<｜tool▁call▁end｜>")]],
+};
+
+static DEEPSEEK_DSML: Calls = Calls {
+    name: "deepseek-dsml",
+    section: ["<｜DSML｜ calls>\n", "\n</｜DSML｜ calls>"],
+    separator: Some("\n"),
+    heads: &[&[Text("<｜DSML｜ invoke name=\""), Name, Text("\">\n")]],
+    loose_heads: &[],
+    arguments: Arguments::Tagged(Tags {
+        keys: &[
+            (&[Text("<｜DSML｜ parameter name=\""), Key, Text(r#"" string="true">"#)], Typing::String),
+            (&[Text("<｜DSML｜ parameter name=\""), Key, Text(r#"" string="false">"#)], Typing::Json),
+        ],
+        pad: "",
+        close: "</｜DSML｜ parameter>\n",
+        end: "\n</｜DSML｜ invoke>",
+    }),
+    tails: &[&[]],
+};
+
+/// The model names the tool after the channel, and its template before. The turn ends at `<|call|>`, a stop token.
+static GPT_OSS: Calls = Calls {
+    name: "gpt-oss",
+    section: ["", ""],
+    separator: None,
+    heads: &[
+        &[Text("<|channel|>commentary to=functions."), Name, Text(" <|constrain|>json<|message|>")],
+        &[Text(" to=functions."), Name, Text("<|channel|>commentary json<|message|>")],
+    ],
+    loose_heads: &[
+        &[Text("<|channel|>commentary to=functions."), Name, Text(" json<|message|>")],
+        &[Text("<|channel|>commentary to=functions."), Name, Text("<|message|>")],
+        &[Text("<|channel|>analysis to=functions."), Name, Text(" <|constrain|>json<|message|>")],
+        &[Text("<|channel|>analysis to=functions."), Name, Text(" code<|message|>")],
+        &[Text(" to=functions."), Name, Text("<|channel|>commentary <|constrain|>json<|message|>")],
+        &[Text(" to=functions."), Name, Text("<|channel|>commentary<|message|>")],
+    ],
+    arguments: Arguments::Json,
+    tails: &[&[]],
+};
+
+static LLAMA_3: Calls = Calls {
+    name: "llama-3",
+    section: ["", ""],
+    separator: None,
+    heads: &[&[Text(r#"{"name": ""#), Name, Text(r#"", "parameters": "#)]],
+    loose_heads: &[
+        &[Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)],
+        &[Text(r#"{"type": "function", "name": ""#), Name, Text(r#"", "parameters": "#)],
+    ],
+    arguments: Arguments::Json,
+    tails: &[&[Text("}")]],
+};

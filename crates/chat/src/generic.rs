@@ -1,0 +1,57 @@
+//! Tools for a template that has no place for them: definitions go in the system message, calls in the assistant's
+//! text, and results in the user's.
+
+use serde_json::Value;
+
+use crate::format::{Calls, HERMES};
+use crate::{Message, Role};
+
+/// The paragraph that offers `definitions` and shows how to call them.
+pub(crate) fn instructions(definitions: &[Value], calls: &Calls) -> String {
+    let tools: String = definitions.iter().map(|definition| spaced(&definition["function"]) + "\n").collect();
+    let example = calls.write([("TOOL_NAME", r#"{"PARAMETER": VALUE}"#.into())].into_iter());
+    format!(
+        "You can call these tools. Each line gives one, with the JSON Schema of its arguments.\n\
+         <tools>\n{tools}</tools>\n\n\
+         To call a tool, write exactly this, once for each call, and end your turn:\n{example}\n\n\
+         The results come in the next turn. If you need no tool, answer in plain text."
+    )
+}
+
+pub(crate) fn result(content: &str) -> Message {
+    Message::new(Role::User, format!("<tool_response>\n{content}\n</tool_response>"))
+}
+
+/// Rewrites calls and results as text.
+pub(crate) fn flatten(messages: Vec<Message>) -> Vec<Message> {
+    let mut flat: Vec<Message> = Vec::with_capacity(messages.len());
+    let mut after_result = false;
+    for mut message in messages {
+        let is_result = message.role == Role::Tool;
+        if is_result {
+            message = result(&message.content);
+        } else if !message.tool_calls.is_empty() {
+            let calls = HERMES.write(message.tool_calls.iter().map(|call| (&*call.name, spaced(&call.arguments))));
+            message.content = format!("{}\n{calls}", message.content).trim_start_matches('\n').into();
+            message.tool_calls.clear();
+        }
+        match flat.last_mut() {
+            Some(last) if is_result && after_result => last.content.extend(["\n", &message.content]),
+            _ => flat.push(message),
+        }
+        after_result = is_result;
+    }
+    flat
+}
+
+/// JSON on one line with the spaces that models write, so that a replayed call repeats the reply's own tokens.
+fn spaced(value: &Value) -> String {
+    match value {
+        Value::Array(items) => format!("[{}]", items.iter().map(spaced).collect::<Vec<_>>().join(", ")),
+        Value::Object(fields) => {
+            let fields = fields.iter().map(|(key, item)| format!("{}: {}", Value::from(&**key), spaced(item)));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(", "))
+        }
+        _ => value.to_string(),
+    }
+}

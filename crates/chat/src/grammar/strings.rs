@@ -1,0 +1,65 @@
+//! Strings that are written as they are, up to a closing mark.
+
+use dalsegno_grammar::{Format, Grammar, Part};
+use serde_json::Value;
+
+use super::values::Values;
+use crate::PromptError;
+
+const ANY: &str = "/(?s:.*)/";
+const BOUNDS: [&str; 3] = ["pattern", "minLength", "maxLength"];
+
+impl Values<'_> {
+    /// Whether `branch` is enforced as any text at all.
+    pub fn is_free_text(&self, branch: &Value) -> bool {
+        choices(branch).is_none() && !self.is_bounded(branch) && self.lark.is_none()
+    }
+
+    fn is_bounded(&self, branch: &Value) -> bool {
+        self.strict && BOUNDS.iter().any(|keyword| branch.get(keyword).is_some())
+    }
+
+    /// `pad`, a string of the plain schema `branch`, `pad` and `close`.
+    pub fn string(&mut self, branch: &Value, pad: &str, close: &str) -> Result<String, PromptError> {
+        self.check(branch, &["enum", "const"])?;
+        if self.is_free_text(branch) {
+            return Ok(self.grammar.text_until(close));
+        }
+        let choices = choices(branch).map(|choices| format!("({})", choices.join(" | ")));
+        let padding = Grammar::literal(pad);
+        let lark = self.lark.map(|lark| self.grammar.part(Part::new(self.label.clone(), Format::Lark(lark.into()))));
+        if let Some(value) = lark.or(choices.clone().filter(|_| !self.is_bounded(branch))) {
+            return Ok(format!("{padding} {value} {padding} {}", self.grammar.marker(close)));
+        }
+
+        let mut terms: Vec<_> = choices.into_iter().collect();
+        if let Some(pattern) = branch["pattern"].as_str() {
+            // An unanchored pattern matches anywhere.
+            let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
+            let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+            let (pattern, after) = anchored.map_or((pattern, ANY), |rest| (rest, ""));
+            let regex = Grammar::regex(pattern).map_err(|reason| self.refusal("pattern", &reason))?;
+            terms.push(format!("({before} {regex} {after})"));
+        }
+        let [least, most] = ["minLength", "maxLength"].map(|keyword| branch[keyword].as_u64());
+        if terms.is_empty() || least.or(most).is_some() {
+            let most = most.map_or(String::new(), |most| most.to_string());
+            terms.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));
+        }
+        // What of the mark is text belongs to the string's own lexeme, which would otherwise swallow it.
+        let (text, control) = self.chat.split_at_control(close);
+        let (lazy, text) = (if control.is_empty() { "[lazy]" } else { "" }, Grammar::literal(text));
+        let lexeme = format!("{padding} ({}) {padding} {text}", terms.join(" & "));
+        let source = format!("start: string\nstring{lazy}: STRING\nSTRING: {lexeme}");
+        let given: Vec<_> = BOUNDS.into_iter().filter(|keyword| branch.get(keyword).is_some()).collect();
+        let label = format!("{}, with its `{}`,", self.label, given.join("` and `"));
+        let string = self.grammar.part(Part::new(label, Format::Lark(source)));
+        Ok(format!("{string} {}", self.grammar.marker(control)))
+    }
+}
+
+/// The strings of an `enum` or `const`, as Lark literals.
+fn choices(branch: &Value) -> Option<Vec<String>> {
+    let values = branch.get("const").map(std::slice::from_ref).or(branch["enum"].as_array().map(Vec::as_slice))?;
+    Some(values.iter().filter_map(Value::as_str).map(Grammar::literal).collect())
+}

@@ -1,0 +1,240 @@
+//! One tool's schema as rules, in the syntaxes that are not JSON.
+//!
+//! Whatever is written as JSON is left to the grammar crate. For the rest, a strict tool's keyword is enforced or
+//! refused: the rules may allow fewer values than the schema does, never more.
+
+use std::collections::{HashMap, HashSet};
+
+use dalsegno_grammar::{Format, Grammar, Part};
+use serde_json::{Value, json};
+
+use super::branches::branches;
+use super::{literal, pattern};
+use crate::format::pattern::Piece;
+use crate::format::{Tags, Typing};
+use crate::schema::{self, Types};
+use crate::{Chat, PromptError, Tool};
+
+/// Levels of arrays and objects to which a recursive or open schema is unrolled.
+const MAX_DEPTH: usize = 6;
+
+/// Bytes of schema that one tool's rules may take to make.
+const MAX_WORK: usize = 8 << 20;
+
+/// Keywords that restrict a string, an array or an object and have no rule here.
+const UNSUPPORTED: &str = "const contains dependencies dependentRequired dependentSchemas enum format if maxProperties \
+    minProperties not patternProperties prefixItems propertyNames unevaluatedItems uniqueItems";
+
+pub(super) struct Values<'a> {
+    pub chat: &'a Chat,
+    pub grammar: &'a mut Grammar,
+    pub label: String,
+    pub strict: bool,
+    /// The grammar of a free-text tool's input.
+    pub lark: Option<&'a str>,
+    root: &'a Value,
+    root_bytes: usize,
+    work: usize,
+    /// The rule of each schema at each depth. `None` if no value fits.
+    made: HashMap<(String, usize), Option<String>>,
+}
+
+impl<'a> Values<'a> {
+    pub fn new(chat: &'a Chat, grammar: &'a mut Grammar, tool: &Tool, root: &'a Value, lark: Option<&'a str>) -> Self {
+        let (label, root_bytes) = (format!("tool `{}`", tool.name), root.to_string().len());
+        Self { chat, grammar, label, strict: tool.is_strict(), lark, root, root_bytes, work: 0, made: HashMap::new() }
+    }
+
+    /// The arguments as JSON.
+    pub fn whole(&mut self) -> String {
+        self.grammar.part(self.part(self.root.clone()))
+    }
+
+    pub fn tagged_arguments(&mut self, tags: &Tags) -> Result<String, PromptError> {
+        let mut objects = Vec::new();
+        for branch in self.branches(self.root)? {
+            objects
+                .extend(self.members(&branch, false, "", |values, key, schema| values.parameter(tags, key, schema))?);
+        }
+        let object = self.any_of(objects).ok_or_else(|| self.refusal("required", "no arguments can be written"))?;
+        Ok(format!("{object} {}", literal(self.grammar, tags.end)))
+    }
+
+    pub fn quoted_arguments(&mut self, mark: &str) -> Result<String, PromptError> {
+        self.quoted(self.root, mark, 0)?.ok_or_else(|| self.refusal("required", "no arguments can be written"))
+    }
+
+    fn parameter(&mut self, tags: &Tags, key: &str, schema: &Value) -> Result<Option<String>, PromptError> {
+        let close = tags.close.trim_end();
+        let (mut strings, mut others, mut is_free) = (Vec::new(), Vec::new(), false);
+        let has_strings = schema::types(self.root, schema).meets(Types::STRING);
+        for branch in if has_strings { self.branches(schema)? } else { vec![schema.clone()] } {
+            let types = schema::types(self.root, &branch);
+            if types.meets(Types::STRING) {
+                is_free |= self.is_free_text(&branch);
+                strings.push(self.string(&branch, tags.pad, close)?);
+            }
+            if types.meets(Types::NOT_STRING) {
+                let json = self.json(&branch, types & Types::NOT_STRING)?;
+                let pad = Grammar::literal(tags.pad);
+                others.push(format!("{pad} {json} {pad} {}", self.grammar.marker(close)));
+            }
+        }
+        let mut parameters = Vec::new();
+        for &(head, typing) in tags.keys {
+            // Free text holds the spelling of every other value already.
+            let values = match typing {
+                Typing::Schema if !is_free => [&strings[..], &others].concat(),
+                Typing::Schema | Typing::String => strings.clone(),
+                Typing::Json => others.clone(),
+            };
+            if let Some(value) = self.any_of(values) {
+                let (head, space) = (pattern(self.grammar, head, key, 0), &tags.close[close.len()..]);
+                parameters.push(format!("{head} {value} {}", literal(self.grammar, space)));
+            }
+        }
+        Ok(self.any_of(parameters))
+    }
+
+    fn quoted(&mut self, schema: &Value, mark: &str, depth: usize) -> Result<Option<String>, PromptError> {
+        let key = (schema.to_string(), depth);
+        if let Some(made) = self.made.get(&key) {
+            return Ok(made.clone());
+        }
+        let mut values = Vec::new();
+        for branch in self.branches(schema)? {
+            let types = schema::types(self.root, &branch);
+            if types.meets(Types::STRING) {
+                values.push(format!("{} {}", self.grammar.marker(mark), self.string(&branch, "", mark)?));
+            }
+            if types.meets(Types::SCALAR) {
+                values.push(self.json(&branch, types & Types::SCALAR)?);
+            }
+            if types.meets(Types::ARRAY) && depth < MAX_DEPTH {
+                self.check(&branch, &[])?;
+                let item = self.quoted(&branch["items"], mark, depth + 1)?;
+                values.extend(items(&branch, item).map(|items| format!(r#""[" {items} "]""#)));
+            }
+            if types.meets(Types::OBJECT) && depth < MAX_DEPTH {
+                let members = self.members(&branch, true, ",", |values, key, schema| {
+                    let value = values.quoted(schema, mark, depth + 1)?;
+                    Ok(value.map(|value| format!(r#"{} ":" {value}"#, Grammar::literal(key))))
+                })?;
+                values.extend(members.map(|members| format!(r#""{{" {members} "}}""#)));
+            }
+        }
+        let rule = self.any_of(values);
+        self.made.insert(key, rule.clone());
+        Ok(rule)
+    }
+
+    /// An object's listed properties, each written by `member`, in the schema's order or `sorted`.
+    fn members(
+        &mut self,
+        branch: &Value,
+        sorted: bool,
+        separator: &str,
+        mut member: impl FnMut(&mut Self, &str, &Value) -> Result<Option<String>, PromptError>,
+    ) -> Result<Option<String>, PromptError> {
+        self.check(branch, &[])?;
+        let required: HashSet<_> =
+            branch["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        let listed = branch["properties"].as_object().into_iter().flatten().map(|(key, schema)| (key.as_str(), schema));
+        let mut unlisted: Vec<_> =
+            required.iter().copied().filter(|&key| branch["properties"].get(key).is_none()).collect();
+        unlisted.sort_unstable();
+        let mut keys: Vec<_> =
+            listed.chain(unlisted.into_iter().map(|key| (key, &branch["additionalProperties"]))).collect();
+        if sorted {
+            keys.sort_by_key(|(key, _)| key.to_lowercase());
+        }
+        // The members from here on, when none has come yet and when one has.
+        let (separator, nothing) = (Grammar::literal(separator), Grammar::literal(""));
+        let (mut first, mut later) = (nothing.clone(), nothing);
+        for (key, schema) in keys.into_iter().rev() {
+            self.spend(key.len() + 1024)?;
+            let is_writable = !key.is_empty() && key.chars().all(|c| Piece::Key.admits(c));
+            match (if is_writable { member(self, key, schema)? } else { None }, required.contains(key)) {
+                (None, true) => return Ok(None),
+                (None, false) => {}
+                (Some(member), is_required) => {
+                    let or = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
+                    first = self.grammar.rule(format!("{member} {later} {}", or(&first)));
+                    later = self.grammar.rule(format!("{separator} {member} {later} {}", or(&later)));
+                }
+            }
+        }
+        Ok(Some(first))
+    }
+
+    /// The values of `schema` that are of `types`, as JSON.
+    fn json(&mut self, schema: &Value, types: Types) -> Result<String, PromptError> {
+        let mut narrowed = if schema.is_object() { schema.clone() } else { json!({}) };
+        if types != schema::types(self.root, schema) {
+            narrowed["type"] = types.names().collect();
+        }
+        let text = narrowed.to_string();
+        let has_references = text.contains("\"$ref\"");
+        self.spend(text.len() + if has_references { self.root_bytes } else { 0 })?;
+        let mut whole = if has_references { self.root.clone() } else { json!({}) };
+        whole["value"] = narrowed;
+        let mut spellings = vec![self.grammar.part(Part { pointer: "/value".into(), ..self.part(whole) })];
+        // Some templates print these as Python does, so their models write them so.
+        if !has_references && !text.contains("\"enum\"") && !text.contains("\"const\"") && !text.contains("\"not\"") {
+            let python = [(Types::BOOLEAN, r#""True" | "False""#), (Types::NULL, r#""None""#)];
+            spellings.extend(python.into_iter().filter(|&(kind, _)| types.meets(kind)).map(|(_, words)| words.into()));
+        }
+        Ok(format!("({})", spellings.join(" | ")))
+    }
+
+    fn part(&self, schema: Value) -> Part {
+        Part { strict: self.strict, ..Part::new(self.label.clone(), Format::JsonSchema(schema)) }
+    }
+
+    fn branches(&mut self, schema: &Value) -> Result<Vec<Value>, PromptError> {
+        let branches = branches(self.root, schema, self.strict).map_err(|keyword| self.unsupported(&keyword))?;
+        self.spend(branches.iter().map(|branch| branch.to_string().len()).sum())?;
+        Ok(branches)
+    }
+
+    fn any_of(&mut self, choices: Vec<String>) -> Option<String> {
+        (!choices.is_empty()).then(|| self.grammar.rule(choices.join(" | ")))
+    }
+
+    /// Refuses a strict tool's keywords that have no rule, other than those `handled`.
+    pub fn check(&self, branch: &Value, handled: &[&str]) -> Result<(), PromptError> {
+        let restricts =
+            |keyword: &&str| branch.get(keyword).is_some_and(|value| value != false) && !handled.contains(keyword);
+        let found = UNSUPPORTED.split_whitespace().find(restricts).or(branch["items"].is_array().then_some("items"));
+        found.filter(|_| self.strict).map_or(Ok(()), |keyword| Err(self.unsupported(keyword)))
+    }
+
+    fn spend(&mut self, bytes: usize) -> Result<(), PromptError> {
+        self.work += bytes;
+        if self.work > MAX_WORK {
+            Err(self.refusal("properties", "the schema is too large; simplify it"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn unsupported(&self, keyword: &str) -> PromptError {
+        self.refusal(keyword, "this model's format for arguments has no rule for it; remove it or `strict`")
+    }
+
+    pub fn refusal(&self, keyword: &str, reason: &str) -> PromptError {
+        let problem = format!("holds {}, which cannot be enforced: keyword `{keyword}`: {reason}", self.label);
+        PromptError::Tools { field: "tools", problem }
+    }
+}
+
+/// What stands between an array's brackets, given the rule of an item.
+fn items(branch: &Value, item: Option<String>) -> Option<String> {
+    let (least, most) = (branch["minItems"].as_u64().unwrap_or(0), branch["maxItems"].as_u64());
+    let Some(item) = item.filter(|_| most.is_none_or(|most| most >= least.max(1))) else {
+        return (least == 0).then(|| Grammar::literal(""));
+    };
+    let more = most.map_or(String::new(), |most| (most - 1).min(i32::MAX as u64 - 1).to_string());
+    let list = format!(r#"({item} ("," {item}){{{},{more}}})"#, least.saturating_sub(1));
+    Some(if least == 0 { list + "?" } else { list })
+}

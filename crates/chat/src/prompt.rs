@@ -1,0 +1,137 @@
+//! From a conversation to the text of its prompt and the layout of its reply.
+
+use serde_json::{Map, Value};
+
+use crate::control::Guarded;
+use crate::style::{Style, ToolStyle};
+use crate::template::Template;
+use crate::{Chat, Conversation, Layout, Message, PromptError, Role, ToolChoice, context, history};
+
+/// Ends a message that the reply continues, so that the prompt can be cut there. The space shows whether the template
+/// trims, in which case the prompt is trimmed too, as in transformers.
+const CUT: &str = "\u{fdd1} ";
+
+/// A rendered conversation.
+pub struct Prompt {
+    pub(crate) guarded: Guarded,
+    /// What its reply may hold.
+    pub layout: Layout,
+}
+
+impl Prompt {
+    /// For people to read. It does not show which spellings of control tokens are the template's.
+    pub fn text(&self) -> &str {
+        &self.guarded.text
+    }
+}
+
+impl Chat {
+    /// The prompt that asks for the assistant's next turn, or for the rest of its last one.
+    pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt, PromptError> {
+        let (template, style) = self.template.as_ref().ok_or(PromptError::NoTemplate)?;
+        let has_tools =
+            !conversation.tools.is_empty() || conversation.messages.iter().any(|turn| !turn.tool_calls.is_empty());
+        match self.prompt_in(template, style, &style.tools, conversation) {
+            // The template may have met a schema or an order of calls that its author did not foresee.
+            Err(error @ (PromptError::Refused(_) | PromptError::Render(_))) if has_tools => {
+                let prompt = self.prompt_in(template, style, &ToolStyle::GENERIC, conversation);
+                prompt.inspect(|_| tracing::warn!("using the generic prompt for tools, since {error}")).or(Err(error))
+            }
+            prompt => prompt,
+        }
+    }
+
+    fn prompt_in(
+        &self,
+        template: &Template,
+        style: &Style,
+        tools: &ToolStyle,
+        conversation: &Conversation,
+    ) -> Result<Prompt, PromptError> {
+        let is_text = |last: &&Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        let continued = conversation.messages.last().filter(is_text).filter(|_| conversation.continue_final_message);
+        let mut layout = Layout { thinking: style.thinking, continues: continued.is_some(), ..Layout::default() };
+        layout.offer(tools.calls, conversation);
+        let kinds = if layout.calls.is_some() { 2 } else { 1 };
+        layout.markers = style.markers[..kinds].concat();
+
+        let mut offered = conversation.tools.clone();
+        if conversation.tool_choice == ToolChoice::None && !offered.is_empty() {
+            // Keeping the tools keeps the cached prefix, but is safe only if the model can be kept from calling them.
+            let marker = tools.calls.marker();
+            let is_own = style.thinking.is_none_or(|thinking| !thinking.open.contains(marker));
+            layout.banned = self.tokenizer.added_tokens().find(|&(_, text)| is_own && text == marker).map(|(id, _)| id);
+            offered.retain(|_| layout.banned.is_some());
+        }
+        let listing = (!tools.lists && !offered.is_empty()).then_some(tools.calls);
+        let mut messages = history::normalize(&conversation.messages, style.turns, tools, layout.continues);
+        if listing.is_some()
+            && !style.turns.no_system
+            && messages.first().is_none_or(|first| first.role != Role::System)
+        {
+            messages.insert(0, Message::new(Role::System, ""));
+        }
+        let mut template_kwargs = conversation.template_kwargs.clone();
+        let reasoning = style.switches.set(conversation.reasoning, &mut template_kwargs);
+        if let Some(last) = messages.last_mut().filter(|_| layout.continues) {
+            last.content += CUT;
+            template_kwargs.insert("add_generation_prompt".into(), false.into());
+        }
+        let ready = Conversation { messages, tools: offered, template_kwargs, ..Conversation::default() };
+        let plain = context::variables(&ready, listing, &|text, _| text.to_owned());
+        let marked = context::variables(&ready, listing, &|text, author| self.controls.mark(text, author));
+        let mut guarded = self.guarded(template, &plain, &marked)?;
+        if layout.continues {
+            cut(&mut guarded.text)?;
+        }
+
+        if let Some(thinking) = style.thinking {
+            let end = guarded.text.trim_end();
+            let opened = continued.and_then(|last| last.content.rsplit_once(thinking.open));
+            layout.starts_in_reasoning =
+                end.ends_with(thinking.open) || opened.is_some_and(|(_, rest)| !rest.contains(thinking.close));
+            // Where an answer has a head of its own, reasoning has no switch.
+            let is_off = end.ends_with(thinking.close) || (reasoning == Some(false) && thinking.answer.is_empty());
+            layout.may_reason = style.reasons && !is_off && !layout.continues;
+            if is_off && layout.starts_in_reasoning && !layout.continues {
+                // The template has no switch, so the reasoning that it opened is closed empty.
+                let pad = &guarded.text[end.len()..];
+                guarded.text += &format!("{pad}{}{pad}{pad}", thinking.close);
+                layout.starts_in_reasoning = false;
+            }
+        }
+        Ok(Prompt { guarded, layout })
+    }
+
+    /// Renders the variables as they are and, to learn whose each control token is, once more with marks in them.
+    fn guarded(
+        &self,
+        template: &Template,
+        plain: &Map<String, Value>,
+        marked: &Map<String, Value>,
+    ) -> Result<Guarded, PromptError> {
+        let now = chrono::Local::now();
+        let ordinary = template.render(plain, now).map(|text| Guarded { text, shielded: Vec::new() });
+        if marked == plain {
+            return ordinary;
+        }
+        let guarded = match template.render(marked, now) {
+            Ok(text) => self.controls.unmark(&text),
+            // The first error, if there is one, quotes the client without marks.
+            Err(error) => return ordinary.and(Err(error)),
+        };
+        if !guarded.shielded.is_empty() {
+            return Ok(guarded);
+        }
+        // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
+        let ordinary = ordinary?;
+        Ok(if self.controls.spelled_alike(&ordinary.text, &guarded.text) { ordinary } else { guarded })
+    }
+}
+
+fn cut(text: &mut String) -> Result<(), PromptError> {
+    let lost = || PromptError::Render("it leaves out the last message, so the reply cannot continue that".into());
+    let at = text.rfind(CUT.trim_end()).ok_or_else(lost)?;
+    text.truncate(if text[at..].starts_with(CUT) { at } else { text[..at].trim_end().len() });
+    Ok(())
+}

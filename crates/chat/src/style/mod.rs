@@ -1,0 +1,212 @@
+//! What a template can render, learned at load by rendering small conversations.
+//!
+//! Nothing here depends on a model's name. A template's tool format is the one whose parser reads back the call that
+//! the template wrote.
+
+mod switches;
+
+use std::sync::Arc;
+
+use dalsegno_plan::Token;
+use serde_json::{Value, json};
+
+use crate::format::{CALLS, Calls, HERMES, THINKING, Thinking};
+use crate::template::Template;
+use crate::{Conversation, Kind, Layout, Message, Parser, Part, Role, Tokenizer, Tool, ToolCall, context};
+pub(crate) use switches::Switches;
+
+const QUESTION: &str = "Probe question";
+const ANSWER: &str = "Probe answer";
+const RULES: &str = "Probe rules";
+const RESULT: &str = "Probe result";
+const VALUE: &str = "Probe value";
+const NAME: &str = "probe_tool";
+const IDS: [&str; 2] = ["probe0001", "probe0002"];
+
+pub(crate) struct Style {
+    pub turns: Turns,
+    pub tools: ToolStyle,
+    pub thinking: Option<&'static Thinking>,
+    /// The template itself knows reasoning. Otherwise only the tokenizer has its markers.
+    pub reasons: bool,
+    pub switches: Switches,
+    /// The special tokens in the markup of reasoning, and in that of calls.
+    pub markers: [Vec<Token>; 2],
+}
+
+/// What a template refuses or drops.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Turns {
+    pub no_system: bool,
+    pub no_late_system: bool,
+    /// It wants the user and the assistant by turns.
+    pub alternates: bool,
+    pub needs_user: bool,
+    pub no_empty_reply: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ToolStyle {
+    pub calls: &'static Calls,
+    /// Whether the template shows the definitions.
+    pub lists: bool,
+    /// `None` if it does not show calls and results.
+    pub history: Option<ToolTurns>,
+}
+
+/// What a template demands of calls and results.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ToolTurns {
+    pub arguments_as_text: bool,
+    pub one_call: bool,
+    /// Ids are nine letters and digits.
+    pub short_ids: bool,
+    /// A turn with calls has text or reasoning, but not both.
+    pub one_text: bool,
+    /// Every call has a result, and the assistant speaks before the user does again.
+    pub answered: bool,
+}
+
+impl ToolStyle {
+    /// For a template that knows nothing of tools.
+    pub const GENERIC: Self = Self { calls: &HERMES, lists: false, history: None };
+}
+
+impl Style {
+    pub fn learn(template: &Template, tokenizer: &Tokenizer) -> Self {
+        let probe = Probe(template);
+        let known = THINKING.iter().find(|thinking| template.spells(thinking.close) && probe.opens(thinking));
+        let has_token = |text| tokenizer.added_tokens().any(|(_, token)| token == text);
+        let thinking = known.or(THINKING.iter().find(|thinking| has_token(thinking.open) && has_token(thinking.close)));
+        // A template that cannot show the plainest conversation gets each one as it is.
+        let (turns, tools, switches) = match probe.shows(&[user(), assistant(), user()], &[QUESTION, ANSWER]) {
+            true => (probe.turns(), probe.tools(), Switches::learn(&probe)),
+            false => {
+                let tools = ToolStyle { lists: true, history: Some(ToolTurns::default()), ..ToolStyle::GENERIC };
+                (Turns::default(), tools, Switches::default())
+            }
+        };
+        let specials = |literals: Vec<&str>| {
+            let spelled = |&(id, text): &(Token, &str)| {
+                literals.iter().any(|literal| literal.contains(text)) && tokenizer.is_special(id)
+            };
+            tokenizer.added_tokens().filter(spelled).map(|(id, _)| id).collect()
+        };
+        let markers =
+            [thinking.into_iter().flat_map(Thinking::literals).collect(), tools.calls.literals()].map(specials);
+        Self { turns, tools, thinking, reasons: known.is_some(), switches, markers }
+    }
+}
+
+fn user() -> Message {
+    Message::new(Role::User, QUESTION)
+}
+
+fn assistant() -> Message {
+    Message::new(Role::Assistant, ANSWER)
+}
+
+fn system() -> Message {
+    Message::new(Role::System, RULES)
+}
+
+fn tool() -> Tool {
+    let properties = json!({"key": {"type": "string", "description": "A key."}});
+    let schema = json!({"type": "object", "properties": properties, "required": ["key"]});
+    Tool::function(NAME, Some("A tool.".into()), Some(schema))
+}
+
+/// A question, a turn with a call for each id, and their results.
+fn exchange(ids: &[&str], arguments: &Value) -> Vec<Message> {
+    let call = |id: &&str| ToolCall { id: Some((*id).into()), name: NAME.into(), arguments: arguments.clone() };
+    let result = |id: &&str| Message {
+        name: Some(NAME.into()),
+        tool_call_id: Some((*id).into()),
+        ..Message::new(Role::Tool, RESULT)
+    };
+    let calls = Message { tool_calls: ids.iter().map(call).collect(), ..Message::new(Role::Assistant, "") };
+    [user(), calls].into_iter().chain(ids.iter().map(result)).collect()
+}
+
+struct Probe<'a>(&'a Template);
+
+impl Probe<'_> {
+    fn render(&self, conversation: &Conversation) -> Option<String> {
+        self.0.render(&context::variables(conversation, None, &|text, _| text.to_owned()), chrono::Local::now()).ok()
+    }
+
+    fn text(&self, messages: &[Message], tools: &[Tool]) -> Option<String> {
+        self.render(&Conversation { messages: messages.into(), tools: tools.into(), ..Conversation::default() })
+    }
+
+    /// Whether the prompt holds `texts` in their order.
+    fn shows(&self, messages: &[Message], texts: &[&str]) -> bool {
+        let prompt = self.text(messages, &[]);
+        prompt.is_some_and(|prompt| {
+            texts.iter().try_fold(&*prompt, |rest, text| Some(rest.split_once(text)?.1)).is_some()
+        })
+    }
+
+    /// `<|end|>` closes turns too, so a close in bars counts only with its opening.
+    fn opens(&self, thinking: &Thinking) -> bool {
+        !thinking.close.starts_with("<|") || self.0.spells(thinking.open)
+    }
+
+    fn turns(&self) -> Turns {
+        let refuses = |messages: &[Message]| self.text(messages, &[]).is_none();
+        Turns {
+            no_system: !self.shows(&[system(), user()], &[RULES]),
+            no_late_system: !self.shows(&[user(), assistant(), user(), system()], &[ANSWER, QUESTION, RULES]),
+            alternates: refuses(&[user(), user()]) || refuses(&[assistant(), user()]),
+            needs_user: refuses(&[system()]),
+            no_empty_reply: refuses(&[user(), Message::new(Role::Assistant, ""), user()]),
+        }
+    }
+
+    fn tools(&self) -> ToolStyle {
+        let tools = [tool()];
+        let lists = self.text(&[user()], &tools).is_some_and(|prompt| prompt.contains(NAME));
+        let object = json!({"key": VALUE});
+        let written = [object.clone(), object.to_string().into()].into_iter().find_map(|arguments| {
+            let prompt = self.text(&exchange(&IDS[..1], &arguments), &tools)?;
+            (prompt.contains(VALUE) && prompt.contains(RESULT)).then_some((arguments, prompt))
+        });
+        let Some((arguments, prompt)) = written else { return ToolStyle { lists, ..ToolStyle::GENERIC } };
+        let turn = prompt.rsplit_once(QUESTION).map_or(&*prompt, |(_, turn)| turn);
+        let calls = match CALLS.into_iter().find(|calls| reads_back(calls, turn, &object)) {
+            Some(calls) if lists || calls.is_json() => calls,
+            _ if lists => {
+                tracing::warn!("the chat template has an unknown format for tool calls; only Hermes calls are read");
+                &HERMES
+            }
+            _ => return ToolStyle::GENERIC,
+        };
+
+        let refuses = |messages: &[Message]| self.text(messages, &tools).is_none();
+        let mut thoughtful = exchange(&IDS[..1], &arguments);
+        (thoughtful[1].content, thoughtful[1].reasoning) = (ANSWER.into(), Some(RULES.into()));
+        let history = ToolTurns {
+            arguments_as_text: arguments.is_string(),
+            one_call: self.text(&exchange(&IDS, &arguments), &tools).is_none_or(|two| two.matches(VALUE).count() < 2),
+            short_ids: refuses(&exchange(&["call_1"], &arguments)),
+            one_text: refuses(&thoughtful),
+            answered: refuses(&[exchange(&IDS[..1], &arguments), vec![user()]].concat())
+                || refuses(&[&exchange(&IDS[..1], &arguments)[..2], &[user()]].concat()),
+        };
+        ToolStyle { calls, lists, history: Some(history) }
+    }
+}
+
+/// Whether `turn` spells one of the format's proper heads, and parses to the probe's call.
+fn reads_back(calls: &'static Calls, turn: &str, arguments: &Value) -> bool {
+    let spelled = |text: &str| turn.contains(text.trim());
+    let is_proper = calls.heads.iter().any(|head| head.iter().filter_map(|piece| piece.text()).all(spelled));
+    let layout = Layout { calls: Some(calls), tools: vec![tool()], ..Layout::default() };
+    let is_call = |parts: &[Part]| match parts {
+        [Part::Open(Kind::Call { name, .. }), Part::Delta(json)] => {
+            name == NAME && ToolCall::parse_arguments(json) == *arguments
+        }
+        _ => false,
+    };
+    is_proper && Parser::new(&Arc::new(layout)).push(turn).windows(2).any(is_call)
+}
