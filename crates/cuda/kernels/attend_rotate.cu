@@ -1,5 +1,5 @@
-// Ahead of folded attention: writes each of its rows' queries to scratch, and keys and values to the pages. A block
-// takes a row and a warp a head.
+// Ahead of folded attention: writes each of its rows' queries to scratch, and keys and values to the pages. A warp
+// takes two heads of a row.
 #include "head.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) attend_rotate(const __grid_constant__ Attention p) {
@@ -8,11 +8,14 @@ extern "C" __global__ void __launch_bounds__(256) attend_rotate(const __grid_con
   FoldRow place = p.work->fold_row[blockIdx.x];
   int row = place.row, lane = threadIdx.x % 32;
   await_inputs();
-#pragma unroll 2
-  for (int head = threadIdx.x / 32; head < HEADS + 2 * KV_HEADS; head += 8) {
-    int kv = head - HEADS;
-    u8* to = kv < 0 ? p.queries + ((u64)row * HEADS + head) * HEAD_SIZE * 2
-                    : p.in_page(place.page, kv % KV_HEADS, kv >= KV_HEADS, place.position);
-    Head(p, row, head, lane).store(to, lane);
+  int first = 2 * (blockIdx.y * 8 + threadIdx.x / 32), last = HEADS + 2 * KV_HEADS - 1;
+  if (first > last) return;
+  Head heads[2] = {Head(p, row, first, lane), Head(p, row, min(first + 1, last), lane)};
+#pragma unroll
+  for (int i = 0; i < 2 && first + i <= last; i++) {
+    int kv = first + i - HEADS;
+    heads[i].store(kv < 0 ? p.queries + ((u64)row * HEADS + first + i) * HEAD_SIZE * 2
+                          : p.in_page(place.page, kv % KV_HEADS, kv >= KV_HEADS, place.position),
+                   lane);
   }
 }

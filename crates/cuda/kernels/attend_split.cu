@@ -28,15 +28,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
     if (item == blockIdx.x) await_inputs();
 
     int first_new = max(span.start, first_key), fresh = max(min(end, first_key + PIECE) - first_new, 0);
+    // The tasks are the queries, then each new key and its value.
+    auto task_token = [&](int task) { return task < count ? (span.query + task) / GROUP : first_new - span.start + (task - count) / 2; };
+    auto task_head = [&](int task) {
+      return task < count ? kv_head * GROUP + (span.query + task) % GROUP : HEADS + (task - count) % 2 * KV_HEADS + kv_head;
+    };
+    for (int task = warp + WARPS; task < count + 2 * fresh; task += WARPS)
+      Head::expect(p, span.row + task_token(task), task_head(task), lane, shared_address(weights) + 128 * warp);
+    commit_copies();
     for (int task = warp; task < count + 2 * fresh; task += WARPS) {
+      int token = task_token(task), position = span.start + token;
+      u8* page = span.pages[position / PAGE_TOKENS];
+      Head head(p, span.row + token, task_head(task), lane);
       if (task < count) {
-        int query = span.query + task;
-        Head(p, span.row + query / GROUP, kv_head * GROUP + query % GROUP, lane).store_swizzled<QUERIES>(queries, task, lane);
+        head.store_swizzled<QUERIES>(queries, task, lane);
       } else {
         bool value = (task - count) % 2;
-        int position = first_new + (task - count) / 2, token = position - span.start;
-        u8* page = span.pages[position / PAGE_TOKENS];
-        Head head(p, span.row + token, HEADS + value * KV_HEADS + kv_head, lane);
         head.store_swizzled<PIECE>(value ? values : keys, position - first_key, lane);
         // Of the spans that see a token, the one with its first query writes it.
         if (token * GROUP >= span.query) head.store(p.in_page(page, kv_head, value, position), lane);

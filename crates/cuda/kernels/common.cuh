@@ -47,6 +47,13 @@ INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// Loads if `present`. The compiler leaves this where it is, rather than moving it down to the value's first use.
+INLINE void load_now(float2& into, const void* from, bool present) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%2]; }"
+               : "+f"(into.x), "+f"(into.y)
+               : "l"(from), "r"((u32)present));
+}
+
 // A "pair" is two 16-bit floats in a word, the first in the low half.
 INLINE u32 f16_pair(float low, float high) {
   u32 pair;

@@ -22,20 +22,30 @@ struct Head {
       int column = i / 2 * 64 + 2 * lane + i % 2;
       bool inside = column < HEAD_SIZE, turned = rotated && column < 2 * p.pairs, leading = column < p.pairs;
       int other = leading ? column + p.pairs : column - p.pairs;
-      x[i] = inside ? __ldcg(input + column) : 0.0f;
-      partner[i] = turned ? __ldcg(input + other) : 0.0f;
-      turn[i] = turned ? __ldcg(p.turns + row * p.pairs + min(column, other)) : make_float2(1.0f, 0.0f);
+      x[i] = inside ? input[column] : 0.0f;
+      partner[i] = turned ? input[other] : 0.0f;
+      turn[i] = turned ? p.turns[row * p.pairs + min(column, other)] : make_float2(1.0f, 0.0f);
       float weight = norm && inside ? norm[column] : 1.0f, partner_weight = norm && turned ? norm[other] : 1.0f;
       squares = fmaf(x[i], x[i], squares);
       x[i] *= weight;
       partner[i] *= leading ? -partner_weight : partner_weight;
     }
-    float factor = 1.0f;
-    if (norm) factor = 1.0f / sqrtf(warp_sum(squares) / HEAD_SIZE + (query ? p.query_epsilon : p.key_epsilon));
+    float root = rsqrtf(fmaf(warp_sum(squares), 1.0f / HEAD_SIZE, query ? p.query_epsilon : p.key_epsilon));
+    float factor = norm ? root : 1.0f;
 #pragma unroll
     for (int i = 0; i < VALUES; i++) x[i] = saturate_f16(fmaf(partner[i] * factor, turn[i].y, x[i] * factor * turn[i].x));
 #pragma unroll
     for (int j = 0; j < PADDED / 64; j++) pair[j] = f16_pair(x[2 * j], x[2 * j + 1]);
+  }
+
+  // Starts to bring a head's inputs into the nearest cache, for a warp that has several to turn.
+  static INLINE void expect(const Attention& p, int row, int head, int lane, u32 scratch) {
+    const float* input = p.input.plain(row) + GATES + head * HEAD_SIZE;
+    auto touch = [&](const void* from) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(scratch + 4 * lane), "l"(from) : "memory");
+    };
+    if (8 * lane < HEAD_SIZE) touch(input + 8 * lane);
+    if (4 * lane < p.pairs) touch(p.turns + row * p.pairs + 4 * lane);
   }
 
   INLINE void store(u8* to, int lane) const {

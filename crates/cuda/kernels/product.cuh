@@ -1,6 +1,6 @@
 // What the two matrix-product kernels share: their parameters, the cut of K, and the last steps of each value.
 //
-// Order of arithmetic: K is cut into segments of whole units by the matrix's shape. Within a segment the tensor core
+// Order of arithmetic: K is cut into SEGMENTS of whole units by the matrix's shape. Within a segment the tensor core
 // adds steps of 16 columns in order, from zero. The segments are added in order, from zero. Then the sum is
 // multiplied by its row's scale and the bias is added.
 //
@@ -34,11 +34,9 @@ struct Product {
   Rows input;
   Rows output;
   const int* rows;
-  int segments;
-  int unused;
 
   INLINE int units() const { return input.stride / UNIT_COLUMNS; }
-  INLINE int segment_start(int segment) const { return segment * units() / segments; }
+  INLINE int segment_start(int segment) const { return (u32)(segment * units()) / SEGMENTS; }
 };
 
 // SiLU, or GELU: half of one plus a tanh is the sigmoid of twice its argument.

@@ -1,9 +1,9 @@
 // A matrix product that spreads the segments of K over warps: for few rows, and for every row count before Hopper.
 //
-// A block takes TILES tiles and 8 * OCTETS rows, with one warp for each segment. A warp streams its weights through
-// its own ring of STAGES units, which it starts to fill before the previous kernel has ended. Activations (FRAGMENTS)
-// go through the ring too if there are only RING_ROWS of them, which leaves registers for the next kernel to start in.
-// Otherwise they go straight into registers, one unit ahead. `product.cuh` gives the order of arithmetic.
+// A team of SEGMENTS warps takes TILES tiles and 8 * OCTETS rows, and a block is TEAMS teams. A warp streams its
+// weights through its own ring of STAGES units, which it starts to fill before the previous kernel has ended.
+// Activations (FRAGMENTS) go through the ring too if there are only RING_ROWS of them, and otherwise straight into
+// registers, one unit ahead. `product.cuh` gives the order of arithmetic.
 #include "product.cuh"
 
 extern __shared__ __align__(16) u8 shared[];
@@ -13,14 +13,14 @@ constexpr int COUPLES = UNIT_STEPS / 2;  // A lane reads its activations two ste
 constexpr int RING_ROW_BYTES = 320;      // A unit's 256, padded so that neighbouring rows use other banks.
 
 template <class Format>
-INLINE void multiply(const Product& p, const Part& part, int first_tile) {
+INLINE void multiply(const Product& p, const Part& part, int first_tile, int team, int segment) {
   constexpr int WEIGHT_BYTES = TILES * Format::BYTES, STAGE_BYTES = WEIGHT_BYTES + RING_ROWS * RING_ROW_BYTES;
-  int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
+  int lane = threadIdx.x % 32;
   int first_unit = p.segment_start(segment), units = p.segment_start(segment + 1) - first_unit;
   int rows = *p.rows, first_row = blockIdx.y * 8 * OCTETS;
   if (first_row >= rows) return;
 
-  u8* ring = shared + segment * WARP_BYTES;
+  u8 *rings = shared + team * SEGMENTS * WARP_BYTES, *ring = rings + segment * WARP_BYTES;
   u64 tile_bytes = (u64)p.units() * Format::BYTES;
   const u8* weights = part.weights + first_tile * tile_bytes + first_unit * Format::BYTES + lane * 16;
   const u8* input = p.input.data + ((u64)first_row * p.input.stride + first_unit * UNIT_COLUMNS) * 2;
@@ -47,10 +47,14 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile) {
         b[i % OCTETS][i / OCTETS] = *(const uint4*)(input + row * 2 * p.input.stride + unit * 256 + i / OCTETS * 64 + lane % 4 * 16);
   };
 
-  for (int stage = 0; stage < min(STAGES, units); stage++) fetch_weights(stage, stage);
+  // Each stage is a group of copies of its own, unless rows have yet to join it.
+  for (int stage = 0; stage < STAGES; stage++) {
+    if (stage < units) fetch_weights(stage, stage);
+    if (!RING_ROWS) commit_copies();
+  }
   await_inputs();
   admit_next_kernel();
-  for (int stage = 0; stage < STAGES; stage++) {
+  for (int stage = 0; RING_ROWS && stage < STAGES; stage++) {
     if (stage < units) fetch_rows(stage, stage);
     commit_copies();
   }
@@ -61,7 +65,7 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile) {
   auto load_outputs = [&](int fragment) {
     outputs.load(p, part, first_tile + fragment / OCTETS, first_row + fragment % OCTETS * 8, rows, lane);
   };
-  if (RING_ROWS && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+  if (OCTETS == 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
 
   float sum[TILES][OCTETS][4] = {};
   int stage = 0;
@@ -106,24 +110,24 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile) {
     const float(&c)[4] = sum[fragment / OCTETS][fragment % OCTETS];
     ((float4*)ring)[fragment * 32 + lane] = make_float4(c[0], c[1], c[2], c[3]);
   }
-  if (!RING_ROWS && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
-  __syncthreads();
-  for (int fragment = segment; fragment < FRAGMENTS_PER_WARP; fragment += p.segments) {
+  if (OCTETS > 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+  asm volatile("bar.sync %0, %1;" ::"r"(team), "n"(32 * SEGMENTS) : "memory");
+  for (int fragment = segment; fragment < FRAGMENTS_PER_WARP; fragment += SEGMENTS) {
     if (fragment != segment) load_outputs(fragment);
     float total[4] = {};
-    for (int other = 0; other < p.segments; other++) {
-      float4 c = ((const float4*)(shared + other * WARP_BYTES))[fragment * 32 + lane];
+    for (int other = 0; other < SEGMENTS; other++) {
+      float4 c = ((const float4*)(rings + other * WARP_BYTES))[fragment * 32 + lane];
       total[0] += c.x, total[1] += c.y, total[2] += c.z, total[3] += c.w;
     }
     outputs.store(p, total);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, !RING_ROWS ? 1 : TILES == 1 ? 4 : 3)
-    product_few(const __grid_constant__ Product p) {
-  int tile = blockIdx.x * TILES;
+extern "C" __global__ void __launch_bounds__(32 * SEGMENTS * TEAMS, 1) product_few(const __grid_constant__ Product p) {
+  int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), team = TEAMS == 1 ? 0 : warp / SEGMENTS, segment = warp % SEGMENTS;
+  int tile = (blockIdx.x * TEAMS + team) * TILES;
+  if (tile < p.parts[0].tiles) return multiply<FORMAT>(p, p.parts[0], tile, team, segment);
 #ifdef SECOND_FORMAT
-  if (tile >= p.parts[0].tiles) return multiply<SECOND_FORMAT>(p, p.parts[1], tile - p.parts[0].tiles);
+  if ((tile -= p.parts[0].tiles) < p.parts[1].tiles) multiply<SECOND_FORMAT>(p, p.parts[1], tile, team, segment);
 #endif
-  multiply<FORMAT>(p, p.parts[0], tile);
 }

@@ -29,7 +29,8 @@ INLINE void consume(const Product& p, int rows, int warp, int lane) {
   Units ring;
   for_each_patch(p, rows, [&](const Patch& patch) {
     float total[OCTETS][4] = {}, sum[OCTETS][4] = {};
-    for (int segment = 0, start = 0; segment < p.segments; segment++) {
+#pragma unroll 1
+    for (int segment = 0, start = 0; segment < SEGMENTS; segment++) {
       int end = p.segment_start(segment + 1);
       patch.with_format([&](auto format) { sum_segment<decltype(format), UNIT_STEPS>(sum, end - start, ring, warp, lane); });
 #pragma unroll

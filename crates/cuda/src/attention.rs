@@ -84,9 +84,10 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
     let piece_bytes = geometry.piece() * geometry.padded() * 2;
     let mut launches = Vec::new();
     if bucket.fold {
-        launches.push(launch(Kernel::new("attend_rotate"), [bucket.rows, 1], 256, 0));
+        let sixteens = (geometry.heads() + 2 * geometry.kv.heads).div_ceil(16);
+        launches.push(launch(Kernel::new("attend_rotate"), [bucket.rows, sixteens], 256, 0));
         let blocks = [chip.multiprocessors, 1];
-        launches.push(if chip.has_wgmma() && geometry.padded() <= 128 && crate::product::knob("FOLD", 1) == 1 {
+        launches.push(if chip.has_wgmma() && geometry.padded() <= 128 {
             let stages = 6;
             let kernel = Kernel::new("attend_fold_hopper").define("STAGES", stages);
             launch(kernel, blocks, 384, 1024 + stages * (piece_bytes + 16))
@@ -96,10 +97,10 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
     }
     if bucket.split {
         let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece()) * 2 + 8 * 4);
-        let resident = (chip.shared / (shared + 1024)).clamp(1, crate::product::knob("SPLIT_RES", 3));
+        let resident = (chip.shared / (shared + 1024)).clamp(1, 3);
         launches.push(launch(Kernel::new("attend_split"), [resident * chip.multiprocessors, 1], 256, shared));
-        let blocks = (geometry.heads() * geometry.kv.head_size / 2).div_ceil(64);
-        launches.push(launch(Kernel::new("attend_merge"), [blocks, bucket.rows.min(32)], 64, 0));
+        let blocks = geometry.heads() * geometry.padded() / 64;
+        launches.push(launch(Kernel::new("attend_merge"), [blocks, bucket.rows.min(32)], 32, 0));
     }
     launches
 }

@@ -21,7 +21,7 @@ use crate::transfer::Transfer;
 use crate::weights::Packer;
 
 /// Rises with every change to a kernel that changes a bit, or to the order of a page.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 /// Sizes of the largest batch, in order of preference.
 const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
 /// Device memory left for graphs, the driver and whatever else uses the card.

@@ -81,7 +81,7 @@ impl Kernel {
     pub fn compile(&self, nvrtc: &Nvrtc, architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>, BackendError> {
         let source = format!("{}#include \"{}.cu\"\n{}", self.defines, self.name, self.checks);
         let target = format!("-arch=sm_{architecture}{}", if architecture == 90 { "a" } else { "" });
-        let options = [target.as_str(), "--std=c++17", "--fmad=false"];
+        let options = [target.as_str(), "--std=c++17", "--fmad=false", "-default-device"];
         let mut key = blake3::Hasher::new();
         key.update(format!("{:?} {options:?} {source}", nvrtc.version).as_bytes());
         for (_, text) in FILES {

@@ -48,8 +48,6 @@ struct Product {
     input: Rows,
     output: Rows,
     rows: Address,
-    segments: u32,
-    unused: u32,
 }
 
 /// A product with one or two packed stacks that take the same operands.
@@ -73,7 +71,9 @@ impl ProductStep {
 
     /// Enough segments that a single row keeps a large chip busy, each of at least two units.
     fn segments(&self) -> usize {
-        knob("WARPS", 2048).div_ceil(self.tiles()).next_power_of_two().min(8).min(self.units() / 2).max(1)
+        let wanted =
+            if self.tiles() >= 4096 { 1 } else { 1 << (knob("WARPS", 2048) / self.tiles()).clamp(2, 8).ilog2() };
+        wanted.min(self.units() / 2).max(1)
     }
 
     fn unit_bytes(&self) -> usize {
@@ -101,46 +101,51 @@ impl ProductStep {
             Finish::Gate(_) => "GATE",
             Finish::GateOutput(_) => "GATE_OUTPUT",
         };
-        let (input, segments) = (self.input.laid_out(bucket, chip), self.segments() as u32);
-        let parameters = Product { parts, input, output: self.output, rows: self.rows, segments, unused: 0 };
+        let input = self.input.laid_out(bucket, chip);
+        let parameters = Product { parts, input, output: self.output, rows: self.rows };
         let gelu = matches!(self.finish, Finish::Gate(Activation::Gelu) | Finish::GateOutput(Activation::Gelu));
-        Launch::new(kernel.define("FINISH", finish).flag("GELU", gelu), grid, &parameters)
+        Launch::new(
+            kernel.define("SEGMENTS", self.segments()).define("FINISH", finish).flag("GELU", gelu),
+            grid,
+            &parameters,
+        )
     }
 
     fn few(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
         const RING_ROW_BYTES: usize = 320;
         let (octets, segments) = (bucket.rows.div_ceil(8).min(4), self.segments());
         let bands = bucket.rows.div_ceil(8 * octets);
-        let roomy = 2 * (self.unit_bytes() + bucket.rows * RING_ROW_BYTES) * segments <= chip.shared;
-        let ring_rows = if bucket.rows <= knob("RING_ROWS", 8) && roomy { bucket.rows } else { 0 };
+        let ring_rows = if bucket.rows <= knob("RING_ROWS", 0) { bucket.rows } else { 0 };
         let stage_bytes = |tiles: usize| tiles * self.unit_bytes() + ring_rows * RING_ROW_BYTES;
+        let room = chip.shared * knob("RING", 66) / 100;
+        let fits = |tiles: usize, teams: usize| 2 * stage_bytes(tiles) * segments * teams <= room;
 
-        // Tiles in one warp share their activations, which matters more with more rows.
-        let warps = self.tiles() * segments * bands;
-        let wanted = if octets == 1 { knob("PER_SM1", 7) } else { knob("PER_SM4", 5) } * chip.multiprocessors;
-        let most = if ring_rows > 0 {
-            2
-        } else if octets == 4 {
-            knob("MAX_T4", 2)
-        } else {
-            4
+        // One block on each multiprocessor, if it can hold its share of the tiles. Blocks that start early go wherever
+        // there is room, so each takes more than half of the shared memory to keep them apart.
+        let share = self.tiles().div_ceil(chip.multiprocessors);
+        let mut single =
+            [(1, knob("W1", 16)), (2, 12)].into_iter().filter(|_| octets == 1).filter_map(|(tiles, warps)| {
+                let teams = share.div_ceil(tiles);
+                (teams * segments <= warps && fits(tiles, teams)).then_some((tiles, teams))
+            });
+        let (tiles, teams, budget) = match single.next() {
+            Some((tiles, teams)) => (tiles, teams, room),
+            // Otherwise many small blocks, whose tiles share their activations.
+            None => (if fits(2, 1) { 2 } else { 1 }, 1, chip.shared * segments / 16),
         };
-        let fits = |&tiles: &usize| tiles <= most && 2 * stage_bytes(tiles) * segments <= chip.shared;
-        let tiles = [4, 2].into_iter().filter(fits).find(|tiles| warps / tiles >= wanted).unwrap_or(1);
-
-        // The rings leave room for the next product's, which fill while this one runs.
-        let stage_bytes = stage_bytes(tiles);
-        let budget = chip.shared * knob("RING", 44) / 100;
-        let resident = (warps / tiles / segments).div_ceil(chip.multiprocessors) * segments;
-        let stages = (budget / (resident * stage_bytes)).min(self.units().div_ceil(segments)).clamp(2, 8);
-        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16);
+        let depth = budget / (stage_bytes(tiles) * segments * teams);
+        let stages = depth.min(self.units().div_ceil(segments)).clamp(2, knob("STAGES", 8));
+        let warp_bytes = (stages * stage_bytes(tiles)).max(tiles * octets * 32 * 16);
         let kernel = Kernel::new("product_few")
             .define("TILES", tiles)
+            .define("TEAMS", teams)
             .define("OCTETS", octets)
             .define("RING_ROWS", ring_rows)
             .define("STAGES", stages)
             .define("WARP_BYTES", warp_bytes);
-        (kernel, Grid { blocks: [self.tiles() / tiles, bands], threads: 32 * segments, shared: warp_bytes * segments })
+        let least = if budget == room { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
+        let (blocks, warps) = ([self.tiles().div_ceil(tiles * teams), bands], segments * teams);
+        (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
     }
 
     fn patches(&self, bucket: Bucket, octets: usize) -> usize {
@@ -162,7 +167,7 @@ impl ProductStep {
         let most = self.units().div_ceil(segments).min(knob("STAGES", 8));
         let (kernel, shared) = self.staged("product_cluster", octets, chip.shared / resident - 1024, most);
         let blocks = [self.tiles() / PATCH_TILES * segments, bucket.rows.div_ceil(8 * octets)];
-        (kernel.define("SEGMENTS", segments).define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
+        (kernel.define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
     }
 
     fn many(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {

@@ -67,7 +67,7 @@ impl Step {
             Self::Prepare(prepare, write) => {
                 // The threads fix the order of the norm's sum, so they follow from the width alone.
                 let quads = prepare.input.stride() / 4;
-                let threads = quads.min(crate::product::knob("PREP", 512));
+                let threads = quads.min(512);
                 let kernel = Kernel::new("prepare")
                     .define("NORM", prepare.weight != 0)
                     .flag("ADD", *write == Write::Add)
