@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueEnum;
-use dalsegno_engine::bench::{Bench, Case};
+use dalsegno_engine::bench::{Bench, Case, Stall};
 use dalsegno_engine::{Engine, Options};
 use serde_json::json;
 
@@ -20,11 +20,11 @@ pub struct Args {
     #[command(flatten)]
     subject: SubjectArgs,
 
-    /// What to measure [default: all; on the CPU, depth only with --depth]
+    /// What to measure [default: all but stall; on the CPU, depth only with --depth]
     #[arg(long, value_delimiter = ',', value_name = "CASE,...")]
     cases: Vec<Kind>,
 
-    /// Tokens of prompt in the prefill case [default: 512 on the CPU, 4096 on a GPU]
+    /// Tokens of prompt in the prefill case [default: 512 on the CPU, 4096 on a GPU] and the stall case [default: 3000]
     #[arg(long, value_name = "N")]
     prefill: Option<NonZeroUsize>,
 
@@ -63,12 +63,14 @@ enum Kind {
     Depth,
     /// Several streams generating together
     Streams,
+    /// Reading one prompt beside a running stream, and that stream's longest gap
+    Stall,
 }
 
 impl Args {
     fn kinds(&self, on_cpu: bool) -> impl Iterator<Item = Kind> {
         Kind::value_variants().iter().copied().filter(move |kind| match self.cases.as_slice() {
-            [] => *kind != Kind::Depth || !on_cpu || self.depth.is_some(),
+            [] => *kind != Kind::Stall && (*kind != Kind::Depth || !on_cpu || self.depth.is_some()),
             cases => cases.contains(kind),
         })
     }
@@ -76,25 +78,32 @@ impl Args {
     /// A default length shrinks to fit the context. One that the user gave does not.
     fn case(&self, kind: Kind, on_cpu: bool, context: usize) -> Case {
         let by_device = |cpu, gpu| if on_cpu { cpu } else { gpu };
-        let generated = if kind == Kind::Prefill { 0 } else { self.generate.get() };
+        let generated = if matches!(kind, Kind::Prefill | Kind::Stall) { 0 } else { self.generate.get() };
         let (given, default) = match kind {
             Kind::Prefill => (self.prefill, by_device(512, 4096)),
+            Kind::Stall => (self.prefill, 3000),
             Kind::Decode => (None, 1),
             Kind::Depth => (self.depth, by_device(2048, 8192)),
             Kind::Streams => (self.stream_prompt, STREAM_PROMPT.min(context / 4)),
         };
         let room = context.saturating_sub(generated).saturating_sub(1);
         let prompt = given.map_or(default.min(room).max(1), NonZeroUsize::get);
-        let streams = if kind == Kind::Streams { self.streams.map_or(by_device(8, 32), NonZeroUsize::get) } else { 1 };
+        let streams = match kind {
+            Kind::Streams => self.streams.map_or(by_device(8, 32), NonZeroUsize::get),
+            Kind::Stall => 2,
+            _ => 1,
+        };
         Case { streams, prompt, generated }
     }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let Subject { name, plan, backend, on_cpu, load_time } = args.subject.load()?;
-    let max_streams = args.case(Kind::Streams, on_cpu, plan.context).streams;
-    // No reader is waiting, so the streams may as well get through their prompts quickly and start at one depth.
-    let engine = Engine::start(backend, Options { max_streams, max_stall: Duration::MAX, ..Options::new(&plan) });
+    let max_streams = args.case(Kind::Streams, on_cpu, plan.context).streams.max(2);
+    let options = Options { max_streams, ..Options::new(&plan) };
+    // Unless gaps are measured, the streams may as well get through their prompts quickly and start at one depth.
+    let max_stall = if args.cases.contains(&Kind::Stall) { options.max_stall } else { Duration::MAX };
+    let engine = Engine::start(backend, Options { max_stall, ..options });
     let mut bench = Bench::new(&engine);
 
     let mut cases = Vec::new();
@@ -102,7 +111,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let label = kind.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         let case = args.case(kind, on_cpu, engine.context());
         bench.check(case).with_context(|| format!("the {label} case does not fit"))?;
-        cases.push((label, case));
+        cases.push((kind, label, case));
     }
 
     let mut out = io::stdout();
@@ -111,8 +120,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         writeln!(out, "case     streams  prompt  generated    tokens/s     slowest     fastest     GB/s")?;
     }
     let mut results = Vec::new();
-    for (label, case) in cases {
-        let rates = measure(&mut bench, case, args.repeats.get(), on_cpu)?;
+    for (kind, label, case) in cases {
+        let stalls =
+            if kind == Kind::Stall { stalls(&mut bench, case.prompt, args.repeats.get(), on_cpu)? } else { Vec::new() };
+        let mut rates = match kind {
+            Kind::Stall => stalls.iter().map(|stall| case.prompt as f64 / stall.beside.as_secs_f64()).collect(),
+            _ => measure(&mut bench, case, args.repeats.get(), on_cpu)?,
+        };
+        rates.sort_by(f64::total_cmp);
+        let gap = stalls.iter().map(|stall| stall.longest_gap.as_secs_f64()).reduce(f64::max);
+        let slowdown = stalls.iter().map(|stall| stall.beside.div_duration_f64(stall.alone)).reduce(f64::max);
         let median = rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]);
         let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);
         let Case { streams, prompt, generated } = case;
@@ -123,11 +140,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 "{label:<8}{streams:>8}{prompt:>8}{generated:>11}{median:>12.1}{slowest:>12.1}{fastest:>12.1}"
             )?;
             writeln!(out, "{}", bandwidth.map(|bandwidth| format!("{bandwidth:>9.1}")).unwrap_or_default())?;
+            if let Some((gap, slowdown)) = gap.zip(slowdown) {
+                writeln!(
+                    out,
+                    "        longest gap {:.0} ms; the prompt took {slowdown:.2} times as long as alone",
+                    gap * 1e3
+                )?;
+            }
         }
-        results.push(json!({
+        let mut result = json!({
             "case": label, "streams": streams, "prompt_tokens": prompt, "generated_tokens": generated,
             "tokens_per_second": median, "runs": rates, "gigabytes_per_second": bandwidth,
-        }));
+        });
+        if kind == Kind::Stall {
+            (result["longest_gap_seconds"], result["slowdown"]) = (gap.into(), slowdown.into());
+        }
+        results.push(result);
     }
     if args.json {
         let seconds = load_time.as_secs_f64();
@@ -137,7 +165,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The rates of the timed runs, in rising order.
+/// The rates of the timed runs.
 fn measure(bench: &mut Bench<'_>, case: Case, repeats: usize, on_cpu: bool) -> anyhow::Result<Vec<f64>> {
     let brief = Case { generated: case.generated.min(8), ..case };
     if on_cpu {
@@ -147,7 +175,12 @@ fn measure(bench: &mut Bench<'_>, case: Case, repeats: usize, on_cpu: bool) -> a
         bench.run(brief)?;
         bench.run(brief)?;
     }
-    let mut rates = (0..repeats).map(|_| bench.run(case)).collect::<Result<Vec<_>, _>>()?;
-    rates.sort_by(f64::total_cmp);
-    Ok(rates)
+    Ok((0..repeats).map(|_| bench.run(case)).collect::<Result<_, _>>()?)
+}
+
+/// The timed runs of the stall case, after the same warming up.
+fn stalls(bench: &mut Bench<'_>, prompt: usize, repeats: usize, on_cpu: bool) -> anyhow::Result<Vec<Stall>> {
+    let warm_ups = if on_cpu { vec![prompt.min(16)] } else { vec![prompt; 2] };
+    warm_ups.into_iter().try_for_each(|prompt| bench.stall(prompt).map(drop))?;
+    Ok((0..repeats).map(|_| bench.stall(prompt)).collect::<Result<_, _>>()?)
 }

@@ -1,6 +1,8 @@
 //! The one view of a model's files that the rest of Dalsegno has.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use dalsegno_plan::{Matrix, Rows};
@@ -143,6 +145,13 @@ impl Checkpoint {
             return Err(Error::Shape { name: name.into(), found: tensor.shape.clone(), expected: shape.into() });
         }
         tensor.matrix(name)
+    }
+
+    /// The files that hold the tensors, in the order of their names. These are the open ones, whatever their paths
+    /// lead to by now.
+    pub fn files(&self) -> io::Result<Vec<File>> {
+        let files = self.tensors.values().map(|tensor| (&tensor.data.file.path, &tensor.data.file.handle));
+        BTreeMap::from_iter(files).into_values().map(File::try_clone).collect()
     }
 
     /// Describes the files.

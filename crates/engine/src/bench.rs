@@ -1,9 +1,9 @@
 //! Measures an [`Engine`] as its callers see it: scheduling, sampling and delivery included.
 //!
-//! No two runs share a prompt. Times are those that the engine stamps on its events, so they do not depend on how
-//! promptly the measuring thread is woken.
+//! No request uses the cache, and no two share a prompt. Times are those that the engine stamps on its events, so
+//! they do not depend on how promptly the measuring thread is woken.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dalsegno_plan::{Encoding, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
 
@@ -60,6 +60,17 @@ fn bytes(matrix: &Matrix) -> usize {
     }
 }
 
+/// What a long prompt and a running stream cost each other.
+#[derive(Clone, Copy, Debug)]
+pub struct Stall {
+    /// Reading the prompt with nothing else running.
+    pub alone: Duration,
+    /// Reading it beside the stream.
+    pub beside: Duration,
+    /// The longest wait between two of the stream's tokens meanwhile.
+    pub longest_gap: Duration,
+}
+
 /// Runs cases on an engine that has nothing else to do.
 pub struct Bench<'a> {
     engine: &'a Engine,
@@ -78,8 +89,7 @@ impl<'a> Bench<'a> {
         if needed > context {
             return Err(TrialError::Context { needed, context });
         }
-        let capacity = self.engine.capacity;
-        let room = capacity.streams.min(capacity.pages / needed.div_ceil(PAGE_TOKENS));
+        let room = self.engine.capacity.streams_of(needed);
         if case.streams > room { Err(TrialError::Crowded(case.streams)) } else { Ok(()) }
     }
 
@@ -88,15 +98,9 @@ impl<'a> Bench<'a> {
         self.check(case)?;
         // The first streams generate while the others' prompts are read, at most one token for each of their rows.
         let head_start = if case.generated == 0 { 0 } else { (case.streams - 1).saturating_mul(case.prompt) };
-        let mut streams = Vec::new();
-        for _ in 0..case.streams {
-            self.requests += 1;
-            let prompt = seeded_prompt(self.requests, case.prompt, self.engine.vocabulary());
-            let request = Request::new(prompt, head_start.saturating_add(case.generated + 1));
-            let submitted = Instant::now();
-            let reply = self.engine.submit(Request { seed: self.requests, filters: FILTERS, ..request })?;
-            streams.push(Timed { submitted, reply });
-        }
+        let streams =
+            (0..case.streams).map(|_| self.submit(case.prompt, head_start.saturating_add(case.generated + 1)));
+        let mut streams = streams.collect::<Result<Vec<_>, _>>()?;
 
         let firsts = streams.iter_mut().map(Timed::next_token).collect::<Result<Vec<_>, _>>()?;
         let started = streams.iter().map(|stream| stream.submitted + stream.reply.usage().queue_time).min();
@@ -116,6 +120,34 @@ impl<'a> Bench<'a> {
             rate += case.generated as f64 / (times[case.generated] - times[0]).as_secs_f64();
         }
         Ok(rate)
+    }
+
+    /// Reads a prompt of `prompt` tokens alone, and another beside a stream that is generating.
+    pub fn stall(&mut self, prompt: usize) -> Result<Stall, TrialError> {
+        self.check(Case { streams: 2, prompt, generated: 0 })?;
+        let token = |stream: &mut Timed| stream.next_token()?.ok_or(TrialError::Crowded(2));
+        let mut alone = self.submit(prompt, 1)?;
+        let alone = token(&mut alone)? - alone.submitted;
+
+        let mut running = self.submit(1, usize::MAX)?;
+        let mut last = token(&mut running)?;
+        let mut long = self.submit(prompt, 1)?;
+        let (read, mut longest_gap) = (token(&mut long)?, Duration::ZERO);
+        while last < read {
+            let next = token(&mut running)?;
+            (longest_gap, last) = (longest_gap.max(next.saturating_duration_since(last)), next);
+        }
+        Ok(Stall { alone, beside: read - long.submitted, longest_gap })
+    }
+
+    fn submit(&mut self, prompt: usize, max_tokens: usize) -> Result<Timed, TrialError> {
+        self.requests += 1;
+        let request = Request::new(seeded_prompt(self.requests, prompt, self.engine.vocabulary()), max_tokens);
+        let submitted = Instant::now();
+        Ok(Timed {
+            submitted,
+            reply: self.engine.submit(Request { seed: self.requests, filters: FILTERS, ..request })?,
+        })
     }
 }
 

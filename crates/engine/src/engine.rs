@@ -5,17 +5,22 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use dalsegno_cache::{Cache, Monitor, Status};
 use dalsegno_plan::{Backend, BackendError, Plan};
 
+use crate::capacity::Capacity;
 use crate::pace::Pace;
-use crate::scheduler::{Capacity, Scheduler};
+use crate::scheduler::Scheduler;
 use crate::stream::Stream;
 use crate::{EngineError, Reply, Request, RequestError};
+
+/// How long a dropped engine waits for the disk to take what is left in the cache.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How an [`Engine`] runs a model. None of it changes a token.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +61,8 @@ pub enum SubmitError {
     Engine(#[from] EngineError),
 }
 
-/// A model being served. Dropping it ends its replies with [`EngineError::Stopped`] and waits for the current step.
+/// A model being served. Dropping it ends its replies with [`EngineError::Stopped`], and waits for the current step
+/// and for the cache to reach the disk.
 #[derive(Debug)]
 pub struct Engine {
     /// Declared before `_thread`: closing the queue is what ends the thread.
@@ -64,15 +70,21 @@ pub struct Engine {
     _thread: Joined,
     failure: Arc<OnceLock<EngineError>>,
     pub(crate) capacity: Capacity,
+    monitor: Monitor,
     device: String,
 }
 
 impl Engine {
+    /// [`Engine::with_cache`], keeping nothing beyond the state of running streams.
+    pub fn start(backend: Box<dyn Backend>, options: Options) -> Self {
+        Self::with_cache(backend, options, dalsegno_cache::Options::default())
+    }
+
     /// Moves the back end to a new thread.
     ///
     /// # Panics
     /// If the system has no thread to give.
-    pub fn start(mut backend: Box<dyn Backend>, options: Options) -> Self {
+    pub fn with_cache(mut backend: Box<dyn Backend>, options: Options, cache: dalsegno_cache::Options) -> Self {
         let capacity = Capacity::new(&options, backend.as_ref());
         let device = backend.describe();
         if capacity.context < options.context {
@@ -81,8 +93,10 @@ impl Engine {
         let (queue, arrivals) = mpsc::channel();
         let failure = Arc::<OnceLock<EngineError>>::default();
         let report = Arc::clone(&failure);
+        let monitor = Monitor::default();
+        let (room, reporter) = (capacity.clone(), monitor.clone());
         let work = move || {
-            let mut scheduler = Scheduler::new(&mut *backend, capacity);
+            let mut scheduler = Scheduler::new(Cache::new(&mut *backend, room.limits.bytes, cache, reporter), room);
             let pace = Pace::new(options.max_stall);
             let cause = match panic::catch_unwind(AssertUnwindSafe(|| serve(&mut scheduler, pace, &arrivals))) {
                 Ok(Ok(())) => return,
@@ -96,7 +110,7 @@ impl Engine {
             arrivals.iter().for_each(|mut stream| stream.fail(error.clone()));
         };
         let thread = thread::Builder::new().name("engine".into()).spawn(work).expect("a thread for the engine");
-        Self { queue, _thread: Joined(Some(thread)), failure, capacity, device }
+        Self { queue, _thread: Joined(Some(thread)), failure, capacity, monitor, device }
     }
 
     /// Checks a request and queues it, without waiting for the engine.
@@ -122,6 +136,11 @@ impl Engine {
         self.capacity.vocabulary
     }
 
+    /// What the cache holds, and what it did for the latest prompts.
+    pub fn cache_status(&self) -> Status {
+        self.monitor.status()
+    }
+
     /// The back end's description of itself.
     pub fn device(&self) -> &str {
         &self.device
@@ -131,16 +150,18 @@ impl Engine {
 /// Runs until the queue is closed.
 fn serve(scheduler: &mut Scheduler<'_>, mut pace: Pace, arrivals: &Receiver<Stream>) -> Result<(), BackendError> {
     loop {
-        let arrival = if scheduler.is_idle() { arrivals.recv().map_err(Into::into) } else { arrivals.try_recv() };
-        match arrival {
+        let patience = if scheduler.is_idle() { scheduler.cache.rest()? } else { Some(Duration::ZERO) };
+        match arrivals.recv_timeout(patience.unwrap_or(Duration::MAX)) {
             Ok(stream) => scheduler.add(stream),
-            Err(TryRecvError::Disconnected) => return Ok(()),
-            Err(TryRecvError::Empty) => {
-                let start = Instant::now();
+            Err(RecvTimeoutError::Disconnected) => {
+                scheduler.stop();
+                return scheduler.cache.flush(FLUSH_PATIENCE);
+            }
+            Err(RecvTimeoutError::Timeout) if scheduler.is_idle() => {}
+            Err(RecvTimeoutError::Timeout) => {
                 let step = scheduler.step(|decoding| pace.prompt_rows(decoding))?;
-                let elapsed = start.elapsed();
-                pace.record(step.rows, step.decoded, elapsed);
-                tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?elapsed);
+                pace.record(step.rows, step.decoded, step.elapsed);
+                tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?step.elapsed);
             }
         }
     }

@@ -6,6 +6,7 @@
 //! and [`bench`](mod@bench) measures it.
 
 pub mod bench;
+mod capacity;
 mod constraint;
 mod engine;
 mod pace;
@@ -13,6 +14,7 @@ mod penalties;
 mod reply;
 mod request;
 mod scheduler;
+mod sharing;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -20,6 +22,7 @@ mod trial;
 pub mod verify;
 
 pub use constraint::{Constraint, Cursor};
+pub use dalsegno_cache::Caching;
 pub use dalsegno_plan::Token;
 pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
 pub use engine::{Engine, Options, SubmitError};

@@ -50,6 +50,8 @@ pub enum Finish {
 pub struct Usage {
     /// The prompt's length.
     pub prompt_tokens: usize,
+    /// How many of its tokens were not computed, because the cache had their state.
+    pub cached_tokens: usize,
     /// Tokens generated, a stop token included.
     pub generated_tokens: usize,
     /// From submission to leaving the queue.

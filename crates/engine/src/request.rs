@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::{Filters, MAX_TOP_LOGPROBS};
 
-use crate::Constraint;
+use crate::{Caching, Constraint};
 
 /// Any model's distribution is flat long before this, while a banned token still cannot be drawn.
 const MAX_TEMPERATURE: f32 = 1000.0;
@@ -36,6 +36,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Whether the prompt is scored, and with how many alternatives.
     pub prompt_logprobs: Option<usize>,
+    /// `None` neither reads nor writes the cache. The reply is the same either way.
+    pub caching: Option<Caching>,
 }
 
 /// What a token loses by having appeared. The default is nothing.
@@ -102,7 +104,7 @@ impl RequestError {
 }
 
 impl Request {
-    /// A greedy request with no stop tokens, penalties or log-probabilities.
+    /// A greedy request with no stop tokens, penalties, log-probabilities or caching.
     pub fn new(prompt: Vec<Token>, max_tokens: usize) -> Self {
         Self {
             prompt,
@@ -116,6 +118,7 @@ impl Request {
             penalties: Penalties::default(),
             logprobs: None,
             prompt_logprobs: None,
+            caching: None,
         }
     }
 

@@ -1,15 +1,20 @@
-//! Continuous batching: which windows make up the next batch, and who holds the pages.
+//! Continuous batching: which windows make up the next batch, and which streams have room to run.
 //!
-//! The same calls give the same batches, except that a stream whose mask is late sits out. Running streams are older
-//! than waiting ones, and a stream only ever loses its pages to an older one, so the oldest always ends.
+//! The same calls give the same batches, except that a stream sits out while its mask or its cached state is on its
+//! way. Running streams are older than waiting ones, and a stream only ever loses its memory to an older one, so the
+//! oldest always ends. The cache owns that memory; the scheduler knows only bytes and positions.
 
 use std::collections::VecDeque;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use dalsegno_plan::{Backend, BackendError, Limits, PAGE_TOKENS};
+use dalsegno_cache::Cache;
+use dalsegno_plan::BackendError;
 
+use crate::EngineError;
+use crate::capacity::Capacity;
+use crate::sharing::Sharing;
 use crate::stream::Stream;
-use crate::{EngineError, Options};
 
 /// Short prompts go first, except in one of this many steps, so that they cannot starve a long one.
 const OLDEST_FIRST_PERIOD: u64 = 4;
@@ -17,34 +22,10 @@ const OLDEST_FIRST_PERIOD: u64 = 4;
 /// How long a batch waits for its masks, all told, once the forward pass has been handed over.
 const MASK_PATIENCE: Duration = Duration::from_millis(1);
 
-/// What a model on a back end has room for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
-    pub(crate) vocabulary: usize,
-    /// Tokens in one stream. They always fit in the pages.
-    pub(crate) context: usize,
-    /// Streams that run at once. One row of each always fits in a batch.
-    pub(crate) streams: usize,
-    /// Pages of each pool that fit beside a state slot for every stream.
-    pub(crate) pages: usize,
-    pub(crate) limits: Limits,
-}
-
-impl Capacity {
-    pub(crate) fn new(options: &Options, backend: &dyn Backend) -> Self {
-        let (limits, layout) = (backend.limits(), backend.layout());
-        let slots = (limits.bytes / 2).checked_div(layout.state_bytes()).unwrap_or(usize::MAX);
-        let streams = options.max_streams.min(limits.rows).min(limits.outputs).min(slots).max(1);
-        let pages = limits.bytes.saturating_sub(streams * layout.state_bytes()) / layout.page_bytes().max(1);
-        Self {
-            vocabulary: options.vocabulary,
-            context: options.context.min(pages.saturating_mul(PAGE_TOKENS)),
-            streams,
-            pages,
-            limits,
-        }
-    }
-}
+/// How long a step spends on copying cached state to the device while streams decode.
+const RESTORE_SLICE: Duration = Duration::from_millis(10);
+/// The same while none does. Only then does it wait for the disk.
+const RESTORE_PATIENCE: Duration = Duration::from_millis(100);
 
 /// What one step ran.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,27 +34,28 @@ pub(crate) struct Step {
     pub(crate) windows: usize,
     /// Windows that held only a stream's newest token.
     pub(crate) decoded: usize,
-    /// Streams that lost computed positions to make room.
+    /// Streams that gave up computed positions to make room.
     pub(crate) paused: usize,
+    /// How long the batch took.
+    pub(crate) elapsed: Duration,
 }
 
 pub(crate) struct Scheduler<'a> {
-    backend: &'a mut dyn Backend,
+    pub(crate) cache: Cache<'a>,
     capacity: Capacity,
     /// Oldest first.
     running: Vec<Stream>,
     /// Oldest first, so paused streams lead.
     waiting: VecDeque<Stream>,
-    held_pages: usize,
-    /// The pages to count on: fewer than the limit from when the back end refuses one until a stream ends.
-    usable_pages: usize,
+    /// From when memory runs out until a stream ends. Nothing starts meanwhile, or it would be paused over and over.
+    crowded: bool,
+    admitted: u64,
     steps: u64,
 }
 
 impl<'a> Scheduler<'a> {
-    pub(crate) fn new(backend: &'a mut dyn Backend, capacity: Capacity) -> Self {
-        let usable_pages = capacity.pages;
-        Self { backend, capacity, running: Vec::new(), waiting: VecDeque::new(), held_pages: 0, usable_pages, steps: 0 }
+    pub(crate) fn new(cache: Cache<'a>, capacity: Capacity) -> Self {
+        Self { cache, capacity, running: Vec::new(), waiting: VecDeque::new(), crowded: false, admitted: 0, steps: 0 }
     }
 
     pub(crate) fn add(&mut self, stream: Stream) {
@@ -86,16 +68,24 @@ impl<'a> Scheduler<'a> {
 
     /// Runs one batch. Given how many streams are decoding, `prompt_rows` says how many rows prompts may add.
     pub(crate) fn step(&mut self, prompt_rows: impl Fn(usize) -> usize) -> Result<Step, BackendError> {
-        self.resume();
+        self.unpark();
         self.retire();
         self.admit();
+        self.restore()?;
         let mut shares = self.share_rows(prompt_rows);
-        let paused = self.take_pages(&shares);
+        let paused = self.reserve(&shares)?;
         shares.truncate(self.running.len());
         let step = self.run(&shares)?;
         self.retire();
+        self.cache.save_after(step.elapsed)?;
         self.steps += 1;
         Ok(Step { paused, ..step })
+    }
+
+    /// Ends every stream with [`EngineError::Stopped`], and leaves what they computed in the cache.
+    pub(crate) fn stop(&mut self) {
+        self.waiting.clear();
+        self.running.drain(..).for_each(|mut stream| stream.vacate(&mut self.cache));
     }
 
     /// Ends every stream with `error`, without another call to the back end.
@@ -106,7 +96,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Lets parked streams draw. If no other stream could run, it waits a moment for their masks.
-    fn resume(&mut self) {
+    fn unpark(&mut self) {
         let patience = if self.running.iter().all(Stream::is_parked) { MASK_PATIENCE } else { Duration::ZERO };
         let deadline = Instant::now() + patience;
         self.running.iter_mut().for_each(|stream| stream.resume(deadline));
@@ -115,84 +105,114 @@ impl<'a> Scheduler<'a> {
     /// Drops the streams that have ended or been cancelled.
     fn retire(&mut self) {
         self.waiting.retain(|stream| !stream.is_over());
-        while let Some(index) = self.running.iter().position(Stream::is_over) {
-            self.evict(index);
-            self.usable_pages = self.capacity.pages;
+        for mut stream in self.running.extract_if(.., |stream| stream.is_over()) {
+            stream.vacate(&mut self.cache);
+            self.crowded = false;
         }
     }
 
-    /// Starts waiting streams in order, while the tokens known so far all fit. Those of a stream that was just paused
-    /// do not, so it waits for another to end instead of being computed and paused over and over.
+    /// Starts waiting streams in order, while the tokens known so far all fit.
     fn admit(&mut self) {
-        let demand = |stream: &Stream| stream.pages_for(stream.pending());
-        let mut wanted: usize = self.running.iter().map(demand).sum();
-        while self.running.len() < self.capacity.streams {
-            let fits = |next: &mut Stream| self.running.is_empty() || wanted + demand(next) <= self.usable_pages;
-            let Some(mut stream) = self.waiting.pop_front_if(fits) else { break };
-            wanted += demand(&stream);
-            stream.start(self.capacity.vocabulary);
+        let capacity = &self.capacity;
+        let lacks = |stream: &Stream| {
+            let shared = if stream.lease.is_resuming() { capacity.shared_bytes(stream.sharing.common) } else { 0 };
+            capacity.bytes(stream.known_rows()).saturating_sub(stream.lease.bytes() + shared)
+        };
+        while self.running.len() < capacity.streams
+            && (self.running.is_empty() || !self.crowded)
+            && let Some(next) = self.waiting.front()
+        {
+            let common = self.running.iter().map(|other| next.common_with(other)).max().unwrap_or(0);
+            let wanted = self.cache.held_bytes() + self.running.iter().map(lacks).sum::<usize>();
+            let fits = wanted + lacks(next) - capacity.shared_bytes(common) <= capacity.limits.bytes;
+            let Some(mut stream) = self.waiting.pop_front_if(|_| fits || self.running.is_empty()) else { break };
+            self.admitted += 1;
+            stream.sharing = Sharing::new(self.admitted, common);
+            stream.start(capacity.vocabulary, &mut self.cache);
             self.running.push(stream);
         }
+    }
+
+    /// Moves new streams past what the cache has, or what an older stream is about to compute.
+    fn restore(&mut self) -> Result<(), BackendError> {
+        let is_patient = !self.running.iter().any(Stream::is_decoding);
+        let deadline = Instant::now() + if is_patient { RESTORE_PATIENCE } else { RESTORE_SLICE };
+        loop {
+            for index in 0..self.running.len() {
+                if let [older @ .., stream] = &mut self.running[..=index]
+                    && stream.lease.is_resuming()
+                    && !stream.follows(older)
+                {
+                    stream.restore(&mut self.cache, deadline)?;
+                }
+            }
+            let is_awaited = |stream: &Stream| stream.lease.is_resuming() && !stream.is_following();
+            let could_start = |stream: &Stream| stream.is_fresh() && !stream.lease.is_resuming();
+            let left = deadline.saturating_duration_since(Instant::now());
+            if !is_patient
+                || left.is_zero()
+                || !self.running.iter().any(is_awaited)
+                || self.running.iter().any(could_start)
+            {
+                break;
+            }
+            thread::park_timeout(left);
+        }
+        // What a stream is about to look for is not thrown away before it has.
+        if !self.running.iter().any(|stream| stream.lease.is_resuming()) {
+            self.cache.trim()?;
+        }
+        Ok(())
     }
 
     /// The rows of each running stream in the next batch: one for each that decodes, then chunks of prompts.
     fn share_rows(&self, prompt_rows: impl Fn(usize) -> usize) -> Vec<usize> {
         let mut shares: Vec<usize> = self.running.iter().map(|stream| usize::from(stream.is_decoding())).collect();
         let decoding = shares.iter().sum();
-        // A short prompt's first token waits for the whole step too, so it keeps the step as brief as decoding would.
-        let shortest = self.running.iter().map(Stream::pending).filter(|&rows| rows > 0).min().unwrap_or(0);
-        let wanted =
-            if decoding == 0 { shortest.max(prompt_rows(1)).min(prompt_rows(0)) } else { prompt_rows(decoding) };
+        // A first token waits for the whole step too, so one that is near keeps the step as brief as decoding would.
+        let active = self.running.iter().filter(|stream| !stream.is_following() && !stream.is_parked());
+        let nearest = active.map(|stream| if stream.lease.is_resuming() { 0 } else { stream.rows_to_go() }).min();
+        let wanted = match decoding {
+            0 => nearest.unwrap_or(0).max(prompt_rows(1)).min(prompt_rows(0)),
+            _ => prompt_rows(decoding),
+        };
         let mut rows = wanted.min(self.capacity.limits.rows - decoding);
         let mut outputs = self.capacity.limits.outputs - decoding;
 
         let mut prefilling: Vec<usize> = (0..shares.len()).filter(|&index| shares[index] == 0).collect();
         if !self.steps.is_multiple_of(OLDEST_FIRST_PERIOD) {
-            prefilling.sort_by_key(|&index| self.running[index].pending());
+            prefilling.sort_by_key(|&index| self.running[index].rows_to_go());
         }
         for index in prefilling {
             let stream = &self.running[index];
-            shares[index] = stream.rows_within(outputs).min(rows);
+            shares[index] = stream.rows_within(outputs).min(stream.lease.rows(&self.cache)).min(rows);
             rows -= shares[index];
             outputs -= stream.outputs(shares[index]);
         }
         shares
     }
 
-    /// Gives each stream the pages for its share, pausing the newest while there are none. Returns how many lost work.
-    fn take_pages(&mut self, shares: &[usize]) -> usize {
+    /// Gives each stream the memory for its share, pausing the newest while there is none. Returns how many of those
+    /// had computed something, which stays in the cache for as long as a tier has room for it.
+    fn reserve(&mut self, shares: &[usize]) -> Result<usize, BackendError> {
         let mut paused = 0;
-        for (index, &rows) in shares.iter().enumerate() {
-            while self.running.get(index).is_some_and(|stream| stream.pages < stream.pages_for(rows)) {
-                let stream = &mut self.running[index];
-                if self.held_pages < self.usable_pages
-                    && stream.holding.extend(self.backend, (stream.pages + 1) * PAGE_TOKENS)
-                {
-                    self.held_pages += 1;
-                    stream.pages += 1;
-                    continue;
-                }
-                let newest = self.running.len() - 1;
-                let tokens = self.running[newest].pages * PAGE_TOKENS;
-                self.usable_pages = if newest == 0 { self.capacity.pages } else { self.held_pages };
-                let mut stream = self.evict(newest);
-                if newest == 0 {
-                    stream.fail(EngineError::OutOfMemory { tokens });
-                } else {
+        for (index, &rows) in shares.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
+            while let Some(stream) = self.running.get_mut(index)
+                && !self.cache.reserve(&mut stream.lease, rows)?
+                && let Some(mut newest) = self.running.pop()
+            {
+                let tokens = newest.lease.position();
+                newest.vacate(&mut self.cache);
+                self.crowded = !self.running.is_empty();
+                if self.crowded {
                     paused += usize::from(tokens > 0);
-                    self.waiting.push_front(stream);
+                    self.waiting.push_front(newest);
+                } else {
+                    newest.fail(EngineError::OutOfMemory { tokens });
                 }
             }
         }
-        paused
-    }
-
-    /// Takes a stream out of the running ones and frees its pages.
-    fn evict(&mut self, index: usize) -> Stream {
-        let mut stream = self.running.remove(index);
-        self.held_pages -= stream.pages;
-        stream.forget().release(self.backend);
-        stream
+        Ok(paused)
     }
 
     fn run(&mut self, shares: &[usize]) -> Result<Step, BackendError> {
@@ -200,20 +220,21 @@ impl<'a> Scheduler<'a> {
         if windows.is_empty() {
             return Ok(Step::default());
         }
-        self.backend.forward(&windows)?;
+        let start = Instant::now();
+        self.cache.backend().forward(&windows)?;
         let decoded = batch(&self.running, shares).filter(|(stream, _)| stream.is_decoding()).count();
-        let step = Step { rows: shares.iter().sum(), windows: windows.len(), decoded, paused: 0 };
+        let step = Step { rows: shares.iter().sum(), windows: windows.len(), decoded, ..Step::default() };
         self.await_masks(shares)?;
         let picks: Vec<_> = batch(&self.running, shares).flat_map(|(stream, &rows)| stream.picks(rows)).collect();
-        let results = self.backend.sample(&picks)?;
+        let results = self.cache.backend().sample(&picks)?;
         if results.len() != picks.len() {
             return Err(BackendError::Device(format!("{} picks gave {} results", picks.len(), results.len())));
         }
-        let mut results = results.into_iter();
-        for (stream, &rows) in self.running.iter_mut().zip(shares) {
-            stream.advance(rows, &mut results);
+        let (mut results, elapsed) = (results.into_iter(), start.elapsed());
+        for (stream, &rows) in self.running.iter_mut().zip(shares).filter(|&(_, &rows)| rows > 0) {
+            stream.advance(rows, &mut results, &mut self.cache)?;
         }
-        Ok(step)
+        Ok(Step { elapsed, ..step })
     }
 
     /// Waits briefly for the masks of the batch that is running, and parks the streams whose masks do not come.
@@ -224,7 +245,7 @@ impl<'a> Scheduler<'a> {
             outputs += stream.outputs(rows);
             if stream.is_mask_late(rows, deadline) {
                 // Fetching the logits waits for the device, which gives the mask more time.
-                let logits = self.backend.logits(outputs - 1)?;
+                let logits = self.cache.backend().logits(outputs - 1)?;
                 if stream.is_mask_late(rows, deadline) {
                     stream.park(logits);
                 }

@@ -1,7 +1,7 @@
-//! One request inside the engine: its tokens, how many of them the pages hold, and what it does with its logits.
+//! One request inside the engine: its tokens, its lease on their state, and what it does with its logits.
 //!
 //! The row at position `p` reads token `p` and scores or draws token `p + 1`. Each row's logits are used once. A
-//! stream that loses its pages reads its tokens again, and asks for logits only where it left off.
+//! paused stream resumes like a new one, from the cache or from nothing, and asks for logits only where it left off.
 //!
 //! A stream whose mask is late keeps a copy of its logits and sits out until the mask comes. It then draws by the
 //! scalar statement, which gives the bits that the back end would have given.
@@ -9,26 +9,27 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use dalsegno_cache::{Cache, Lease};
 use dalsegno_plan::sampling::{self, Choice, Logprobs, Pick, Picked, noise_key};
-use dalsegno_plan::{Holding, PAGE_TOKENS, Token, Window};
+use dalsegno_plan::{BackendError, Token, Window};
 
+use crate::capacity::Capacity;
 use crate::constraint::Masks;
 use crate::penalties::PenaltyTable;
 use crate::reply::{self, Sender};
-use crate::scheduler::Capacity;
-use crate::{EngineError, Event, Finish, Reply, Request, RequestError, Usage};
+use crate::sharing::Sharing;
+use crate::{Caching, EngineError, Event, Finish, Reply, Request, RequestError, Usage};
 
 pub(crate) struct Stream {
     /// Its prompt has moved to `tokens`, its limit fits the context, and its stop tokens are sorted.
     request: Request,
     /// The prompt, then the reply so far.
     tokens: Vec<Token>,
-    /// Owned by the scheduler, which keeps them ahead of `computed`.
-    pub(crate) holding: Holding,
-    /// Pages of each pool that it holds.
-    pub(crate) pages: usize,
-    /// Positions that the pages hold.
-    computed: usize,
+    /// Empty unless the stream is running.
+    pub(crate) lease: Lease,
+    pub(crate) sharing: Sharing,
+    /// Whether it has run a window.
+    has_run: bool,
     /// The first position whose logits are still wanted.
     next_output: usize,
     penalties: PenaltyTable,
@@ -57,9 +58,9 @@ impl Stream {
             masks: None,
             parked: None,
             tokens: mem::take(&mut request.prompt),
-            holding: Holding::default(),
-            pages: 0,
-            computed: 0,
+            lease: Lease::default(),
+            sharing: Sharing::default(),
+            has_run: false,
             next_output: if request.prompt_logprobs.is_some() { 0 } else { prompt_tokens - 1 },
             prompt_logprobs: Vec::new(),
             request,
@@ -79,31 +80,50 @@ impl Stream {
 
     /// Whether only its newest generated token is left to read.
     pub(crate) fn is_decoding(&self) -> bool {
-        self.usage.generated_tokens > 0 && self.pending() == 1
+        self.usage.generated_tokens > 0 && self.pending() == 1 && !self.lease.is_resuming()
     }
 
-    /// Rows that are known but not computed. If nothing is to be generated, the last token is never read.
+    /// Whether it has yet to run its first window.
+    pub(crate) fn is_fresh(&self) -> bool {
+        !self.has_run
+    }
+
+    pub(crate) fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    pub(crate) fn caching(&self) -> Option<&Caching> {
+        self.request.caching.as_ref()
+    }
+
+    /// The positions that the cache may supply: it keeps no logits.
+    pub(crate) fn skippable(&self) -> usize {
+        self.next_output
+    }
+
+    /// The rows whose tokens are known. If nothing is to be generated, the last token is never read.
+    pub(crate) fn known_rows(&self) -> usize {
+        self.tokens.len() - usize::from(self.request.max_tokens == 0)
+    }
+
+    /// Rows that are known but not computed.
     pub(crate) fn pending(&self) -> usize {
-        self.tokens.len() - usize::from(self.request.max_tokens == 0) - self.computed
+        self.known_rows() - self.lease.position()
     }
 
     /// The most rows that it can run with logits for at most `outputs` of them.
     pub(crate) fn rows_within(&self, outputs: usize) -> usize {
-        self.pending().min(self.next_output.saturating_sub(self.computed).saturating_add(outputs))
+        self.pending().min(self.next_output.saturating_sub(self.lease.position()).saturating_add(outputs))
     }
 
     /// How many of its next `rows` rows need logits.
     pub(crate) fn outputs(&self, rows: usize) -> usize {
-        (self.computed + rows).saturating_sub(self.next_output).min(rows)
-    }
-
-    /// The pages that it must hold to run `rows` more rows.
-    pub(crate) fn pages_for(&self, rows: usize) -> usize {
-        (self.computed + rows).div_ceil(PAGE_TOKENS)
+        (self.lease.position() + rows).saturating_sub(self.next_output).min(rows)
     }
 
     /// Notes that it has left the queue. Time spent paused counts toward the phase that was paused.
-    pub(crate) fn start(&mut self, vocabulary: usize) {
+    pub(crate) fn start(&mut self, vocabulary: usize, cache: &mut Cache<'_>) {
+        self.lease = cache.open(self.caching(), &self.tokens);
         if self.usage.queue_time == Duration::ZERO {
             self.usage.queue_time = self.submitted.elapsed();
         }
@@ -114,9 +134,18 @@ impl Stream {
         }
     }
 
+    /// Works on skipping what the cache has.
+    pub(crate) fn restore(&mut self, cache: &mut Cache<'_>, deadline: Instant) -> Result<(), BackendError> {
+        let reuse = cache.resume(&mut self.lease, &self.tokens, self.next_output, deadline)?;
+        if let Some(reuse) = reuse.filter(|_| !self.has_run) {
+            self.usage.cached_tokens = reuse.reused_tokens;
+        }
+        Ok(())
+    }
+
     /// Whether the last of its next `rows` rows draws a token, and the mask for that has not come by `deadline`.
     pub(crate) fn is_mask_late(&mut self, rows: usize, deadline: Instant) -> bool {
-        let draws = self.computed + rows == self.tokens.len();
+        let draws = self.lease.position() + rows == self.tokens.len();
         match self.masks.as_mut().filter(|_| draws).map(|masks| masks.wait(deadline)) {
             Some(Ok(ready)) => return !ready,
             Some(Err(error)) => self.fail(error),
@@ -144,21 +173,20 @@ impl Stream {
         }
     }
 
-    /// Gives up its pages and what they held.
-    pub(crate) fn forget(&mut self) -> Holding {
-        (self.computed, self.pages) = (0, 0);
+    /// Leaves its state to the cache.
+    pub(crate) fn vacate(&mut self, cache: &mut Cache<'_>) {
         self.parked = None;
-        mem::take(&mut self.holding)
+        cache.close(mem::take(&mut self.lease), &self.tokens);
     }
 
     pub(crate) fn window(&self, rows: usize) -> Window<'_> {
-        let tokens = &self.tokens[self.computed..][..rows];
-        self.holding.window(self.computed, tokens, self.outputs(rows))
+        let tokens = &self.tokens[self.lease.position()..][..rows];
+        self.lease.window(tokens, self.outputs(rows))
     }
 
     /// One pick for each output of [`Stream::window`].
     pub(crate) fn picks(&self, rows: usize) -> impl Iterator<Item = Pick<'_>> {
-        (self.next_output + 1..=self.computed + rows).map(|position| self.pick(position))
+        (self.next_output + 1..=self.lease.position() + rows).map(|position| self.pick(position))
     }
 
     fn pick(&self, position: usize) -> Pick<'_> {
@@ -175,12 +203,18 @@ impl Stream {
     }
 
     /// Moves past a window that has run, taking the results of its picks from `results`.
-    pub(crate) fn advance(&mut self, rows: usize, results: &mut impl Iterator<Item = Option<Picked>>) {
-        let outputs = self.outputs(rows);
-        self.computed += rows;
-        for result in results.take(outputs) {
+    pub(crate) fn advance(
+        &mut self,
+        rows: usize,
+        results: &mut impl Iterator<Item = Option<Picked>>,
+        cache: &mut Cache<'_>,
+    ) -> Result<(), BackendError> {
+        self.has_run = true;
+        for result in results.take(self.outputs(rows)) {
             self.take(result);
         }
+        let end = self.lease.position() + rows;
+        cache.commit(&mut self.lease, &self.tokens[..end])
     }
 
     fn take(&mut self, result: Option<Picked>) {

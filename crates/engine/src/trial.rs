@@ -17,6 +17,9 @@ pub enum TrialError {
     /// A reply broke off.
     #[error(transparent)]
     Engine(#[from] EngineError),
+    /// The check of the disk tier has nowhere to write.
+    #[error("cannot make a temporary folder for the cache: {0}; set TMPDIR to one that can be written")]
+    Folder(#[from] std::io::Error),
     /// The model's streams are too short.
     #[error("this needs a context of {needed} tokens, and the model has room for {context}")]
     Context {

@@ -120,7 +120,7 @@ impl Plan {
         for layer in &self.kv_layers {
             match pools.iter_mut().find(|pool| pool.window == layer.window) {
                 Some(pool) => pool.page_bytes += layer.page_bytes(),
-                None => pools.push(PagePool { window: layer.window, page_bytes: layer.page_bytes() }),
+                None => pools.push(PagePool { window: layer.window, page_bytes: layer.page_bytes(), is_f16: true }),
             }
         }
         let rows = |layer: &DeltaLayer| {

@@ -24,8 +24,10 @@ pub struct StateId(pub u32);
 pub struct PagePool {
     /// How many keys a query sees, its own included. `None` is all of them.
     pub window: Option<usize>,
-    /// Bytes in one page. They are f16 values, in an order that is the back end's own.
+    /// Bytes in one page. Their order is the back end's own.
     pub page_bytes: usize,
+    /// Whether they are all f16 values, so that the cache can tell a page that is not finite.
+    pub is_f16: bool,
 }
 
 impl PagePool {

@@ -1,19 +1,36 @@
-//! A back end whose logits hash everything that it reads back through the pages, and the same model without pages.
+//! A back end whose logits hash everything that it reads back from its state, and the same model without any.
 //!
-//! It panics when the engine breaks the [`Backend`] contract. Any wrong page, position or token changes every later
-//! logit.
+//! It panics when the engine breaks the [`Backend`] contract. A position's value hashes its token and the value before
+//! it, and a page keeps both. So any wrong page, snapshot, position or token changes every later logit, and the right
+//! logits are the same whatever the layout.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dalsegno_plan::sampling::{self, Adjustment, Choice, Pick, Picked, noise_key};
-use dalsegno_plan::{Backend, BackendError, Layout, Limits, PAGE_TOKENS, PageId, PagePool, StateId, Window};
+use dalsegno_plan::{Backend, BackendError, Layout, Limits, PAGE_TOKENS, PageId, PagePool, StateId, StateRows, Window};
 
 use crate::{EngineError, Event, Finish, Request, Token, Usage};
 
 pub(super) const VOCABULARY: usize = 40;
-pub(super) const PAGE_BYTES: usize = size_of::<[f32; PAGE_TOKENS]>();
+/// Each byte of a page is widened to 16 bits, so that it reads as a finite f16.
+pub(super) const PAGE_BYTES: usize = 2 * size_of::<Page>();
+/// A state slot repeats one value.
+const STATE_VALUES: usize = PAGE_BYTES / size_of::<f32>();
+
+/// For each position, the value before it and its own.
+type Page = [[f32; 2]; PAGE_TOKENS];
+
+/// Full attention; sliding layers beside it and alone; recurrent layers beside it; and all three.
+pub(super) fn layouts() -> [Layout; 5] {
+    let layout = |windows: &[Option<usize>], states| Layout {
+        pools: windows.iter().map(|&window| PagePool { window, page_bytes: PAGE_BYTES, is_f16: true }).collect(),
+        state: vec![StateRows { count: 1, length: STATE_VALUES }; states],
+    };
+    let sliding = [Some(40), None];
+    [layout(&[None], 0), layout(&sliding, 0), layout(&[Some(24)], 0), layout(&[None], 1), layout(&sliding, 1)]
+}
 
 /// Where a row is in its stream and batch.
 #[derive(Clone, Copy)]
@@ -28,15 +45,23 @@ pub(super) struct Row {
 /// What a test can see after the back end has been handed over.
 #[derive(Default)]
 pub(super) struct Ledger {
-    pub(super) pages: HashMap<PageId, [f32; PAGE_TOKENS]>,
+    pub(super) pages: HashMap<PageId, Page>,
+    pub(super) states: HashMap<StateId, f32>,
     /// The start and length of each window of each batch.
     pub(super) batches: Vec<Vec<(usize, usize)>>,
+}
+
+impl Ledger {
+    /// Pages and state slots that are taken.
+    pub(super) fn held(&self) -> usize {
+        self.pages.len() + self.states.len()
+    }
 }
 
 pub(super) struct Fake {
     pub(super) limits: Limits,
     pub(super) layout: Layout,
-    /// The pages that it really has.
+    /// The pages and state slots that it really has.
     pub(super) memory: usize,
     /// Whether a row adds its terms backwards: a planted fault.
     pub(super) reverses: fn(Row) -> bool,
@@ -52,7 +77,7 @@ impl Fake {
     pub(super) fn new(limits: Limits) -> Self {
         Self {
             limits,
-            layout: Layout { pools: vec![PagePool { window: None, page_bytes: PAGE_BYTES }], state: Vec::new() },
+            layout: layouts()[0].clone(),
             memory: limits.bytes / PAGE_BYTES,
             reverses: |_| false,
             distort: |_, _, logit| logit,
@@ -80,11 +105,11 @@ impl Backend for Fake {
         &self.layout
     }
 
-    fn take_page(&mut self, pool: usize) -> Option<PageId> {
-        assert_eq!(pool, 0);
-        let pages = &mut self.ledger.lock().unwrap().pages;
-        let page = (0..self.memory as u32).map(PageId).find(|page| !pages.contains_key(page))?;
-        pages.insert(page, [f32::NAN; PAGE_TOKENS]);
+    fn take_page(&mut self, _: usize) -> Option<PageId> {
+        let mut ledger = self.ledger.lock().unwrap();
+        let page =
+            (0..).map(PageId).find(|page| !ledger.pages.contains_key(page)).filter(|_| ledger.held() < self.memory)?;
+        ledger.pages.insert(page, [[f32::NAN; 2]; PAGE_TOKENS]);
         Some(page)
     }
 
@@ -100,38 +125,51 @@ impl Backend for Fake {
 
     fn read_pages(&mut self, pages: &[PageId], bytes: &mut [u8]) -> Result<(), BackendError> {
         let ledger = self.ledger.lock().unwrap();
-        let values = pages.iter().flat_map(|page| ledger.pages[page]);
-        bytes.copy_from_slice(&values.flat_map(f32::to_le_bytes).collect::<Vec<_>>());
+        let narrow = pages.iter().flat_map(|page| ledger.pages[page]).flatten().flat_map(f32::to_le_bytes);
+        bytes.copy_from_slice(&narrow.flat_map(|byte| [byte, 0]).collect::<Vec<_>>());
         Ok(())
     }
 
     fn write_pages(&mut self, pages: &[PageId], bytes: &[u8]) -> Result<(), BackendError> {
         let mut ledger = self.ledger.lock().unwrap();
         for (page, bytes) in pages.iter().zip(bytes.chunks(PAGE_BYTES)) {
-            *ledger.pages.get_mut(page).expect("the page is held") =
-                std::array::from_fn(|token| f32::from_le_bytes(bytes.as_chunks().0[token]));
+            let values = ledger.pages.get_mut(page).expect("the page is held").as_flattened_mut();
+            for (value, wide) in values.iter_mut().zip(bytes.chunks(8)) {
+                *value = f32::from_le_bytes([wide[0], wide[2], wide[4], wide[6]]);
+            }
         }
         Ok(())
     }
 
     fn take_state(&mut self) -> Option<StateId> {
-        None
+        assert!(!self.layout.state.is_empty());
+        let mut ledger = self.ledger.lock().unwrap();
+        let slot = (0..)
+            .map(StateId)
+            .find(|slot| !ledger.states.contains_key(slot))
+            .filter(|_| ledger.held() < self.memory)?;
+        ledger.states.insert(slot, f32::NAN);
+        Some(slot)
     }
 
-    fn free_state(&mut self, _: StateId) {
-        panic!("the fake has no recurrent state")
+    fn free_state(&mut self, slot: StateId) {
+        self.ledger.lock().unwrap().states.remove(&slot).expect("the slot is held");
     }
 
-    fn copy_state(&mut self, _: StateId, _: StateId) -> Result<(), BackendError> {
-        panic!("the fake has no recurrent state")
+    fn copy_state(&mut self, from: StateId, to: StateId) -> Result<(), BackendError> {
+        let mut values = [0.0; STATE_VALUES];
+        self.read_state(from, &mut values)?;
+        self.write_state(to, &values)
     }
 
-    fn read_state(&mut self, _: StateId, _: &mut [f32]) -> Result<(), BackendError> {
-        panic!("the fake has no recurrent state")
+    fn read_state(&mut self, slot: StateId, values: &mut [f32]) -> Result<(), BackendError> {
+        values.copy_from_slice(&[self.ledger.lock().unwrap().states[&slot]; STATE_VALUES]);
+        Ok(())
     }
 
-    fn write_state(&mut self, _: StateId, _: &[f32]) -> Result<(), BackendError> {
-        panic!("the fake has no recurrent state")
+    fn write_state(&mut self, slot: StateId, values: &[f32]) -> Result<(), BackendError> {
+        *self.ledger.lock().unwrap().states.get_mut(&slot).expect("the slot is held") = values[STATE_VALUES - 1];
+        Ok(())
     }
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {
@@ -139,27 +177,30 @@ impl Backend for Fake {
         let rows = windows.iter().map(|window| window.tokens.len()).sum();
         assert!(rows <= self.limits.rows);
         assert!(windows.iter().map(|window| window.outputs).sum::<usize>() <= self.limits.outputs);
-        let mut seen = HashSet::new();
-        assert!(windows.iter().flat_map(|window| &window.pages[0]).all(|page| seen.insert(page)));
+        check_sharing(&self.layout, windows);
 
-        let mut ledger = self.ledger.lock().unwrap();
+        let ledger = &mut *self.ledger.lock().unwrap();
         ledger.batches.push(windows.iter().map(|window| (window.start, window.tokens.len())).collect());
         self.logits.clear();
         for window in windows {
-            let (end, pages) = (window.positions().end, window.pages[0].iter().copied().flatten().collect::<Vec<_>>());
+            let end = window.positions().end;
             assert!(window.start < end && window.outputs <= window.tokens.len());
-            assert_eq!(pages.len(), end.div_ceil(PAGE_TOKENS), "pages are taken only as tokens need them");
+            let mut value = read_back(&self.layout, ledger, window);
             for (position, &token) in (window.start..).zip(window.tokens) {
                 assert!((token as usize) < VOCABULARY);
                 let reversed = (self.reverses)(Row { position, rows, windows: windows.len() });
-                let page = ledger.pages.get_mut(&pages[position / PAGE_TOKENS]).expect("the page is held");
-                page[position % PAGE_TOKENS] = state(token, position, reversed);
+                let cell = [value, next_value(value, token, position, reversed)];
+                for pages in window.pages {
+                    let page = pages[position / PAGE_TOKENS].and_then(|page| ledger.pages.get_mut(&page));
+                    page.expect("the page is held")[position % PAGE_TOKENS] = cell;
+                }
+                value = cell[1];
+                if position + window.outputs >= end {
+                    let row = (0..).zip(logits(value));
+                    self.logits.push(row.map(|(token, logit)| (self.distort)(position, token, logit)).collect());
+                }
             }
-            let states: Vec<f32> = pages.iter().flat_map(|page| ledger.pages[page]).collect();
-            for position in end - window.outputs..end {
-                let row = (0..).zip(logits(&states[..=position]));
-                self.logits.push(row.map(|(token, logit)| (self.distort)(position, token, logit)).collect());
-            }
+            ledger.states.extend(window.state.map(|slot| (slot, value)));
         }
         Ok(())
     }
@@ -179,22 +220,51 @@ fn noise(key: u64, token: Token, index: usize) -> f32 {
     (noise_key(key, token, index) >> 40) as f32 / (1 << 24) as f32 * 6.0 - 3.0
 }
 
-/// What a row writes to its page: a sum of floats, whose last bits depend on the order.
-fn state(token: Token, position: usize, reversed: bool) -> f32 {
-    let terms = (0..8).map(|term| noise(term, token, position));
+/// A stream has just the pages that its window touches, and shares none that it writes.
+fn check_sharing(layout: &Layout, windows: &[Window<'_>]) {
+    let all: Vec<PageId> = windows.iter().flat_map(|window| window.pages).flatten().flatten().copied().collect();
+    let mut slots = HashSet::new();
+    for window in windows {
+        assert_eq!((window.pages.len(), window.state.is_none()), (layout.pools.len(), layout.state.is_empty()));
+        assert!(window.state.is_none_or(|slot| slots.insert(slot)));
+        for (pool, pages) in layout.pools.iter().zip(window.pages) {
+            assert!((0..pages.len()).filter(|&page| pages[page].is_some()).eq(pool.pages(window.positions())));
+            let written = pages[window.start / PAGE_TOKENS..].iter().flatten();
+            written.for_each(|page| assert_eq!(all.iter().filter(|&other| other == page).count(), 1));
+        }
+    }
+}
+
+/// The value before a window, or NaN unless all the state that it sees agrees on it.
+fn read_back(layout: &Layout, ledger: &Ledger, window: &Window<'_>) -> f32 {
+    if window.start == 0 {
+        return 0.0;
+    }
+    let from_pages = layout.pools.iter().zip(window.pages).map(|(pool, pages)| {
+        let cell = |at: usize| ledger.pages[&pages[at / PAGE_TOKENS].unwrap()][at % PAGE_TOKENS];
+        let first = pool.window.map_or(0, |size| (window.start + 1).saturating_sub(size));
+        let is_chain = (first + 1..window.start).all(|at| cell(at)[0] == cell(at - 1)[1]);
+        if is_chain { cell(window.start - 1)[1] } else { f32::NAN }
+    });
+    let values = from_pages.chain(window.state.map(|slot| ledger.states[&slot]));
+    values.reduce(|one, other| if one == other { one } else { f32::NAN }).unwrap()
+}
+
+/// A sum of floats, whose last bits depend on the order.
+fn next_value(before: f32, token: Token, position: usize, reversed: bool) -> f32 {
+    let terms = (0..8).map(|term| noise(u64::from(before.to_bits()) << 3 | term, token, position) / 7.0);
     if reversed { terms.rev().sum() } else { terms.sum() }
 }
 
-fn logits(states: &[f32]) -> Vec<f32> {
-    let hash = states.iter().fold(0u64, |hash, state| hash.wrapping_mul(1_000_003) ^ u64::from(state.to_bits()));
-    (0..VOCABULARY as Token).map(|token| noise(hash, token, 0)).collect()
+fn logits(value: f32) -> Vec<f32> {
+    (0..VOCABULARY as Token).map(|token| noise(value.to_bits().into(), token, 0)).collect()
 }
 
 /// The events that a request must get, from a plain loop that starts afresh for each token.
 pub(super) fn expected(request: &Request, context: usize) -> Vec<Event> {
     let pick = |tokens: &[Token], choice: Choice<'_>, logprobs| {
-        let states: Vec<f32> = (0..).zip(tokens).map(|(position, &token)| state(token, position, false)).collect();
-        sampling::pick(&mut logits(&states), &Pick { choice, logprobs }).unwrap()
+        let value = (0..).zip(tokens).fold(0.0, |value, (position, &token)| next_value(value, token, position, false));
+        sampling::pick(&mut logits(value), &Pick { choice, logprobs }).unwrap()
     };
     let (prompt, mut events) = (&request.prompt, Vec::new());
     if request.prompt_logprobs.is_some() {
@@ -233,11 +303,12 @@ fn adjustment(request: &Request, tokens: &[Token], token: Token) -> Adjustment {
     }
 }
 
-/// A reply's events, without its timings.
+/// A reply's events, without its timings and what it says of the cache.
 pub(super) fn untimed(reply: impl Iterator<Item = Result<Event, EngineError>>) -> Result<Vec<Event>, EngineError> {
     let mut events = reply.collect::<Result<Vec<_>, _>>()?;
     if let Some(Event::End { usage, .. }) = events.last_mut() {
         [usage.queue_time, usage.prompt_time, usage.generation_time] = [Duration::ZERO; 3];
+        usage.cached_tokens = 0;
     }
     Ok(events)
 }

@@ -1,9 +1,12 @@
 //! Tests against a fake back end. They live inside the crate so that they can step the scheduler by hand.
 
+mod caching;
 mod constraints;
 mod engine;
 mod fake;
+mod histories;
 mod requests;
+mod rig;
 mod scheduling;
 mod trials;
 

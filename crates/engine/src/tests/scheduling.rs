@@ -1,58 +1,13 @@
 //! The scheduler, stepped by hand.
 
-use std::sync::{Arc, Mutex};
-
 use dalsegno_plan::{Limits, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::fake::{Fake, Ledger, PAGE_BYTES, VOCABULARY, expected, untimed};
-use super::{CONTEXT, ROOMY, options, request};
-use crate::scheduler::{Capacity, Scheduler, Step};
-use crate::stream::Stream;
-use crate::{EngineError, Filters, Options, Penalties, Reply, Request, Token};
-
-struct Rig<'a> {
-    scheduler: Scheduler<'a>,
-    capacity: Capacity,
-    ledger: Arc<Mutex<Ledger>>,
-}
-
-impl<'a> Rig<'a> {
-    fn new(fake: &'a mut Fake, max_streams: usize) -> Self {
-        let capacity = Capacity::new(&Options { max_streams, ..options() }, fake);
-        Self { ledger: Arc::clone(&fake.ledger), scheduler: Scheduler::new(fake, capacity), capacity }
-    }
-
-    fn submit(&mut self, request: &Request) -> Reply {
-        let (stream, reply) = Stream::open(request.clone(), &self.capacity).unwrap();
-        self.scheduler.add(stream);
-        reply
-    }
-
-    fn step(&mut self, prompt_rows: usize) -> Step {
-        self.scheduler.step(|_| prompt_rows).unwrap()
-    }
-
-    /// Steps until nothing is left, and checks that every page came back.
-    fn finish(&mut self, prompt_rows: usize) -> Vec<Step> {
-        let mut steps = Vec::new();
-        while !self.scheduler.is_idle() {
-            steps.push(self.step(prompt_rows));
-            assert!(steps.len() < 100_000, "the scheduler makes no progress");
-        }
-        assert_eq!(self.held_pages(), 0);
-        steps
-    }
-
-    fn held_pages(&self) -> usize {
-        self.ledger.lock().unwrap().pages.len()
-    }
-
-    fn last_batch(&self) -> Vec<(usize, usize)> {
-        self.ledger.lock().unwrap().batches.last().unwrap().clone()
-    }
-}
+use super::fake::{Fake, PAGE_BYTES, VOCABULARY, expected, untimed};
+use super::rig::Rig;
+use super::{CONTEXT, ROOMY, request};
+use crate::{EngineError, Filters, Penalties, Request, Token};
 
 #[derive(Clone, Debug)]
 enum Action {

@@ -1,10 +1,12 @@
 //! `verify` passes an exact back end and catches planted faults; `bench` runs what it says.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use dalsegno_plan::Limits;
 
-use super::fake::{Fake, PAGE_BYTES, Row};
+use super::fake::{Fake, PAGE_BYTES, Row, layouts};
 use super::{ROOMY, options};
 use crate::bench::{Bench, Case};
 use crate::verify::{Baseline, Check, Effort, verify};
@@ -38,6 +40,20 @@ fn an_exact_back_end_passes_whatever_its_limits_and_the_longest_prompt() {
         let (_, checks) = verified(Fake::new(limits), Effort { longest_prompt, ..EFFORT });
         assert!(checks.iter().all(|check| check.failure.is_none()), "{checks:#?}");
     }
+}
+
+#[test]
+fn an_exact_back_end_passes_with_every_kind_of_state() {
+    for layout in layouts() {
+        let (_, checks) = verified(Fake { layout, ..Fake::new(ROOMY) }, Effort { longest_prompt: 520, ..EFFORT });
+        assert!(checks.iter().all(|check| check.failure.is_none()), "{checks:#?}");
+    }
+}
+
+#[test]
+fn state_that_depends_on_where_a_window_began_is_caught_by_every_resume() {
+    let checks = ["resumed from memory", "resumed after a reply", "resumed from the host", "resumed from disk"];
+    assert_caught_by(&failures(|row| row.rows > 50, QUICK), &checks);
 }
 
 #[test]
@@ -95,6 +111,20 @@ fn a_benchmark_times_streams_only_while_all_of_them_decode() {
     assert!(Bench::new(&engine).run(Case { streams: 4, prompt: 100, generated: 20 }).unwrap().is_normal());
     let full = |batch: &&Vec<(usize, usize)>| batch.len() == 4 && batch.iter().all(|&(start, _)| start >= 100);
     assert!(ledger.lock().unwrap().batches.iter().filter(full).count() >= 20);
+}
+
+#[test]
+fn a_stall_is_measured_over_the_steps_in_which_the_long_prompt_is_read() {
+    let mut fake = Fake::new(ROOMY);
+    let (ledger, slow) = (Arc::clone(&fake.ledger), Duration::from_millis(30));
+    // Any step after one in which a prompt ran beside the stream is slow.
+    fake.before_batch = Box::new(move || {
+        let is_mixed = ledger.lock().unwrap().batches.last().is_some_and(|batch| batch.len() == 2);
+        thread::sleep(if is_mixed { slow } else { slow / 30 });
+        Ok(())
+    });
+    let stall = Bench::new(&Engine::start(Box::new(fake), options())).stall(600).unwrap();
+    assert!(stall.longest_gap >= slow && stall.beside >= 2 * slow, "{stall:?}");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use super::suite::{self, Case, PROMPTS, REPLY, Suite};
 use crate::TrialError;
 
 /// What a check observed, and what was wrong.
-type Outcome = Result<(String, Option<String>), TrialError>;
+pub(super) type Outcome = Result<(String, Option<String>), TrialError>;
 
 pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut(Check)) -> Result<(), TrialError> {
     for (rows, longest) in [(1, PROMPTS[3]), (7, PROMPTS[3]), (PAGE_TOKENS + 1, PROMPTS[4])] {
@@ -31,7 +31,7 @@ pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut
     report(Check::timed("staggered arrivals", || staggered(driver, suite))?);
     report(Check::timed("prefill equals decode", || rescored(driver, suite))?);
     report(Check::timed("paused for pages", || paused(driver, suite))?);
-    Ok(())
+    super::resume::run(driver, suite, report)
 }
 
 /// 1, 2, 3, 4, 5, 8, 9, 16, 17 and so on, up to `most`.
@@ -92,7 +92,7 @@ fn staggered(driver: &mut Driver<'_>, suite: &Suite) -> Outcome {
     let cases: Vec<&Case> = suite.ladder.iter().rev().chain(suite.crowd.iter().take(6)).collect();
     let steps = cases.iter().map(|case| case.length()).sum::<usize>() / chunk + REPLY / 2;
     let arrivals = (0..cases.len()).map(|index| index * steps / cases.len()).collect();
-    let mut run = driver.compare(&cases, &Schedule { arrivals, chunks: vec![chunk], pages: None })?;
+    let mut run = driver.compare(&cases, &Schedule { arrivals, chunks: vec![chunk], bytes: None })?;
     let mixed = run.require("mixed prefill with decode", |step| step.decoded > 0 && step.windows > step.decoded);
     let most = run.steps.iter().map(|step| step.windows).max().unwrap_or(0);
     let observed =
@@ -117,9 +117,12 @@ fn paused(driver: &mut Driver<'_>, suite: &Suite) -> Outcome {
     let first = &suite.ladder[1];
     // A prompt of more steps than this would still be being read by then.
     let quick = suite.up_to(driver.capacity.limits.rows.saturating_mul(3));
+    // Sliding layers free pages as they go, so there only a short prompt fills what it was admitted for.
+    let slides = driver.capacity.layout.pools.iter().any(|pool| pool.window.is_some());
+    let quick = quick.filter(|case| !slides || case.length() <= first.length());
     let second = quick.filter(|case| case.request.prompt_logprobs.is_none()).last().unwrap_or(first);
-    let pages = 1 + second.length().div_ceil(PAGE_TOKENS);
-    let mut run = driver.compare(&[first, second], &Schedule { pages: Some(pages), ..Schedule::default() })?;
+    let bytes = driver.capacity.bytes(first.length()) + driver.capacity.bytes(second.length());
+    let mut run = driver.compare(&[first, second], &Schedule { bytes: Some(bytes), ..Schedule::default() })?;
     let pauses = run.require("paused a stream", |step| step.paused > 0);
-    Ok((format!("{} in {pages} pages, pauses: {pauses}", suite::describe(&[first, second])), run.failure))
+    Ok((format!("{} in {bytes} bytes, pauses: {pauses}", suite::describe(&[first, second])), run.failure))
 }

@@ -1,10 +1,14 @@
 //! Steps the scheduler by hand, so that a run's batches follow from its schedule alone.
 
+use std::time::Duration;
+
+use dalsegno_cache::{Cache, Monitor};
 use dalsegno_plan::Backend;
 
 use super::suite::Case;
 use super::transcript::Transcript;
-use crate::scheduler::{Capacity, Scheduler, Step};
+use crate::capacity::Capacity;
+use crate::scheduler::{Scheduler, Step};
 use crate::stream::Stream;
 use crate::{Options, Request, SubmitError, TrialError};
 
@@ -15,8 +19,8 @@ pub(super) struct Schedule {
     pub(super) arrivals: Vec<usize>,
     /// The prompt rows of each step, over and over.
     pub(super) chunks: Vec<usize>,
-    /// A limit on pages, below the back end's.
-    pub(super) pages: Option<usize>,
+    /// A limit on memory, below the back end's.
+    pub(super) bytes: Option<usize>,
 }
 
 /// What happened when cases were run again.
@@ -65,15 +69,53 @@ impl<'a> Driver<'a> {
     }
 
     fn run(&mut self, requests: &[&Request], schedule: &Schedule) -> Result<(Vec<Transcript>, Vec<Step>), TrialError> {
-        let mut capacity = self.capacity;
-        capacity.pages = capacity.pages.min(schedule.pages.unwrap_or(usize::MAX));
-        let mut scheduler = Scheduler::new(self.backend, capacity);
+        let mut session = self.session(schedule.bytes, dalsegno_cache::Options::default());
+        let outcome = session.run(requests, schedule);
+        session.end()?;
+        outcome
+    }
+
+    /// A scheduler with an empty cache, and at most `bytes` of the back end's memory.
+    pub(super) fn session(&mut self, bytes: Option<usize>, cache: dalsegno_cache::Options) -> Session<'_> {
+        let (mut capacity, monitor) = (self.capacity.clone(), Monitor::default());
+        capacity.limits.bytes = capacity.limits.bytes.min(bytes.unwrap_or(usize::MAX));
+        let cache = Cache::new(self.backend, capacity.limits.bytes, cache, monitor.clone());
+        Session { scheduler: Scheduler::new(cache, capacity.clone()), capacity, monitor }
+    }
+}
+
+/// What a server does between its start and its end.
+pub(super) struct Session<'a> {
+    scheduler: Scheduler<'a>,
+    capacity: Capacity,
+    pub(super) monitor: Monitor,
+}
+
+impl Session<'_> {
+    /// Lets the cache write to the disk and meet its budgets, as it does between requests.
+    pub(super) fn rest(&mut self) -> Result<(), TrialError> {
+        Ok(self.scheduler.cache.flush(Duration::from_secs(600))?)
+    }
+
+    /// Frees the back end.
+    pub(super) fn end(mut self) -> Result<(), TrialError> {
+        self.rest()?;
+        self.scheduler.cache.release();
+        Ok(())
+    }
+
+    pub(super) fn run(
+        &mut self,
+        requests: &[&Request],
+        schedule: &Schedule,
+    ) -> Result<(Vec<Transcript>, Vec<Step>), TrialError> {
+        let Self { scheduler, capacity, .. } = self;
         let mut chunks = schedule.chunks.iter().copied().cycle();
         let (mut replies, mut steps) = (Vec::new(), Vec::new());
         while replies.len() < requests.len() || !scheduler.is_idle() {
             let due = schedule.arrivals.get(replies.len()).is_none_or(|&arrival| arrival <= steps.len());
             if let Some(&request) = requests.get(replies.len()).filter(|_| due) {
-                let (stream, reply) = Stream::open(request.clone(), &capacity).map_err(SubmitError::from)?;
+                let (stream, reply) = Stream::open(request.clone(), capacity).map_err(SubmitError::from)?;
                 scheduler.add(stream);
                 replies.push(reply);
             } else {

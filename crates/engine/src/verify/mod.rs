@@ -6,6 +6,7 @@
 
 mod checks;
 mod drive;
+mod resume;
 mod suite;
 mod transcript;
 

@@ -34,7 +34,7 @@ pub(super) struct Suite {
 impl Suite {
     /// Makes the requests and runs each alone.
     pub(super) fn record(driver: &mut Driver<'_>, effort: Effort) -> Result<Self, TrialError> {
-        let capacity = driver.capacity;
+        let capacity = driver.capacity.clone();
         let needed = Effort::MIN_LONGEST_PROMPT + REPLY;
         if capacity.context < needed {
             return Err(TrialError::Context { needed, context: capacity.context });
@@ -49,8 +49,7 @@ impl Suite {
         });
         let ladder = ladder.collect::<Result<_, _>>()?;
 
-        // Each stays within two pages.
-        let streams = effort.largest_batch.min(capacity.streams).min(capacity.pages / 2) as u64;
+        let streams = effort.largest_batch.min(capacity.streams_of(needed)) as u64;
         let crowd = (100..100 + streams).map(|seed| {
             let length = 2 + seed as usize * 7 % (Effort::MIN_LONGEST_PROMPT - 1);
             record(request(seed, length, capacity.vocabulary))

@@ -1,0 +1,109 @@
+//! Where a piece of state belongs in the prefix tree. Every tier finds it by the same address.
+//!
+//! Tokens are cut into blocks of one page. A block's key hashes its parent's key and its own tokens, so a key stands
+//! for a whole prefix, and the root key for the scope that the prefix is private to.
+
+use std::fmt;
+
+use dalsegno_plan::{Layout, PAGE_TOKENS, Token};
+
+/// A hash that names a prefix or a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub [u8; 16]);
+
+impl Key {
+    /// Hashes a list of fields, so that no two lists agree by where their fields end.
+    pub fn of<'a>(fields: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for field in fields {
+            hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
+        }
+        let mut key = [0; 16];
+        hasher.finalize_xof().fill(&mut key);
+        Self(key)
+    }
+
+    /// The key of this prefix with `tokens` appended.
+    pub fn child(self, tokens: &[Token]) -> Self {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+        Self::of([&self.0[..], &bytes])
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+/// Who may share a prefix. Requests in different scopes never see each other's state, not even by timing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope(pub(crate) Key);
+
+impl Scope {
+    /// The scope of the requests that agree in all these fields, such as an API key and a salt.
+    pub fn new(fields: &[&[u8]]) -> Self {
+        Self(Key::of(fields.iter().copied()))
+    }
+}
+
+impl Default for Scope {
+    fn default() -> Self {
+        Self::new(&[])
+    }
+}
+
+/// A kind of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    /// A page of this pool. It serves every prefix of its tokens.
+    Page(usize),
+    /// The recurrent state after the last of its tokens. It serves that position alone.
+    Snapshot,
+}
+
+impl Part {
+    pub fn bytes(self, layout: &Layout) -> usize {
+        match self {
+            Self::Page(pool) => layout.pools[pool].page_bytes,
+            Self::Snapshot => layout.state_bytes(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    /// The key of the whole blocks before this one.
+    pub parent: Key,
+    /// How many blocks those are.
+    pub depth: usize,
+    pub part: Part,
+    /// The block's tokens, as far as the state has read them.
+    pub tokens: Vec<Token>,
+}
+
+impl Address {
+    /// How many tokens of `block` this has in common with it.
+    pub fn overlap(&self, block: &[Token]) -> usize {
+        common_prefix(&self.tokens, block)
+    }
+
+    /// Whether this serves everything that `other`, a sibling, does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.part == other.part
+            && match self.part {
+                Part::Page(_) => self.tokens.starts_with(&other.tokens),
+                Part::Snapshot => self.tokens == other.tokens,
+            }
+    }
+}
+
+/// The blocks of `tokens`, each with its parent's key.
+pub(crate) fn blocks(scope: Scope, tokens: &[Token]) -> impl Iterator<Item = (Key, &[Token])> {
+    tokens.chunks(PAGE_TOKENS).scan(scope.0, |next, block| Some((std::mem::replace(next, next.child(block)), block)))
+}
+
+/// How many items two lists start with alike.
+pub fn common_prefix<T: PartialEq>(left: &[T], right: &[T]) -> usize {
+    left.iter().zip(right).take_while(|(left, right)| left == right).count()
+}

@@ -1,0 +1,108 @@
+//! The name and the bytes of an entry's file. `docs/cache.md` describes both.
+//!
+//! A file repeats its model and its address under its checksum, so it is worthless under any other name.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+
+use dalsegno_plan::{Layout, PAGE_TOKENS, Token};
+
+use crate::address::{Address, Key, Part};
+
+/// The version of the format. It is also part of a model's key, so that releases leave each other's entries alone.
+pub(super) const VERSION: u32 = 1;
+const MAGIC: &[u8; 8] = b"DALSEGNO";
+/// The token count and the tokens, padded with zeros, end the header.
+const TOKENS_BYTES: usize = 4 + 4 * PAGE_TOKENS;
+const HEADER_BYTES: usize = 52 + TOKENS_BYTES;
+
+/// What a file's name tells without the file being opened.
+pub(super) struct Name {
+    pub depth: usize,
+    pub part: Part,
+    /// The low byte of each token, from which to guess how far the entry follows a prompt.
+    pub hint: Vec<u8>,
+}
+
+impl Name {
+    pub fn of(address: &Address) -> String {
+        let part = match address.part {
+            Part::Page(pool) => format!("p{pool}"),
+            Part::Snapshot => "s".to_owned(),
+        };
+        let hint: String = address.tokens.iter().map(|&token| format!("{:02x}", token as u8)).collect();
+        format!("{}-{part}-{hint}-{}", address.depth, address.parent.child(&address.tokens))
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let [depth, part, hint, _]: [&str; 4] = name.split('-').collect::<Vec<_>>().try_into().ok()?;
+        let part = if part == "s" { Part::Snapshot } else { Part::Page(part.strip_prefix('p')?.parse().ok()?) };
+        let byte = |at: usize| u8::from_str_radix(hint.get(at..at + 2)?, 16).ok();
+        let hint: Vec<u8> = (0..hint.len()).step_by(2).map(byte).collect::<Option<_>>()?;
+        (1..=PAGE_TOKENS).contains(&hint.len()).then_some(Self { depth: depth.parse().ok()?, part, hint })
+    }
+}
+
+fn header(model: Key, address: &Address) -> Vec<u8> {
+    let part = match address.part {
+        Part::Page(pool) => pool as u32,
+        Part::Snapshot => u32::MAX,
+    };
+    let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), &model.0, &address.parent.0].concat();
+    let numbers = [address.depth as u32, part, address.tokens.len() as u32];
+    header.extend(numbers.iter().chain(&address.tokens).flat_map(|number| number.to_le_bytes()));
+    header.resize(HEADER_BYTES, 0);
+    header
+}
+
+fn checksum(header: &[u8], payload: &[u8]) -> [u8; blake3::OUT_LEN] {
+    blake3::Hasher::new().update(header).update(payload).finalize().into()
+}
+
+pub(super) fn file_bytes(payload: usize) -> u64 {
+    (HEADER_BYTES + payload + blake3::OUT_LEN) as u64
+}
+
+pub(super) fn write(file: &mut File, model: Key, address: &Address, payload: &[u8]) -> io::Result<()> {
+    let header = header(model, address);
+    [&header, payload, &checksum(&header, payload)].into_iter().try_for_each(|bytes| file.write_all(bytes))
+}
+
+/// The payload, which must have `length` bytes.
+pub(super) fn read(mut file: File, model: Key, address: &Address, length: usize) -> io::Result<Vec<u8>> {
+    if file.metadata()?.len() != file_bytes(length) {
+        return Err(damaged("it has the wrong length"));
+    }
+    let (mut found, mut payload, mut sum) = ([0; HEADER_BYTES], vec![0; length], [0; blake3::OUT_LEN]);
+    file.read_exact(&mut found)?;
+    if found[..] != header(model, address) {
+        return Err(damaged("its header is not that of this entry"));
+    }
+    file.read_exact(&mut payload)?;
+    file.read_exact(&mut sum)?;
+    if sum == checksum(&found, &payload) { Ok(payload) } else { Err(damaged("its checksum is wrong")) }
+}
+
+/// The tokens that a header claims.
+pub(super) fn read_tokens(mut file: File) -> io::Result<Vec<Token>> {
+    let mut header = [0; HEADER_BYTES];
+    file.read_exact(&mut header).map_err(|_| damaged("it is cut short"))?;
+    let mut numbers = header[HEADER_BYTES - TOKENS_BYTES..].as_chunks().0.iter().copied().map(u32::from_le_bytes);
+    let count = numbers.next().unwrap_or(0);
+    Ok(numbers.take(count as usize).collect())
+}
+
+/// Whether every number is finite. A page of other values than f16 is opaque, and has only its checksum.
+pub(super) fn is_finite(layout: &Layout, part: Part, state: &[u8]) -> bool {
+    match part {
+        Part::Page(pool) if !layout.pools[pool].is_f16 => true,
+        Part::Page(_) => {
+            state.as_chunks().0.iter().fold(true, |all, &it| all & (!u16::from_le_bytes(it) & 0x7c00 != 0))
+        }
+        Part::Snapshot => state.as_chunks().0.iter().fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite()),
+    }
+}
+
+pub(super) fn damaged(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}

@@ -1,0 +1,279 @@
+//! The cache's folder, which all models and servers share, and its one budget.
+//!
+//! Whoever adds a file holds the lock on the ledger. The ledger states at least as many bytes as the folder takes: it
+//! is raised before a write and lowered only by counting the files, so neither a crash nor a deletion can make it too
+//! low. Readers take no lock, since files appear whole and never change. A file's time is that of its last use.
+
+use std::cmp::Reverse;
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::entry::Name;
+use crate::address::Key;
+
+/// What a file system rounds a file up to.
+const BLOCK: u64 = 4096;
+/// What a write may add beside its file: new folders, and new blocks of old ones.
+const OVERHEAD: u64 = 6 * BLOCK;
+/// Writing stops short of leaving less than this free, or a twentieth of the file system if that is less.
+const FREE_FLOOR: u64 = 2 << 30;
+/// How far ahead of the clock a file's time is believed.
+const CLOCK_SLACK: Duration = Duration::from_secs(60);
+/// The group for notes: files that are no entries, and go last.
+const NOTES: &str = "notes";
+
+/// The order of eviction. One request stamps its whole prefix alike, so a prefix goes from its deep end.
+pub(super) type Rank = (SystemTime, Reverse<usize>);
+
+/// The rank of a new note.
+fn note_rank() -> Rank {
+    (SystemTime::now(), Reverse(0))
+}
+
+/// The files under `--cache-dir`, as `prefixes/MODEL/GROUP/FILE`.
+#[derive(Clone, Debug)]
+pub struct Folder {
+    root: PathBuf,
+    /// The bytes to leave free on a file system of a given size.
+    pub(super) floor: fn(u64) -> u64,
+}
+
+/// What one model has in the folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The key of the weights, the back end and all else that the entries depend on.
+    pub key: String,
+    /// The name that the model had when it first wrote.
+    pub name: String,
+    /// Pages and snapshots.
+    pub entries: usize,
+    /// What they take on the disk.
+    pub bytes: u64,
+    /// When one was last used.
+    pub used: SystemTime,
+}
+
+struct Stored {
+    path: PathBuf,
+    bytes: u64,
+    rank: Rank,
+    is_entry: bool,
+}
+
+/// The ledger, locked until it is dropped.
+pub(super) struct Ledger<'a> {
+    folder: &'a Folder,
+    file: File,
+}
+
+impl Folder {
+    /// Touches nothing yet.
+    pub fn new(cache_dir: &Path) -> Self {
+        Self { root: cache_dir.join("prefixes"), floor: |size| FREE_FLOOR.min(size / 20) }
+    }
+
+    /// Where the files are.
+    pub fn path(&self) -> &Path {
+        &self.root
+    }
+
+    /// What each model holds, the latest used first.
+    pub fn holdings(&self) -> io::Result<Vec<Holding>> {
+        let mut holdings = Vec::new();
+        for model in self.models()? {
+            let mut files = Vec::new();
+            let bytes = survey(&model, &mut files);
+            files.retain(|file| file.is_entry);
+            let Some((used, _)) = files.iter().map(|file| file.rank).max() else { continue };
+            let key = model.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let name = fs::read_to_string(self.name_file(&key)).unwrap_or_default();
+            holdings.push(Holding { key, name, entries: files.len(), bytes, used });
+        }
+        holdings.sort_by_key(|holding| Reverse(holding.used));
+        Ok(holdings)
+    }
+
+    /// Removes what a model holds. Running servers go on, and miss.
+    pub fn remove(&self, holding: &Holding) -> io::Result<()> {
+        let _ledger = self.lock()?;
+        match fs::remove_dir_all(self.root.join(&holding.key)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    pub(super) fn name_file(&self, model: &str) -> PathBuf {
+        self.root.join(model).join(NOTES).join("name")
+    }
+
+    /// Where the digest of a file's revision is remembered. These belong to no model, and sit under the zero key.
+    pub(super) fn digest_file(&self, revision: Key) -> PathBuf {
+        self.root.join(Key([0; 16]).to_string()).join(NOTES).join(revision.to_string())
+    }
+
+    pub(super) fn add_note(&self, path: &Path, bytes: &[u8], budget: u64) -> io::Result<Outcome> {
+        self.lock()?.add(path, (bytes.len() as u64, note_rank()), budget, |file| file.write_all(bytes))
+    }
+
+    /// Waits for other writers. A file that one left half written is removed.
+    pub(super) fn lock(&self) -> io::Result<Ledger<'_>> {
+        make_folders(&self.root)?;
+        let file = private().read(true).create(true).truncate(false).open(self.root.join("ledger"))?;
+        file.lock()?;
+        let _ = fs::remove_file(self.draft());
+        Ok(Ledger { folder: self, file })
+    }
+
+    fn draft(&self) -> PathBuf {
+        self.root.join("draft")
+    }
+
+    /// Only folders that are named like a key are ours.
+    fn models(&self) -> io::Result<Vec<PathBuf>> {
+        let listing = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            listing => listing?,
+        };
+        let is_key = |name: &[u8]| name.len() == 32 && name.iter().all(u8::is_ascii_hexdigit);
+        let ours = listing.flatten().filter(|item| {
+            is_key(item.file_name().as_encoded_bytes()) && item.file_type().is_ok_and(|kind| kind.is_dir())
+        });
+        Ok(ours.map(|item| item.path()).collect())
+    }
+
+    /// What may be written before the free space is down to its floor, or, negative, how far below it is.
+    fn spare(&self) -> io::Result<i128> {
+        let space = rustix::fs::statvfs(&self.root)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(space.f_frsize);
+        Ok(i128::from(bytes(space.f_bavail)) - i128::from((self.floor)(bytes(space.f_blocks))))
+    }
+}
+
+/// How an attempt to add a file ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Written,
+    /// The budget is taken by files that are to be kept longer.
+    OverBudget,
+    /// The free space is at its floor.
+    DiskFull,
+}
+
+impl Ledger<'_> {
+    /// Adds a file of `length` bytes, if files of lower rank can make room for it.
+    pub fn add(
+        &self,
+        path: &Path,
+        (length, rank): (u64, Rank),
+        budget: u64,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<Outcome> {
+        let (cost, spare) = (length.next_multiple_of(BLOCK) + OVERHEAD, self.folder.spare()?);
+        let used = match self.read() {
+            Some(used) if used.saturating_add(cost) <= budget && i128::from(cost) <= spare => used,
+            _ if cost > budget => return Ok(Outcome::OverBudget),
+            _ => self.make_room(cost, rank, budget, spare)?,
+        };
+        if used + cost > budget {
+            return Ok(Outcome::OverBudget);
+        } else if i128::from(cost) > self.folder.spare()? {
+            return Ok(Outcome::DiskFull);
+        }
+        self.write(used + cost)?;
+        let draft = self.folder.draft();
+        let written = private().create_new(true).open(&draft).and_then(|mut file| {
+            fill(&mut file)?;
+            file.set_modified(rank.0)?;
+            path.parent().map_or(Ok(()), make_folders)?;
+            fs::rename(&draft, path)
+        });
+        written.map(|()| Outcome::Written).inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    /// Counts the files, and brings them within `budget`.
+    pub fn settle(&self, budget: u64) -> io::Result<()> {
+        self.make_room(0, note_rank(), budget, budget.into()).map(drop)
+    }
+
+    /// Counts the files and removes those below `rank`, lowest first, until `cost` more bytes fit. It frees a tenth
+    /// more than that, so that counting is rare. Returns the bytes that are left.
+    fn make_room(&self, cost: u64, rank: Rank, budget: u64, spare: i128) -> io::Result<u64> {
+        let mut files = Vec::new();
+        let mut used = 2 * BLOCK + self.folder.models()?.iter().map(|model| survey(model, &mut files)).sum::<u64>();
+        let limit = (i128::from(used) + spare).clamp(0, budget.into()) as u64;
+        let goal = if cost == 0 { limit } else { (limit - limit / 10).saturating_sub(cost) };
+        files.sort_unstable_by_key(|file| (!file.is_entry, file.rank));
+        for file in files {
+            // Past the budget, which may have been lowered, nothing is spared.
+            let spared = used <= budget && (file.rank >= rank || !file.is_entry);
+            if used <= goal || spared {
+                break;
+            }
+            used -= remove(&file);
+        }
+        self.write(used)?;
+        Ok(used)
+    }
+
+    /// The count is followed by its complement, which tells it from damage.
+    fn read(&self) -> Option<u64> {
+        let mut words = [[0; 8]; 2];
+        self.file.read_exact_at(words.as_flattened_mut(), 0).ok()?;
+        let [used, complement] = words.map(u64::from_le_bytes);
+        (used == !complement).then_some(used)
+    }
+
+    fn write(&self, used: u64) -> io::Result<()> {
+        self.file.write_all_at([used, !used].map(u64::to_le_bytes).as_flattened(), 0)
+    }
+}
+
+/// Lists a model's files, and returns what they and their folders take. Links are not followed.
+fn survey(model: &Path, files: &mut Vec<Stored>) -> u64 {
+    let size = |metadata: &Metadata| metadata.len().next_multiple_of(BLOCK);
+    let items = |folder: &Path| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|item| Some((item.path(), item.metadata().ok()?)))
+    };
+    let (mut total, now) = (fs::metadata(model).map_or(0, |metadata| size(&metadata)), SystemTime::now());
+    for (group, metadata) in items(model).filter(|(_, metadata)| metadata.is_dir()) {
+        total += size(&metadata);
+        for (path, metadata) in items(&group) {
+            let name = path.file_name().and_then(|name| Name::parse(name.to_str()?));
+            // A clock that was set back must not make a file immortal.
+            let used = metadata.modified().ok().filter(|&time| time <= now + CLOCK_SLACK);
+            let rank = (used.unwrap_or(SystemTime::UNIX_EPOCH), Reverse(name.map_or(0, |name| name.depth)));
+            total += size(&metadata);
+            files.push(Stored { is_entry: !group.ends_with(NOTES), path, bytes: size(&metadata), rank });
+        }
+    }
+    total
+}
+
+/// Removes a file and the folders that it leaves empty. Returns at most the bytes that this freed.
+fn remove(file: &Stored) -> u64 {
+    if fs::remove_file(&file.path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+        return 0;
+    }
+    let emptied = file.path.ancestors().skip(1).take(2).map_while(|folder| {
+        let bytes = fs::metadata(folder).ok()?.len();
+        fs::remove_dir(folder).ok().map(|()| bytes.min(BLOCK))
+    });
+    file.bytes + emptied.sum::<u64>()
+}
+
+fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.write(true).mode(0o600);
+    options
+}
+
+fn make_folders(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,108 @@
+//! What a model's entries depend on: the content of its files, and the facts that decide its arithmetic.
+//!
+//! Hashing weights takes long, so a file's digest is remembered under its revision, which any change to it changes.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use super::Folder;
+use crate::address::Key;
+
+/// Files are hashed in pieces of this many bytes, between which the work can yield.
+const PIECE: usize = 1 << 20;
+/// A file up to this size is hashed in a few milliseconds, and so is not remembered.
+const SMALL: u64 = 8 << 20;
+
+/// Everything but the tokens and the scope that an entry on disk is valid for.
+#[derive(Debug)]
+pub struct Identity {
+    /// For people. It is no part of the key.
+    pub(super) name: String,
+    facts: Vec<Key>,
+    files: Vec<Revision>,
+}
+
+#[derive(Debug)]
+struct Revision {
+    file: File,
+    key: Key,
+    digest: Option<Key>,
+}
+
+impl Identity {
+    /// Notes the files as they are now, so call this before the weights are read from them.
+    pub fn new(name: &str, files: Vec<File>) -> io::Result<Self> {
+        let files = files.into_iter().map(|file| Ok(Revision { key: revision(&file)?, file, digest: None }));
+        Ok(Self { name: name.to_owned(), facts: Vec::new(), files: files.collect::<io::Result<_>>()? })
+    }
+
+    /// Adds something else that the state's bits depend on.
+    pub fn with(mut self, fact: &str) -> Self {
+        self.facts.push(Key::of([fact.as_bytes()]));
+        self
+    }
+
+    /// The key, if it can be had without reading a large file.
+    pub(super) fn recall(&mut self, folder: &Folder) -> Option<Key> {
+        for it in &mut self.files {
+            it.digest = if it.is_small() { it.hash(&mut || true).ok() } else { it.remembered(folder) };
+        }
+        self.key()
+    }
+
+    /// Hashes the files that [`Identity::recall`] could not, for as long as `go_on` says between pieces.
+    pub(super) fn compute(&mut self, folder: &Folder, budget: u64, go_on: &mut dyn FnMut() -> bool) -> io::Result<Key> {
+        for it in self.files.iter_mut().filter(|it| it.digest.is_none()) {
+            let digest = it.hash(go_on)?;
+            // If the folder cannot be written, the first entry will say so.
+            let _ = folder.add_note(&folder.digest_file(it.key), &it.note(digest), budget);
+            it.digest = Some(digest);
+        }
+        self.key().ok_or_else(|| io::Error::other("a file has no digest"))
+    }
+
+    fn key(&self) -> Option<Key> {
+        let digests = self.files.iter().map(|it| it.digest.filter(|_| it.is_current())).collect::<Option<Vec<_>>>()?;
+        Some(Key::of(digests.iter().chain(&self.facts).map(|key| &key.0[..])))
+    }
+}
+
+impl Revision {
+    fn is_small(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.len() <= SMALL)
+    }
+
+    fn is_current(&self) -> bool {
+        revision(&self.file).is_ok_and(|key| key == self.key)
+    }
+
+    /// The digest, and a hash that ties it to this revision.
+    fn note(&self, digest: Key) -> Vec<u8> {
+        [digest.0, Key::of([&self.key.0[..], &digest.0]).0].concat()
+    }
+
+    fn remembered(&self, folder: &Folder) -> Option<Key> {
+        let note = fs::read(folder.digest_file(self.key)).ok()?;
+        Some(Key(*note.first_chunk()?)).filter(|&digest| self.note(digest) == note)
+    }
+
+    fn hash(&self, go_on: &mut dyn FnMut() -> bool) -> io::Result<Key> {
+        let (mut hasher, mut piece) = (blake3::Hasher::new(), vec![0; PIECE]);
+        while go_on() {
+            match self.file.read_at(&mut piece, hasher.count())? {
+                0 if self.is_current() => return Ok(Key::of([&hasher.finalize().as_bytes()[..]])),
+                0 => return Err(io::Error::other("a file of the model changed after it was loaded")),
+                read => hasher.update(&piece[..read]),
+            };
+        }
+        Err(io::ErrorKind::Interrupted.into())
+    }
+}
+
+/// The change time cannot be set back, as the modification time can.
+fn revision(file: &File) -> io::Result<Key> {
+    let it = file.metadata()?;
+    let fields = (it.dev(), it.ino(), it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec());
+    Ok(Key::of([format!("{fields:?}").as_bytes()]))
+}

@@ -1,0 +1,252 @@
+//! The disk tier as the engine's thread sees it: no call here waits for the disk.
+//!
+//! Readers answer through a [`Pending`], and wake the thread that asked. One writer takes entries in order from a
+//! queue of bounded size. Until the model's digest is known, nothing is found and nothing is taken.
+
+mod entry;
+mod folder;
+mod identity;
+mod shelf;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Poll;
+use std::thread;
+use std::time::{Instant, SystemTime};
+
+use dalsegno_plan::{Layout, Token};
+
+use self::folder::Outcome;
+pub use self::folder::{Folder, Holding};
+pub use self::identity::Identity;
+use self::shelf::Shelf;
+use crate::StateForm;
+use crate::address::{Address, Key, Scope};
+
+/// The writer's queue takes another entry while it holds fewer bytes than this.
+const QUEUE_BYTES: usize = 64 << 20;
+/// Checksums take as long as a fast disk does, so several threads read.
+const MAX_READERS: usize = 8;
+/// While streams run, hashing the weights rests this many times as long as it works.
+const DIGEST_REST: u32 = 100;
+
+/// Where and how a model's state is kept on disk.
+#[derive(Debug)]
+pub struct DiskOptions {
+    /// `--cache-dir`.
+    pub dir: PathBuf,
+    /// `--cache-disk`: the bytes that the folder may take, for all models together.
+    pub budget: u64,
+    /// `--cache-state`.
+    pub form: StateForm,
+    /// What the entries are valid for.
+    pub identity: Identity,
+}
+
+/// A place in the writer's queue. Zero is before the first.
+pub(crate) type Ticket = u64;
+
+type Read = Box<dyn FnOnce() + Send>;
+
+enum Write {
+    Entry { address: Address, used: SystemTime, state: Vec<u8> },
+    Touch { addresses: Vec<Address>, used: SystemTime },
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Set once the digest is known, or to `None` once it is known that it never will be.
+    shelf: OnceLock<Option<Shelf>>,
+    queued_bytes: AtomicUsize,
+    /// The last entry that the writer is done with.
+    finished: AtomicU64,
+    busy: AtomicBool,
+    closed: AtomicBool,
+}
+
+pub(crate) struct Disk {
+    shared: Arc<Shared>,
+    reads: Sender<Read>,
+    writes: Sender<Write>,
+    issued: Ticket,
+}
+
+/// An answer that is on its way.
+pub(crate) struct Pending<T>(Receiver<Option<T>>);
+
+impl<T> Pending<T> {
+    pub fn poll(&self) -> Poll<Option<T>> {
+        match self.0.try_recv() {
+            Err(TryRecvError::Empty) => Poll::Pending,
+            answer => Poll::Ready(answer.ok().flatten()),
+        }
+    }
+}
+
+impl Disk {
+    /// Starts the threads. They end by themselves once this is dropped.
+    pub fn open(options: DiskOptions, layout: &Layout, arithmetic: &str) -> io::Result<Self> {
+        let DiskOptions { dir, budget, form, identity } = options;
+        let form = if layout.state.is_empty() { StateForm::F32 } else { form };
+        let mut identity =
+            identity.with(&format!("format {}, {arithmetic}, {layout:?}, state in {form}", entry::VERSION));
+        let (folder, shared) = (Folder::new(&dir), Arc::<Shared>::default());
+        let shelf = {
+            let (folder, name, layout) = (folder.clone(), identity.name.clone(), layout.clone());
+            move |model: Key| Shelf { folder, budget, model, name, layout, form }
+        };
+        if let Some(model) = identity.recall(&folder) {
+            shared.shelf.get_or_init(|| Some(shelf.clone()(model)));
+        }
+
+        let (writes, queue) = mpsc::channel();
+        let writer = Arc::clone(&shared);
+        thread::Builder::new().name("cache-writer".into()).spawn(move || {
+            let mut complaint = Complaint { folder: &folder, made: false };
+            complaint.check(folder.lock().and_then(|ledger| ledger.settle(budget)));
+            let shelf = writer.shelf.get_or_init(|| writer.digest(&mut identity, &folder, budget).map(shelf));
+            drop(identity);
+            writer.write_all(shelf.as_ref(), &queue, &mut complaint);
+        })?;
+
+        let (reads, queue) = mpsc::channel::<Read>();
+        let queue = Arc::new(Mutex::new(queue));
+        let readers = thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_READERS);
+        for _ in 0..readers {
+            let queue = Arc::clone(&queue);
+            let next = move || queue.lock().ok()?.recv().ok();
+            let work = move || std::iter::from_fn(next).for_each(|read| read());
+            thread::Builder::new().name("cache-reader".into()).spawn(work)?;
+        }
+        Ok(Self { shared, reads, writes, issued: 0 })
+    }
+
+    /// See [`Shelf::list`].
+    pub fn list(&self, scope: Scope, tokens: Vec<Token>) -> Pending<Vec<Address>> {
+        self.ask(move |shelf| Some(shelf.list(scope, &tokens)))
+    }
+
+    pub fn read(&self, address: Address) -> Pending<Vec<u8>> {
+        self.ask(move |shelf| shelf.read(&address))
+    }
+
+    /// Whether the wait for the digest is over.
+    pub fn is_ready(&self) -> bool {
+        self.shared.shelf.get().is_some()
+    }
+
+    /// Whether [`Disk::write`] may be called.
+    pub fn has_room(&self) -> bool {
+        self.is_ready() && self.shared.queued_bytes.load(Relaxed) < QUEUE_BYTES
+    }
+
+    pub fn write(&mut self, address: Address, used: SystemTime, state: Vec<u8>) -> Ticket {
+        self.shared.queued_bytes.fetch_add(state.len(), Relaxed);
+        let _ = self.writes.send(Write::Entry { address, used, state });
+        self.issued += 1;
+        self.issued
+    }
+
+    pub fn touch(&self, addresses: Vec<Address>, used: SystemTime) {
+        if !addresses.is_empty() {
+            let _ = self.writes.send(Write::Touch { addresses, used });
+        }
+    }
+
+    /// The last write that is over, whether or not it left a file.
+    pub fn finished(&self) -> Ticket {
+        self.shared.finished.load(Acquire)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.finished() == self.issued
+    }
+
+    /// Tells the digest whether streams need the cores.
+    pub fn set_busy(&self, busy: bool) {
+        self.shared.busy.store(busy, Relaxed);
+    }
+
+    fn ask<T: Send + 'static>(&self, read: impl FnOnce(&Shelf) -> Option<T> + Send + 'static) -> Pending<T> {
+        let (answer, pending) = mpsc::channel();
+        let (shared, waiter) = (Arc::clone(&self.shared), thread::current());
+        let _ = self.reads.send(Box::new(move || {
+            let _ = answer.send(shared.shelf.get().and_then(Option::as_ref).and_then(read));
+            waiter.unpark();
+        }));
+        Pending(pending)
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Relaxed);
+    }
+}
+
+impl Shared {
+    fn digest(&self, identity: &mut Identity, folder: &Folder, budget: u64) -> Option<Key> {
+        let mut resumed = Instant::now();
+        let key = identity.compute(folder, budget, &mut || {
+            let worked = resumed.elapsed();
+            (0..DIGEST_REST).take_while(|_| self.busy.load(Relaxed)).for_each(|_| thread::sleep(worked));
+            resumed = Instant::now();
+            !self.closed.load(Relaxed)
+        });
+        match &key {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => tracing::warn!("{} is cached in memory only: {error}", identity.name),
+            Ok(_) => tracing::debug!("hashed the files of {}", identity.name),
+        }
+        key.ok()
+    }
+
+    fn write_all(&self, shelf: Option<&Shelf>, queue: &Receiver<Write>, complaint: &mut Complaint<'_>) {
+        // Once an entry is refused, the deeper ones of its request would be too, and each would have the files counted.
+        let mut refused = None;
+        for write in queue {
+            match write {
+                Write::Touch { addresses, used } => {
+                    shelf.inspect(|shelf| addresses.iter().for_each(|address| _ = shelf.touch(address, used)));
+                }
+                Write::Entry { address, used, state } => {
+                    let (bytes, claim) = (state.len(), (used, address.part));
+                    if let Some(shelf) = shelf.filter(|_| refused != Some(claim)) {
+                        let outcome = shelf.write(&address, used, state);
+                        if !matches!(outcome, Ok(Outcome::Written)) {
+                            refused = Some(claim);
+                        }
+                        complaint.check(outcome.and_then(|outcome| match outcome {
+                            Outcome::DiskFull => Err(io::Error::other("the disk is nearly full")),
+                            Outcome::Written | Outcome::OverBudget => Ok(()),
+                        }));
+                    }
+                    self.queued_bytes.fetch_sub(bytes, Relaxed);
+                    self.finished.fetch_add(1, Release);
+                }
+            }
+        }
+    }
+}
+
+/// Says once that the folder cannot be written. Writes are still tried, since room may come back.
+struct Complaint<'a> {
+    folder: &'a Folder,
+    made: bool,
+}
+
+impl Complaint<'_> {
+    fn check(&mut self, result: io::Result<()>) {
+        if let Err(error) = result
+            && !std::mem::replace(&mut self.made, true)
+        {
+            tracing::warn!("cannot write the cache to {}: {error}; serving goes on", self.folder.path().display());
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The folder and one model's entries in it, without the threads.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use dalsegno_plan::{Layout, PagePool, StateRows, Token};
+use tempfile::tempdir;
+
+use super::folder::Outcome;
+use super::shelf::Shelf;
+use super::*;
+use crate::address::{Part, blocks};
+
+const PAGE_BYTES: usize = 20_000;
+
+fn shelf(dir: &Path, model: u8, budget: u64) -> Shelf {
+    let pools = vec![PagePool { window: None, page_bytes: PAGE_BYTES, is_f16: true }];
+    let layout = Layout { pools, state: vec![StateRows { count: 2, length: 8 }] };
+    let (folder, name) = (Folder::new(dir), format!("model {model}"));
+    Shelf { folder, budget, model: Key([model; 16]), name, layout, form: StateForm::F32 }
+}
+
+fn prompt(first: Token, length: Token) -> Vec<Token> {
+    (first..first + length).collect()
+}
+
+fn pages(tokens: &[Token]) -> Vec<Address> {
+    let page = |(depth, (parent, block)): (usize, (Key, &[Token]))| Address {
+        parent,
+        depth,
+        part: Part::Page(0),
+        tokens: block.into(),
+    };
+    blocks(Scope::default(), tokens).enumerate().map(page).collect()
+}
+
+fn time(seconds: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000 + seconds)
+}
+
+fn store(shelf: &Shelf, tokens: &[Token], used: u64) -> Vec<Outcome> {
+    pages(tokens)
+        .iter()
+        .map(|page| shelf.write(page, time(used), vec![page.depth as u8; PAGE_BYTES]).unwrap())
+        .collect()
+}
+
+/// The depths at which the disk offers something.
+fn depths(shelf: &Shelf, tokens: &[Token]) -> Vec<usize> {
+    shelf.list(Scope::default(), tokens).iter().map(|address| address.depth).collect()
+}
+
+/// Everything under `path`, folders included.
+fn walk(path: &Path) -> Vec<(PathBuf, fs::Metadata)> {
+    let inside = fs::read_dir(path).into_iter().flatten().flatten().flat_map(|item| walk(&item.path()));
+    inside.chain(fs::metadata(path).map(|metadata| (path.into(), metadata))).collect()
+}
+
+fn usage(shelf: &Shelf) -> u64 {
+    walk(shelf.folder.path()).iter().map(|(_, metadata)| metadata.len().next_multiple_of(4096)).sum()
+}
+
+#[test]
+fn a_prompt_finds_the_page_that_follows_it_furthest_even_among_lookalike_names() {
+    let dir = tempdir().unwrap();
+    let shelf = shelf(dir.path(), 1, u64::MAX);
+    let changed =
+        |at: usize, by| (0..50).map(|index| index as Token + if index == at { by } else { 0 }).collect::<Vec<_>>();
+    for tokens in [changed(35, 256), changed(40, 1), changed(37, 1)] {
+        store(&shelf, &tokens, 0);
+    }
+    let found = shelf.list(Scope::default(), &prompt(0, 50));
+    assert_eq!(found, pages(&changed(40, 1)));
+    assert_eq!(shelf.read(&found[1]), Some(vec![1; PAGE_BYTES]));
+    assert_eq!(shelf.list(Scope::new(None, Some("salt")), &prompt(0, 50)), []);
+}
+
+#[test]
+fn a_growing_conversation_takes_one_entry_for_each_page_and_only_its_user_can_read_them() {
+    let dir = tempdir().unwrap();
+    let shelf = shelf(dir.path(), 1, u64::MAX);
+    (1..=20).for_each(|turn| drop(store(&shelf, &prompt(0, turn * 15), 0)));
+    let holdings = shelf.folder.holdings().unwrap();
+    assert_eq!((holdings.len(), &*holdings[0].name, holdings[0].entries), (1, "model 1", 10));
+    assert!(walk(shelf.folder.path()).iter().all(|(_, metadata)| metadata.mode() & 0o077 == 0));
+    shelf.folder.remove(&holdings[0]).unwrap();
+    assert_eq!(shelf.folder.holdings().unwrap(), []);
+}
+
+#[test]
+fn a_damaged_cut_foreign_or_non_finite_entry_is_a_miss_and_is_removed() {
+    let dir = tempdir().unwrap();
+    let (ours, theirs) = (shelf(dir.path(), 1, u64::MAX), shelf(dir.path(), 2, u64::MAX));
+    let (tokens, page) = (prompt(0, 96), pages(&prompt(0, 96)).remove(1));
+    store(&theirs, &tokens, 0);
+    let rewrite = |change: fn(&mut Vec<u8>)| {
+        move |path: &Path| {
+            let mut bytes = fs::read(path).unwrap();
+            change(&mut bytes);
+            fs::write(path, bytes).unwrap();
+        }
+    };
+    let infinite = [0x00, 0x7c].repeat(PAGE_BYTES / 2);
+    let faults: [&dyn Fn(&Path); 8] = [
+        &rewrite(|bytes| bytes[5000] ^= 1),
+        &rewrite(|bytes| bytes[8] += 1),
+        &rewrite(|bytes| bytes.truncate(9000)),
+        &rewrite(Vec::clear),
+        &rewrite(|bytes| bytes.push(0)),
+        &|path| _ = fs::copy(theirs.path(&page), path).unwrap(),
+        &|path| _ = fs::copy(ours.path(&pages(&tokens)[0]), path).unwrap(),
+        &|path| entry::write(&mut File::create(path).unwrap(), ours.model, &page, &infinite).unwrap(),
+    ];
+    for fault in faults {
+        store(&ours, &tokens, 0);
+        assert!(ours.read(&page).is_some());
+        fault(&ours.path(&page));
+        assert_eq!((ours.read(&page), depths(&ours, &tokens)), (None, vec![0, 2]));
+    }
+}
+
+#[test]
+fn state_that_is_not_finite_is_never_written() {
+    let dir = tempdir().unwrap();
+    let shelf = shelf(dir.path(), 1, u64::MAX);
+    let snapshot = Address { part: Part::Snapshot, ..pages(&prompt(0, 9)).remove(0) };
+    for (value, found) in [(f32::NAN, 0), (1.5, 1)] {
+        shelf.write(&snapshot, time(0), value.to_le_bytes().repeat(16)).unwrap();
+        assert_eq!(depths(&shelf, &prompt(0, 20)).len(), found);
+    }
+    assert_eq!(depths(&shelf, &prompt(0, 8)), []);
+}
+
+#[test]
+fn the_least_recently_used_prefix_of_any_model_is_evicted_from_its_end() {
+    let dir = tempdir().unwrap();
+    let (one, other) = (shelf(dir.path(), 1, 400_000), shelf(dir.path(), 2, 400_000));
+    let [a, b, c] = [0, 1000, 2000].map(|first| prompt(first, 160));
+    store(&one, &a, 1);
+    store(&one, &b, 2);
+    assert!(pages(&a).iter().all(|page| one.touch(page, time(3))));
+    assert_eq!(store(&other, &c, 4), [Outcome::Written; 5]);
+    let left = depths(&one, &b);
+    assert!((1..5).contains(&left.len()) && left.iter().copied().eq(0..left.len()), "{left:?}");
+    assert_eq!((depths(&one, &a).len(), depths(&other, &c).len()), (5, 5));
+}
+
+#[test]
+fn a_prefix_larger_than_the_budget_keeps_its_start() {
+    let dir = tempdir().unwrap();
+    let shelf = shelf(dir.path(), 1, 200_000);
+    assert_eq!(store(&shelf, &prompt(0, 640), 0).last(), Some(&Outcome::OverBudget));
+    assert_eq!(depths(&shelf, &prompt(0, 640)), [0, 1, 2, 3, 4, 5]);
+    shelf.folder.lock().unwrap().settle(100_000).unwrap();
+    assert_eq!(depths(&shelf, &prompt(0, 640)), [0, 1, 2]);
+}
+
+#[test]
+fn two_writers_never_take_the_folder_past_its_budget_even_with_a_damaged_ledger() {
+    let dir = tempdir().unwrap();
+    let write = |model| {
+        let shelf = shelf(dir.path(), model, 300_000);
+        for round in 0..40 {
+            store(&shelf, &prompt(round * 100, 70), round.into());
+            let _ledger = shelf.folder.lock().unwrap();
+            assert!(usage(&shelf) <= shelf.budget);
+            if round % 7 == 0 {
+                fs::write(shelf.folder.path().join("ledger"), [0; 16]).unwrap();
+            }
+        }
+    };
+    thread::scope(|scope| [1, 2].map(|model| scope.spawn(move || write(model))).map(|it| it.join().unwrap()));
+}
+
+#[test]
+fn at_the_free_space_floor_old_entries_make_room_and_then_writing_stops() {
+    let dir = tempdir().unwrap();
+    let mut shelf = shelf(dir.path(), 1, u64::MAX);
+    store(&shelf, &prompt(0, 64), 1);
+    shelf.folder.floor = |size| size;
+    assert_eq!(store(&shelf, &prompt(500, 32), 2), [Outcome::DiskFull]);
+    assert_eq!(shelf.folder.holdings().unwrap(), []);
+}
+
+#[test]
+fn a_key_follows_the_content_of_files_and_is_remembered_by_their_revision() {
+    let dir = tempdir().unwrap();
+    let folder = Folder::new(dir.path());
+    let [path, copy] = ["weights", "copy"].map(|name| dir.path().join(name));
+    let identity = |path: &Path| Identity::new("any", vec![File::open(path).unwrap()]).unwrap();
+    let key = |mut identity: Identity| {
+        let recalled = identity.recall(&folder).is_some();
+        (recalled, identity.compute(&folder, u64::MAX, &mut || true).unwrap())
+    };
+    let mut bytes = vec![7; 9 << 20];
+    [&path, &copy].into_iter().for_each(|path| fs::write(path, &bytes).unwrap());
+    let (recalled, first) = key(identity(&path));
+    assert_eq!([recalled, key(identity(&path)).0], [false, true]);
+    assert_eq!(key(identity(&copy)), (false, first));
+    assert_ne!(key(identity(&path).with("another back end")).1, first);
+
+    let (mut loaded, modified) = (identity(&path), fs::metadata(&path).unwrap().modified().unwrap());
+    bytes[5 << 20] = 8;
+    fs::write(&path, &bytes).unwrap();
+    File::open(&path).unwrap().set_modified(modified).unwrap();
+    assert!(loaded.recall(&folder).is_none() && loaded.compute(&folder, u64::MAX, &mut || true).is_err());
+    assert_ne!(key(identity(&path)).1, first);
+}
+
+#[test]
+fn a_page_of_another_type_than_f16_may_hold_any_bytes() {
+    let dir = tempdir().unwrap();
+    let mut shelf = shelf(dir.path(), 1, u64::MAX);
+    shelf.layout.pools[0].is_f16 = false;
+    let page = pages(&prompt(0, 9)).remove(0);
+    shelf.write(&page, time(0), vec![0xff; PAGE_BYTES]).unwrap();
+    assert_eq!(shelf.read(&page), Some(vec![0xff; PAGE_BYTES]));
+}

@@ -1,0 +1,107 @@
+//! A reply that resumes from the cache against the reply that it gets afresh.
+//!
+//! Each check also reads the cache's own report, and fails if the reply was not resumed as far as it claims, or not
+//! from the tier that it names.
+
+use dalsegno_cache::{DiskOptions, Identity, Options, StateForm, Tier};
+use dalsegno_plan::PAGE_TOKENS;
+
+use super::Check;
+use super::checks::Outcome;
+use super::drive::{Driver, Schedule, Session};
+use super::suite::{Case, Suite};
+use crate::trial::seeded_prompt;
+use crate::{Caching, Request, TrialError};
+
+/// How many tokens are changed at the end of a prompt, and added after a reply.
+const EDIT: usize = 5;
+
+pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut(Check)) -> Result<(), TrialError> {
+    // The turn after a reply must fit too. A scored prompt cannot be skipped.
+    let fits = |case: &&Case| case.length() + 2 * (case.request.max_tokens + EDIT) <= driver.capacity.context;
+    let candidates = suite.short().filter(|case| case.request.prompt_logprobs.is_none());
+    let first = candidates.filter(fits).last().unwrap_or(&suite.ladder[0]);
+    let vocabulary = driver.capacity.vocabulary;
+    let mut afresh = |prompt| {
+        let request = Request { prompt, ..first.request.clone() };
+        driver.alone(&request).map(|expected| Case { request, expected })
+    };
+    let mut prompt = first.request.prompt.clone();
+    let kept = prompt.len().saturating_sub(EDIT);
+    prompt[kept..].iter_mut().for_each(|token| *token = (*token + 1) % vocabulary as u32);
+    let edited = afresh(prompt)?;
+    let answered = first.scoring().prompt;
+    let reply_end = answered.len() - 1;
+    let next = afresh([answered, seeded_prompt(7, EDIT, vocabulary)].concat())?;
+
+    let memory = |device_bytes, host_bytes| Options { device_bytes, host_bytes, disk: None };
+    let again = [(first, first.length() - 1), (&edited, kept.saturating_sub(PAGE_TOKENS))];
+    let all = [again[0], again[1], (&next, reply_end)];
+    for (name, options, tier, cases) in [
+        ("resumed from memory", memory(usize::MAX, 0), Tier::Device, &again[..]),
+        ("resumed after a reply", memory(usize::MAX, 0), Tier::Device, &all[2..]),
+        ("resumed from the host", memory(0, usize::MAX), Tier::Host, &all[..]),
+    ] {
+        report(Check::timed(name, || {
+            let mut session = driver.session(None, options);
+            let failure = answer(&mut session, &[first])?;
+            let (observed, later) = resumed(&mut session, cases, tier)?;
+            session.end().map(|()| (observed, failure.or(later)))
+        })?);
+    }
+    report(Check::timed("resumed from disk", || restarted(driver, first, &all))?);
+    report(Check::timed("one prefix, together", || together(driver, &[first, first, &edited]))?);
+    Ok(())
+}
+
+/// Runs cases together, with the cache. Returns the first difference.
+fn answer(session: &mut Session<'_>, cases: &[&Case]) -> Result<Option<String>, TrialError> {
+    let cached = |case: &&Case| Request { caching: Some(Caching::default()), ..case.request.clone() };
+    let requests: Vec<Request> = cases.iter().map(cached).collect();
+    let (transcripts, _) = session.run(&Vec::from_iter(&requests), &Schedule::default())?;
+    Ok(cases.iter().zip(&transcripts).find_map(|(case, actual)| case.difference(actual)))
+}
+
+/// Runs cases in turn. Each must take at least its number of tokens from `tier`.
+fn resumed(session: &mut Session<'_>, cases: &[(&Case, usize)], tier: Tier) -> Outcome {
+    let (mut counts, mut failure) = (Vec::new(), None);
+    for &(case, least) in cases {
+        session.rest()?;
+        failure = failure.or(answer(session, &[case])?);
+        let reused = session.monitor.status().recent.front().map_or(0, |reuse| reuse.by_tier[tier as usize]);
+        if reused < least {
+            failure.get_or_insert(format!("{reused} tokens were resumed, not {least}, so that went unchecked"));
+        }
+        counts.push(format!("{reused} of {}", case.length()));
+    }
+    Ok((format!("{} tokens taken from the {} tier", counts.join(", "), tier.name()), failure))
+}
+
+/// One session writes, and the next has only the folder.
+fn restarted(driver: &mut Driver<'_>, first: &Case, cases: &[(&Case, usize)]) -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let options = || {
+        let (dir, identity) = (folder.path().into(), Identity::new("verify", Vec::new())?);
+        let disk = DiskOptions { dir, budget: u64::MAX, form: StateForm::F32, identity };
+        Ok::<_, TrialError>(Options { disk: Some(disk), ..Options::default() })
+    };
+    let mut session = driver.session(None, options()?);
+    let failure = answer(&mut session, &[first])?;
+    session.end()?;
+    let mut session = driver.session(None, options()?);
+    let (observed, later) = resumed(&mut session, cases, Tier::Disk)?;
+    session.end().map(|()| (observed, failure.or(later)))
+}
+
+/// Requests that arrive in one step share what the first of them computes.
+fn together(driver: &mut Driver<'_>, cases: &[&Case]) -> Outcome {
+    let mut session = driver.session(None, Options { device_bytes: usize::MAX, ..Options::default() });
+    let mut failure = answer(&mut session, cases)?;
+    let reused: usize = session.monitor.status().recent.iter().map(|reuse| reuse.reused_tokens).sum();
+    let least = (cases.len() - 1) * cases[0].length().saturating_sub(PAGE_TOKENS);
+    if reused < least {
+        failure.get_or_insert(format!("{reused} tokens were shared, not {least}, so that went unchecked"));
+    }
+    let total: usize = cases.iter().map(|case| case.length()).sum();
+    session.end().map(|()| (format!("{reused} of {total} tokens in {} prompts computed once", cases.len()), failure))
+}
