@@ -35,9 +35,11 @@ enum Command {
     List(commands::list::Args),
     /// Remove models from the hub cache
     Rm(commands::rm::Args),
+    /// Show or clear the computed prompts that servers keep on disk
+    Cache(commands::cache::Args),
     /// Measure tokens a second
     Bench(commands::bench::Args),
-    /// Check on this machine that batching, chunking and threads never change a reply
+    /// Check on this machine that batching, chunking, threads and the cache never change a reply
     Verify(commands::verify::Args),
 }
 
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Command::Pull(args) => commands::pull::run(args),
         Command::List(args) => commands::list::run(args),
         Command::Rm(args) => commands::rm::run(args),
+        Command::Cache(args) => commands::cache::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Verify(args) => commands::verify::run(args),
     };

@@ -1,6 +1,7 @@
 //! Dalsegno as its users meet it: the real binary on loopback, and the public library, with made-up checkpoints.
 
 mod anthropic;
+mod cache;
 mod cancel;
 mod chat;
 mod commands;

@@ -152,11 +152,11 @@ impl Assembler {
         };
         let usage = Usage {
             prompt_tokens: usage.prompt_tokens,
+            cached_tokens: usage.cached_tokens,
             completion_tokens: usage.generated_tokens,
             reasoning_tokens: self.reasoning_tokens,
             prompt_time: usage.prompt_time,
             completion_time: usage.generation_time,
-            ..Usage::default()
         };
         self.ready.push_back(Event::End(End { finish, stop, steps: mem::take(&mut self.steps), usage }));
     }

@@ -1,7 +1,7 @@
 //! Where Dalsegno keeps its own files: under `$DALSEGNO_HOME`, or else in the platform's data and cache folders.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use directories::ProjectDirs;
 
@@ -30,6 +30,11 @@ impl Home {
     /// The stored responses of OpenAI's Responses API.
     pub fn responses_file(&self) -> PathBuf {
         self.data.join("responses.sqlite3")
+    }
+
+    /// What can be computed again.
+    pub fn cache_dir(&self) -> &Path {
+        &self.cache
     }
 
     /// Compiled CUDA kernels.

@@ -3,16 +3,20 @@
 //! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 
 mod assembler;
+mod cache;
 mod constraint;
 mod device;
 mod event;
 mod home;
 mod locate;
+mod marks;
 mod model;
 mod output;
 mod reply;
 mod request;
 
+pub use cache::{CacheOptions, CacheUse};
+pub use dalsegno_cache::{Reuse, StateForm, Tier};
 pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };

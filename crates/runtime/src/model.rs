@@ -8,10 +8,10 @@ use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Engine, EngineError, Token};
 use dalsegno_grammar::Compiler;
 
-use crate::{DeviceError, DeviceOptions, Located, backend};
+use crate::{CacheOptions, DeviceError, DeviceOptions, Located, backend};
 
 /// How to run a model. None of it changes the tokens of a reply on one back end.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     /// Where it runs.
     pub device: DeviceOptions,
@@ -19,6 +19,8 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// Replies that run at once. The rest wait in order.
     pub max_streams: Option<usize>,
+    /// What it keeps for later requests, and where.
+    pub cache: CacheOptions,
 }
 
 /// Why a model could not be loaded.
@@ -55,6 +57,7 @@ impl Model {
     /// Loads the tokenizer and the weights side by side.
     pub fn load(located: &Located, options: LoadOptions) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(&located.path)?;
+        let disk = options.cache.disk(&located.name, &checkpoint);
         let mut plan = dalsegno_models::plan(&checkpoint)?;
         match options.context {
             Some(context) if context > plan.context => {
@@ -70,6 +73,7 @@ impl Model {
         });
         let (chat, backend) = (chat?, backend?);
 
+        let cache = options.cache.tiers(backend.describe().starts_with("CPU"), disk);
         let mut engine = dalsegno_engine::Options::new(&plan);
         engine.max_streams = options.max_streams.unwrap_or(engine.max_streams);
         let defaults = checkpoint.generation().clone();
@@ -85,7 +89,7 @@ impl Model {
             defaults,
             stop_tokens,
             compiler: OnceLock::new(),
-            engine: Engine::start(backend, engine),
+            engine: Engine::with_cache(backend, engine, cache),
         })
     }
 

@@ -10,7 +10,7 @@ use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, S
 use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
 
 use crate::assembler::Assembler;
-use crate::{Delta, Format, Model, Reply, Step};
+use crate::{CacheUse, Delta, Format, Model, Reply, Step};
 
 /// Stop strings in one request.
 const MAX_STOPS: usize = 64;
@@ -65,6 +65,8 @@ pub struct Options {
     pub logprobs: Option<usize>,
     /// Begins the reply with the prompt, which is scored if `logprobs` is set.
     pub echo: bool,
+    /// Whether it uses the cache, and whom it shares with. The reply is the same.
+    pub cache: CacheUse,
 }
 
 /// Why a request was not started.
@@ -185,6 +187,7 @@ impl Model {
             },
             logprobs: options.logprobs,
             prompt_logprobs: options.logprobs.filter(|_| options.echo),
+            caching: self.caching(prompt, &tokens, &options.cache),
             ..Request::new(tokens, max_tokens)
         };
         Ok(Job { request, stops: StopMatcher::new(&options.stop), decoder, layout: Arc::new(layout), echo })

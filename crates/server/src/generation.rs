@@ -69,7 +69,8 @@ pub struct Generation {
 
 impl Generation {
     /// Starts every choice, or none if any prompt is refused. The client knows the request by `id`.
-    pub async fn start(call: Call, id: String, ask: Ask) -> Result<Self, ApiError> {
+    pub async fn start(call: Call, id: String, mut ask: Ask) -> Result<Self, ApiError> {
+        ask.options.cache.owner = call.caller.scope();
         let ticket = call.state.running.register(id);
         let served = call.state.model(ask.model.as_deref()).await?;
         let choices = ask.prompts.len() * ask.choices;

@@ -5,6 +5,7 @@
 
 mod access;
 mod anthropic;
+mod cache;
 mod call;
 mod connection;
 mod error;

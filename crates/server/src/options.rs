@@ -1,6 +1,6 @@
 //! The sampling fields that every dialect spells alike. Types are checked here, and ranges by the runtime.
 
-use dalsegno_runtime::{Options, Reasoning, Token, draw_seed};
+use dalsegno_runtime::{CacheUse, Options, Reasoning, Token, draw_seed};
 use serde_json::{Number, Value};
 
 use crate::error::ApiError;
@@ -23,9 +23,19 @@ pub fn sampling(fields: &Field) -> Result<(Options, Number), ApiError> {
         seed: Some(seed as u64),
         stop: stops(&fields.get("stop")?)?,
         ignore_eos: fields.get("ignore_eos")?.flag()?,
+        cache: cache(fields)?,
         ..Options::default()
     };
     Ok((options, if seed < 0 { (seed as i64).into() } else { (seed as u64).into() }))
+}
+
+/// Reads `cache_prompt` and `cache_salt`. The owner is filled in when the request starts.
+pub fn cache(fields: &Field) -> Result<CacheUse, ApiError> {
+    Ok(CacheUse {
+        off: fields.get("cache_prompt")?.switch()? == Some(false),
+        salt: fields.get("cache_salt")?.string()?.unwrap_or_default().into(),
+        ..CacheUse::default()
+    })
 }
 
 /// One stop string or several.

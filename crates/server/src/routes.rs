@@ -20,7 +20,7 @@ use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::pool::Served;
 use crate::state::State;
-use crate::{anthropic, ollama, openai, running, tokens};
+use crate::{anthropic, cache, ollama, openai, running, tokens};
 
 type Shared = extract::State<Arc<State>>;
 
@@ -31,6 +31,7 @@ pub fn router(state: Arc<State>) -> Router {
         .merge(ollama::routes())
         .merge(tokens::routes())
         .route("/requests/{id}/cancel", post(running::cancel))
+        .route("/admin/cache", get(cache::status))
         .route("/health", get(health));
     // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
     Router::new()

@@ -101,9 +101,12 @@ impl Server {
             .enable_all()
             .build()
             .map_err(ServeError::System)?;
+        let state = self.state.clone();
         let result = runtime.block_on(self.serve(load, ready));
-        // This drops the last connections and with them the models. A load in progress is not waited for.
+        // This drops the last connections. A load in progress is not waited for.
         runtime.shutdown_timeout(FAREWELL);
+        // The models go last and outside the time limit, since each waits for its cache to reach the disk.
+        drop(state);
         result
     }
 

@@ -66,8 +66,11 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let piped = (args.stdin || !io::stdin().is_terminal()).then(PipedInput::start);
     let located = common::locate(&args.model)?;
-    let options =
-        LoadOptions { device: args.device.options(), context: args.context.map(NonZeroUsize::get), max_streams: None };
+    let options = LoadOptions {
+        device: args.device.options(),
+        context: args.context.map(NonZeroUsize::get),
+        ..LoadOptions::default()
+    };
     let model = Model::load(&located, options)?;
     if !model.has_template() {
         ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", model.name());

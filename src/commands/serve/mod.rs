@@ -1,6 +1,7 @@
 //! `dalsegno serve`. An option comes from the command line, else its variable, else `settings.toml`.
 
-mod settings;
+pub mod cache;
+pub mod settings;
 
 use std::env;
 use std::io::{self, Write};
@@ -14,6 +15,7 @@ use dalsegno_runtime::{Home, LoadOptions, Located, Model};
 use dalsegno_server::{Access, Config, Keys, Limits, Loaded, Server};
 
 use super::common::{self, DeviceArgs};
+use cache::CacheArgs;
 use settings::Settings;
 
 const HELP: &str = "\
@@ -46,7 +48,7 @@ pub struct Args {
     #[arg(long, env = "DALSEGNO_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<Vec<String>>,
 
-    /// Keys that are good for all but the admin routes (cancel, pull, delete)
+    /// Keys that are good for all but the admin routes (cancel, pull, delete, /admin)
     #[arg(long, env = "DALSEGNO_INFERENCE_KEY", hide_env_values = true, value_name = "KEY,...", value_delimiter = ',')]
     inference_key: Option<Vec<String>>,
 
@@ -84,11 +86,15 @@ pub struct Args {
     context: Option<NonZeroUsize>,
 
     #[command(flatten)]
+    cache: CacheArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let file = Home::find().map(|home| Settings::read(&home.settings_file())).transpose()?.unwrap_or_default();
+    let file = Settings::find()?;
+    let cache = args.cache.options(&file);
     let models = match (args.models, env::var("DALSEGNO_MODELS")) {
         (given, _) if !given.is_empty() => given,
         (_, Ok(list)) if !list.is_empty() => list.split(',').map(|model| model.trim().into()).collect(),
@@ -103,6 +109,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         device: device.options(),
         context: args.context.or(file.context).map(NonZeroUsize::get),
         max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
+        cache,
     };
     let (default, seconds) = (Limits::default(), |seconds: u32| Duration::from_secs(seconds.into()));
     let limits = Limits {
@@ -142,10 +149,10 @@ fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Loaded>>
         found.push(located);
     }
     let load = |located: &Located| {
-        let model = Model::load(located, options).with_context(|| located.name.clone())?;
+        let model = Model::load(located, options.clone()).with_context(|| located.name.clone())?;
         tracing::info!("loaded {} on {}, with a context of {} tokens", model.name(), model.device(), model.context());
-        let located = located.clone();
-        Ok(Loaded { model, reload: Box::new(move || Model::load(&located, options)) })
+        let (located, options) = (located.clone(), options.clone());
+        Ok(Loaded { model, reload: Box::new(move || Model::load(&located, options.clone())) })
     };
     found.iter().map(load).collect()
 }

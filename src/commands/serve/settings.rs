@@ -1,13 +1,17 @@
 //! Reads `settings.toml`. A mistake is reported with its line number, but the line is not shown: it may hold the key.
 
+use std::fmt::Display;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::{fs, io};
 
 use anyhow::{Context, anyhow};
-use dalsegno_runtime::Device;
+use dalsegno_runtime::{Device, Home, StateForm};
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
+
+use crate::commands::size::Size;
 
 /// The version of the file's format, and that of a file that names none.
 const VERSION: u32 = 1;
@@ -40,7 +44,15 @@ pub struct Settings {
     #[serde(alias = "drain-timeout")]
     pub drain_timeout: Option<u32>,
     pub context: Option<NonZeroUsize>,
-    #[serde(deserialize_with = "device")]
+    #[serde(alias = "cache-dir")]
+    pub cache_dir: Option<PathBuf>,
+    #[serde(alias = "cache-memory")]
+    pub cache_memory: Option<Size>,
+    #[serde(alias = "cache-disk")]
+    pub cache_disk: Option<Size>,
+    #[serde(alias = "cache-state", deserialize_with = "named")]
+    pub cache_state: Option<StateForm>,
+    #[serde(deserialize_with = "named")]
     pub device: Option<Device>,
     pub threads: Option<NonZeroUsize>,
 }
@@ -53,8 +65,12 @@ struct Header {
 }
 
 impl Settings {
-    /// A missing file sets nothing.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
+    /// The user's settings. A missing file or home folder sets nothing.
+    pub fn find() -> anyhow::Result<Self> {
+        Home::find().map_or(Ok(Self::default()), |home| Self::read(&home.settings_file()))
+    }
+
+    fn read(path: &Path) -> anyhow::Result<Self> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
             text => text.with_context(|| format!("cannot read {}", path.display()))?,
@@ -85,6 +101,7 @@ fn secrets<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error>
     keys.ok_or_else(|| Error::custom("inference_key and api_key must be a string in quotes, or a list of them"))
 }
 
-fn device<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Device>, D::Error> {
+/// A value that is spelled as on the command line.
+fn named<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(value: D) -> Result<Option<T>, D::Error> {
     String::deserialize(value)?.parse().map(Some).map_err(Error::custom)
 }

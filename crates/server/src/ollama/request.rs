@@ -83,6 +83,10 @@ fn complete(body: &Field, param: &str, prompt: Prompt, empty: bool) -> Result<(A
     let fields = body.get("options")?;
     let (mut options, seed) = options::sampling(&fields)?;
     options.repetition_penalty = fields.get("repeat_penalty")?.float()?.or(options.repetition_penalty);
+    // Clients differ in where they let a caller put fields of their own.
+    let outer = options::cache(body)?;
+    options.cache.off |= outer.off;
+    options.cache.salt += &outer.salt;
     // Ollama takes a limit below one as none.
     let limit = fields.get("num_predict")?.integer(i128::MIN, usize::MAX as i128)?;
     options.max_tokens = limit.filter(|&limit| limit > 0).map(|limit| limit as usize);

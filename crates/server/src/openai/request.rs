@@ -43,8 +43,6 @@ pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usiz
 /// How to reply, and the seed to report. Responses takes these fields too.
 pub fn options(body: &Field, logprobs: Option<usize>) -> Result<(Options, Number), ApiError> {
     // These can only ever change speed.
-    body.get("cache_prompt")?.flag()?;
-    body.get("cache_salt")?.string()?;
     body.get("draft")?.flag()?;
     body.get("prediction")?.object()?;
 

@@ -1,0 +1,92 @@
+//! Gives a model its cache: which tiers it has on its device, and what its entries on disk are valid for.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+
+use dalsegno_cache::{DiskOptions, Identity, Scope, StateForm, Status};
+use dalsegno_checkpoint::{Checkpoint, Source};
+use dalsegno_engine::{Caching, Token};
+
+use crate::{Model, Prompt};
+
+/// A folder's files that decide how text becomes tokens. A GGUF file holds its own.
+const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"];
+
+/// The `--cache-*` options. The default keeps prompts in memory only.
+#[derive(Clone, Debug)]
+pub struct CacheOptions {
+    /// Bytes of host memory that a model may keep for later requests.
+    pub memory: u64,
+    /// Where the disk tier is. `None` is nowhere.
+    pub dir: Option<PathBuf>,
+    /// Bytes that the folder may take, for all models together. Zero is no disk tier.
+    pub disk: u64,
+    /// How recurrent state is stored on disk.
+    pub state: StateForm,
+}
+
+impl Default for CacheOptions {
+    fn default() -> Self {
+        Self { memory: 4 << 30, dir: None, disk: 16 << 30, state: StateForm::F32 }
+    }
+}
+
+impl CacheOptions {
+    /// The disk tier, if there is to be one. It notes the files' revisions, so call it before the weights are read.
+    pub(crate) fn disk(&self, name: &str, checkpoint: &Checkpoint) -> Option<DiskOptions> {
+        let dir = self.dir.clone().filter(|_| self.disk > 0)?;
+        let identity = identity(name, checkpoint)
+            .inspect_err(|error| tracing::warn!("{name} is cached in memory only: {error}"))
+            .ok()?;
+        Some(DiskOptions { dir, budget: self.disk, form: self.state, identity })
+    }
+
+    /// The CPU's memory is the host's, so there one tier takes the whole budget. A GPU keeps what it has room for.
+    pub(crate) fn tiers(&self, on_cpu: bool, disk: Option<DiskOptions>) -> dalsegno_cache::Options {
+        let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
+        let (device_bytes, host_bytes) = if on_cpu || memory == 0 { (memory, 0) } else { (usize::MAX, memory) };
+        dalsegno_cache::Options { device_bytes, host_bytes, disk }
+    }
+}
+
+/// How one request uses the cache. The default reads and writes it.
+#[derive(Clone, Debug, Default)]
+pub struct CacheUse {
+    /// `cache_prompt: false`: it does neither.
+    pub off: bool,
+    /// It shares only with requests of the same owner, who stands for an API key, and the same salt.
+    pub owner: [u8; 32],
+    /// `cache_salt`.
+    pub salt: String,
+}
+
+impl Model {
+    /// What the cache holds in memory, and what it did for the latest prompts.
+    pub fn cache_status(&self) -> Status {
+        self.engine.cache_status()
+    }
+
+    /// The part in the cache of a request whose `prompt` came to `tokens`.
+    pub(crate) fn caching(&self, prompt: &Prompt, tokens: &[Token], wish: &CacheUse) -> Option<Caching> {
+        let marks = match prompt {
+            _ if wish.off => return None,
+            Prompt::Chat(conversation) => self.marks(&conversation.messages, tokens),
+            Prompt::Text(_) | Prompt::Tokens(_) => self.marks(&[], tokens),
+        };
+        Some(Caching { scope: Scope::new(&[&wish.owner, wish.salt.as_bytes()]), ..marks })
+    }
+}
+
+/// The cache adds the back end's arithmetic and the layout of its state, and each request its own scope.
+fn identity(name: &str, checkpoint: &Checkpoint) -> io::Result<Identity> {
+    let mut files = checkpoint.files()?;
+    if let Source::Folder(folder) = checkpoint.source() {
+        for path in TOKENIZER_FILES.map(|file| folder.join(file)).iter().filter(|path| path.is_file()) {
+            files.push(File::open(path)?);
+        }
+    }
+    // The promise holds for one release.
+    let release = concat!("release ", env!("CARGO_PKG_VERSION"));
+    Ok(Identity::new(name, files)?.with(release).with("kv f16").with(&format!("{:?}", checkpoint.config())))
+}

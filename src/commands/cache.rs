@@ -1,0 +1,85 @@
+//! `dalsegno cache`: shows and clears the prompts that servers keep on disk. Servers may be running meanwhile.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, ensure};
+use dalsegno_cache::{Folder, Holding};
+use indicatif::{HumanBytes, HumanDuration};
+use serde_json::{Value, json};
+
+use super::serve::cache::cache_dir;
+use super::serve::settings::Settings;
+
+/// Hex digits of a key that the table shows.
+const SHORT_KEY: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+
+    /// The folder [default: that of `serve`]
+    #[arg(long, env = "DALSEGNO_CACHE_DIR", value_name = "DIR", global = true)]
+    cache_dir: Option<PathBuf>,
+
+    /// Print one JSON object, of what is there or of what was removed
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List what each model has on disk (the default)
+    #[command(visible_alias = "list")]
+    Show,
+    /// Remove what is on disk
+    Clear {
+        /// A name or a key from the list [default: all]
+        model: Option<String>,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let dir = cache_dir(args.cache_dir, &Settings::find()?).context("there is no home folder; pass --cache-dir")?;
+    let folder = Folder::new(&dir);
+    let path = folder.path().display();
+    let mut holdings = folder.holdings().with_context(|| format!("cannot read {path}"))?;
+    if let Some(Action::Clear { model }) = &args.action {
+        if let Some(model) = model {
+            holdings.retain(|it| it.name == *model || model.len() >= SHORT_KEY && it.key.starts_with(model));
+            ensure!(!holdings.is_empty(), "{path} holds nothing of `{model}`; `dalsegno cache` lists what it holds");
+        }
+        holdings.iter().try_for_each(|it| folder.remove(it)).with_context(|| format!("cannot clear {path}"))?;
+    }
+
+    let entries: usize = holdings.iter().map(|it| it.entries).sum();
+    let bytes: u64 = holdings.iter().map(|it| it.bytes).sum();
+    let mut out = io::stdout().lock();
+    if args.json {
+        let models: Value = holdings.iter().map(to_json).collect();
+        writeln!(out, "{:#}", json!({"path": path.to_string(), "entries": entries, "size": bytes, "models": models}))?;
+    } else if let Some(Action::Clear { .. }) = args.action {
+        writeln!(out, "Removed {entries} entries ({}) from {path}", HumanBytes(bytes))?;
+    } else {
+        print_table(&mut out, &holdings)?;
+        writeln!(out, "{entries} entries ({}) in {path}", HumanBytes(bytes))?;
+    }
+    Ok(())
+}
+
+fn to_json(Holding { key, name, entries, bytes, used }: &Holding) -> Value {
+    let used = used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    json!({"name": name, "key": key, "entries": entries, "size": bytes, "used": used})
+}
+
+fn print_table(out: &mut impl Write, holdings: &[Holding]) -> io::Result<()> {
+    let Some(width) = holdings.iter().map(|it| it.name.chars().count().max("MODEL".len())).max() else { return Ok(()) };
+    writeln!(out, "{:width$}  {:SHORT_KEY$}  {:>8}  {:>11}  USED", "MODEL", "KEY", "ENTRIES", "SIZE")?;
+    for Holding { key, name, entries, bytes, used } in holdings {
+        let (size, age) = (HumanBytes(*bytes).to_string(), HumanDuration(used.elapsed().unwrap_or_default()));
+        writeln!(out, "{name:width$}  {key:.SHORT_KEY$}  {entries:>8}  {size:>11}  {age} ago")?;
+    }
+    writeln!(out)
+}
