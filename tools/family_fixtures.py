@@ -15,9 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx_lm
 import reference
+import safetensors.torch
 import sentencepiece
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -42,6 +44,24 @@ COMMON: Config = {
     "rms_norm_eps": 0.01,
     "tie_word_embeddings": False,
 }
+GEMMA3: Config = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "intermediate_size": 32,
+    "head_dim": 8,
+    "sliding_window": 20,
+    "rope_local_base_freq": 50.0,
+    "tie_word_embeddings": True,
+}
+QWEN3_5: Config = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "intermediate_size": 32,
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 16,
+}
 FAMILIES: dict[str, tuple[torch.dtype, Config]] = {
     "llama": (
         torch.bfloat16,
@@ -50,6 +70,55 @@ FAMILIES: dict[str, tuple[torch.dtype, Config]] = {
     "mistral": (torch.float16, {"head_dim": 16, "sliding_window": 20}),
     "qwen2": (torch.float32, {"num_attention_heads": 2, "num_key_value_heads": 1}),
     "qwen3": (torch.bfloat16, {"head_dim": 24}),
+    "gemma3_text": (torch.bfloat16, GEMMA3 | {"num_hidden_layers": 6, "query_pre_attn_scalar": 8}),
+    "qwen3_5_text": (torch.bfloat16, QWEN3_5 | {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+}
+# Checkpoints that also read images: the family and changes of the text model, and the rest of the config.
+MULTIMODAL: dict[str, tuple[Config, Config]] = {
+    "gemma3": (
+        {"num_hidden_layers": 2, "sliding_window_pattern": 2, "query_pre_attn_scalar": 13},
+        {
+            "architectures": ["Gemma3ForConditionalGeneration"],
+            "vocab_size": VOCABULARY,
+            "mm_tokens_per_image": 1,
+            "vision_config": {
+                "hidden_size": 4,
+                "intermediate_size": 4,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 1,
+                "image_size": 2,
+                "patch_size": 2,
+            },
+        },
+    ),
+    "qwen3_5": (
+        {
+            "num_hidden_layers": 3,
+            "attention_bias": False,
+            "linear_conv_kernel_dim": 4,
+            "linear_num_value_heads": 6,
+            "mtp_num_hidden_layers": 1,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 500.0,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [2, 1, 1],
+                "mrope_interleaved": True,
+            },
+        },
+        {
+            "architectures": ["Qwen3_5ForConditionalGeneration"],
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 4,
+                "intermediate_size": 4,
+                "num_heads": 1,
+                "out_hidden_size": 32,
+                "patch_size": 2,
+                "num_position_embeddings": 4,
+            },
+        },
+    ),
 }
 
 LINEAR: Config = {"type": "linear", "factor": 3.0}
@@ -77,6 +146,9 @@ VARIANTS: dict[str, Config] = {
     "qwen3-linear": {"rope_scaling": LINEAR},
     "qwen3-yarn": {"rope_scaling": YARN},
     "qwen3-window": QWEN_WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text-linear": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3_text-alternating": {"sliding_window_pattern": 2, "query_pre_attn_scalar": 20},
+    "qwen3_5_text-yarn": {"rope_scaling": YARN, "partial_rotary_factor": 0.75},
 }
 # The converter's options for the variants that also become GGUF files.
 GGUF_FORMS = {
@@ -84,6 +156,7 @@ GGUF_FORMS = {
     "mistral-full": ["--outtype", "q8_0"],
     "qwen2-yarn": ["--outtype", "f16"],
     "qwen3-linear": ["--outtype", "bf16", "--split-max-tensors", "10"],
+    "gemma3_text-linear": ["--outtype", "bf16"],
 }
 # The rotations of real models, at their real sizes.
 ROPES: list[Config] = [
@@ -104,20 +177,64 @@ def parse(config: Config) -> Any:
     return AutoConfig.for_model(**json.loads(json.dumps(config)))
 
 
-def save_family(family: str) -> None:
+def randomize(model: Any, offset_norms: bool) -> None:
     """Every weight, norm and bias is random, and large enough to matter."""
-    torch.manual_seed(1)
-    model = reference.build(parse(base_config(family)))
     for name, tensor in model.named_parameters():
         if name.endswith("bias"):
             tensor.data.normal_(0, 0.3)
+        elif name.endswith("A_log"):
+            tensor.data.normal_(-2, 1)
         elif tensor.ndim == 1:
-            tensor.data.normal_(1, 0.3)
+            tensor.data.normal_(0 if offset_norms and reference.is_offset_norm(name) else 1, 0.3)
         else:
-            tensor.data.normal_(0, (2 if "embed" in name or "lm_head" in name else 1.1) / tensor.shape[1] ** 0.5)
+            tensor.data.normal_(0, (2 if "embed" in name or "lm_head" in name else 1.1) / tensor.shape[-1] ** 0.5)
+
+
+def save_family(family: str) -> None:
+    torch.manual_seed(1)
+    model = reference.build(parse(base_config(family)))
+    randomize(model, offset_norms=family.endswith("_text"))
     model.to(FAMILIES[family][0]).save_pretrained(
         FIXTURES / family, max_shard_size="30KB" if family == "mistral" else "1GB"
     )
+
+
+def save_multimodal(family: str) -> None:
+    changes, outer = MULTIMODAL[family]
+    text = base_config(f"{family}_text") | changes
+    del text["architectures"]
+    torch.manual_seed(1)
+    model = reference.build(parse({"model_type": family, "text_config": text} | outer))
+    randomize(model, offset_norms=True)
+    if family == "gemma3":
+        magnify(model)
+    model.to(torch.bfloat16).save_pretrained(FIXTURES / family)
+    if family == "qwen3_5":
+        add_prediction_head(FIXTURES / family / "model.safetensors")
+
+
+def magnify(model: Any) -> None:
+    """As in real Gemmas, the residual and the inner rows of the MLP pass the range of f16."""
+    peaks: list[float] = []
+    for layer in model.model.language_model.layers:
+        for norm, factor in [("post_attention", 1e5), ("pre_feedforward", 1e3), ("post_feedforward", 1e5)]:
+            getattr(layer, f"{norm}_layernorm").weight.data.add_(1).mul_(factor)
+        for module in (layer.pre_feedforward_layernorm, layer.mlp.down_proj):
+            module.register_forward_pre_hook(lambda _, inputs: peaks.append(inputs[0].abs().max().item()))
+    reference.logprobs(model, TOKENS)
+    assert min(peaks) > 65_504
+
+
+def add_prediction_head(path: Path) -> None:
+    """Published Qwen3.5 checkpoints have one, which transformers does not save."""
+    tensors = safetensors.torch.load_file(path)
+    layer = "model.language_model.layers.1."
+    head = {f"layers.0.{name.removeprefix(layer)}": tensor for name, tensor in tensors.items() if layer in name}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"{norm}.weight"] = tensors["model.language_model.norm.weight"]
+    head["fc.weight"] = tensors["lm_head.weight"][:64].T
+    tensors |= {f"mtp.{name}": tensor.contiguous().clone() for name, tensor in head.items()}
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
 
 
 def add_tokenizer(folder: Path) -> None:
@@ -142,7 +259,9 @@ def convert_to_gguf(llama_cpp: Path, source: Path, out: Path, options: list[str]
     out.mkdir()
     converter = str(llama_cpp / "convert_hf_to_gguf.py")
     sys.argv = [converter, str(source), "--outfile", str(out / "model.gguf"), *options]
-    runpy.run_path(converter, run_name="__main__")
+    # Some families insist on a byte-level tokenizer that the converter knows by its hash.
+    with mock.patch("conversion.base.TextModel._set_vocab_gpt2", lambda model: model._set_vocab_sentencepiece()):
+        runpy.run_path(converter, run_name="__main__")
 
 
 def convert_to_mlx(source: Path, out: Path) -> None:
@@ -176,9 +295,19 @@ def make_cases(llama_cpp: Path, scratch: Path) -> list[Config]:
         if name in GGUF_FORMS:
             convert_to_gguf(llama_cpp, folder, FIXTURES / f"{name}-gguf", GGUF_FORMS[name])
             add(f"{name}-gguf", f"{name}-gguf", model)
-    for family in ("llama", "qwen2", "qwen3"):
+    configs = {family: base_config(family) for family in ("llama", "qwen2", "qwen3")}
+    for family in MULTIMODAL:
+        save_multimodal(family)
+        add(family, family, reference.load(FIXTURES / family))
+        configs[family] = json.loads((FIXTURES / family / "config.json").read_text())
+        # MLX goes by these, which published configs have beside `layer_types`.
+        configs[family]["text_config"] |= {"full_attention_interval": 2, "sliding_window_pattern": 2}
+    folder = stage("qwen3_5", configs["qwen3_5"], scratch / "qwen3_5")
+    convert_to_gguf(llama_cpp, folder, FIXTURES / "qwen3_5-gguf", ["--outtype", "bf16"])
+    add("qwen3_5-gguf", "qwen3_5-gguf", reference.load(folder))
+    for family, config in configs.items():
         name = f"{family}-mlx"
-        convert_to_mlx(stage(family, base_config(family), scratch / name), FIXTURES / name)
+        convert_to_mlx(stage(family, config, scratch / name), FIXTURES / name)
         add(name, name, reference.load_mlx(FIXTURES / name))
     return cases
 

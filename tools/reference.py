@@ -7,7 +7,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # English, code and figures, so that no one kind of token decides the average.
 PASSAGE = """\
@@ -29,14 +29,23 @@ evening. She thought about it while the lamp went round twice. "The ships all kn
 """
 
 
+def factory(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def build(config: Any) -> Any:
     """A model with untrained weights."""
-    factory: Any = AutoModelForCausalLM
-    return factory.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    return factory(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def load(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    config = AutoConfig.from_pretrained(folder)
+    return factory(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def is_offset_norm(name: str) -> bool:
+    """Whether Gemma 3 and Qwen3.5 add one to this tensor."""
+    return name.endswith("norm.weight") and "linear_attn" not in name
 
 
 def load_mlx(folder: Path) -> Any:
@@ -53,9 +62,18 @@ def load_mlx(folder: Path) -> Any:
 
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
-    model = build(config)
-    weights = {name: torch.from_numpy(np.array(array.astype(mx.float32))) for name, array in arrays.items()}
+    model = build(config.get_text_config())
+    weights = {
+        name.removeprefix("language_model."): torch.from_numpy(np.array(array.astype(mx.float32)))
+        for name, array in arrays.items()
+    }
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+    if config.model_type == "qwen3_5":
+        for name, weight in weights.items():
+            if "conv1d" in name:
+                weights[name] = weight.transpose(1, 2)
+            elif is_offset_norm(name):
+                weights[name] = weight - 1
     model.load_state_dict(weights)
     return model
 

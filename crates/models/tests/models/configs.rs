@@ -66,6 +66,41 @@ fn arithmetic_that_is_not_understood_is_refused_by_key_and_value() {
 }
 
 #[test]
+fn settings_of_the_hybrid_families_that_are_not_understood_are_refused() {
+    for (folder, key, value) in [
+        ("gemma3", "final_logit_softcapping", json!(30)),
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("gemma3", "hidden_activation", json!("gelu")),
+        ("gemma3", "sliding_window", json!(null)),
+        ("gemma3", "query_pre_attn_scalar", json!(0)),
+        ("gemma3", "rope_parameters", json!({"rope_type": "linear", "factor": 8})),
+        ("qwen3_5", "attn_output_gate", json!(false)),
+        ("qwen3_5", "output_gate_type", json!("sigmoid")),
+        ("qwen3_5", "layer_types", json!(["linear_attention", "sliding_attention", "linear_attention"])),
+        ("qwen3_5", "linear_num_key_heads", json!(4)),
+        ("qwen3_5", "linear_key_head_dim", json!(12)),
+        ("qwen3_5", "linear_value_head_dim", json!(512)),
+        ("qwen3_5", "linear_conv_kernel_dim", json!(1)),
+        ("qwen3_5", "rope_parameters", json!({"partial_rotary_factor": 0.2})),
+        ("qwen3_5", "rope_parameters", json!({"partial_rotary_factor": 2})),
+    ] {
+        assert_refused(folder, &json!({key: value}), &[key]);
+    }
+}
+
+#[test]
+fn a_multimodal_config_gives_its_text_model_the_stop_tokens_and_the_tie_of_either_level() {
+    let text = changed_config("gemma3", &json!({"eos_token_id": 3, "tie_word_embeddings": false}));
+    let whole = json!({"model_type": "gemma3", "eos_token_id": [7], "tie_word_embeddings": true, "text_config": text});
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(fixture("gemma3/model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    fs::write(folder.path().join("config.json"), whole.to_string()).unwrap();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    assert_eq!(checkpoint.generation().stop_tokens, [3, 7]);
+    assert!(is_tied(&plan(&checkpoint).unwrap()));
+}
+
+#[test]
 fn keys_that_change_nothing_are_accepted() {
     let changes = json!({
         "rope_interleaved": false, "partial_rotary_factor": 1.0, "rope_scaling": {}, "pretraining_tp": 2,

@@ -29,7 +29,7 @@ struct Case {
 #[test]
 fn every_family_in_every_format_scores_as_transformers_does() {
     let cases: Vec<Case> = records("cases.jsonl");
-    assert!(cases.len() > 30);
+    assert!(cases.len() > 45);
     for Case { name, folder, config, reference } in cases {
         let plan = match config {
             Some(config) => plan_with(&folder, &config),
@@ -54,6 +54,15 @@ fn a_misread_setting_fails_the_comparison() {
     let yarn = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "attention_factor": 1});
     let window = json!({"use_sliding_window": true, "sliding_window": 12, "layer_types": null, "max_window_layers": 0});
     for (name, misreading) in [
+        ("gemma3_text", json!({"sliding_window": 21})),
+        ("gemma3_text", json!({"query_pre_attn_scalar": 10})),
+        ("gemma3_text", json!({"rope_parameters": {"full_attention": {"rope_theta": 500}}})),
+        ("gemma3_text-linear", json!({})),
+        ("gemma3_text-alternating", json!({"query_pre_attn_scalar": 20})),
+        ("qwen3_5", json!({"linear_value_heads_tiled": true})),
+        ("qwen3_5", json!({"rope_parameters": {"rope_theta": 500, "partial_rotary_factor": 0.25}})),
+        ("qwen3_5_text", json!({"rms_norm_eps": 1e-6})),
+        ("qwen3_5_text-yarn", json!({})),
         ("llama", json!({"rms_norm_eps": 1e-6})),
         ("llama", json!({"rope_parameters": null})),
         ("llama-linear", json!({})),

@@ -2,7 +2,7 @@
 
 use dalsegno_checkpoint::{Checkpoint, weight_names};
 use dalsegno_models::plan;
-use dalsegno_plan::{Encoding, Op, Plan, Token};
+use dalsegno_plan::{Encoding, Op, PAGE_TOKENS, Plan, Token};
 use serde_json::json;
 
 use crate::support::logits;
@@ -38,8 +38,17 @@ fn the_8b_shape_has_the_size_of_qwen3_8b_in_q4_k_m() {
 }
 
 #[test]
+fn the_27b_shape_has_the_weights_and_the_state_of_qwen3_5_27b() {
+    let plan = shape("qwen3.5-27b", "q4_k_m");
+    assert_eq!(plan.matrices.iter().map(|matrix| matrix.rows * matrix.columns).sum::<usize>() / 100_000_000, 268);
+    let layout = plan.layout();
+    assert_eq!(layout.page_bytes(), 16 * 4 * 256 * 2 * 2 * PAGE_TOKENS);
+    assert_eq!(layout.state_values(), 48 * (48 * 128 * 128 + 3 * 10_240));
+}
+
+#[test]
 fn logits_are_spread_like_a_real_models_and_depend_on_the_context() {
-    let shapes = ["tiny-llama", "tiny-qwen2", "tiny-qwen3"].into_iter().cycle();
+    let shapes = ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-qwen3.5", "tiny-gemma3"].into_iter().cycle();
     for (weights, name) in weight_names().iter().zip(shapes) {
         let (plan, tokens) = (shape(name, weights), tokens(12));
         let [all, shorter] = [&tokens[..], &tokens[6..]].map(|tokens| logits(&plan, tokens).pop().unwrap());
