@@ -243,7 +243,17 @@ impl<'a, S: Simd> Attend<'a, S> {
             let (row, head) = (span.row + query / self.group, head * self.group + query % self.group);
             // SAFETY: this head of this row belongs to this unit alone.
             let output = unsafe { output.part((row * self.op.heads + head) * size, size) };
-            merged.finish(output);
+            match &self.op.sinks {
+                None => merged.finish(output),
+                Some(sinks) => self.simd.enter(
+                    #[inline(always)]
+                    || {
+                        let mut merged = *merged;
+                        merged.sink(sinks[head], size);
+                        merged.finish(output);
+                    },
+                ),
+            }
             if self.op.gated {
                 self.simd.enter(
                     #[inline(always)]

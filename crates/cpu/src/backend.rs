@@ -8,6 +8,7 @@ use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize, tail};
 use dalsegno_plan::{Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, Token, Window, Write};
 
 use crate::attention::{Attend, MAX_PARTIALS};
+use crate::experts::{Mixture, Tools};
 use crate::linear::Activations;
 use crate::pool::Pool;
 use crate::recurrence::Recur;
@@ -47,6 +48,7 @@ struct State<S> {
     activations: Activations,
     partials: Vec<Partial>,
     mixed: Vec<f32>,
+    mixture: Mixture,
 }
 
 impl<S: Simd> Loaded<S> {
@@ -73,6 +75,7 @@ impl<S: Simd> Loaded<S> {
             activations: Activations::default(),
             partials: Vec::new(),
             mixed: Vec::new(),
+            mixture: Mixture::default(),
         };
         Ok(Self { plan: Plan { matrices: Vec::new(), ..plan.clone() }, limits, outputs: 0, state })
     }
@@ -104,7 +107,7 @@ fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> R
     let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
     let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
     let floats = buffer_lengths.iter().sum::<usize>() + MAX_ROWS * (2 * widest_input + channels);
-    let scratch = floats * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
+    let scratch = (floats + Mixture::floats(plan, MAX_ROWS)) * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
     let (fixed, layout) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.layout());
     let least = (layout.page_bytes() + layout.state_bytes()).max(1);
     let available = budget.unwrap_or_else(machine::available_memory);
@@ -183,6 +186,7 @@ impl<S: Simd> Backend for Loaded<S> {
         let (plan, state) = (&self.plan, &mut self.state);
         let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
         state.turn(plan, windows);
+        state.mixture.touched = (0, 0);
         let (body, tail) = tail(&plan.trunk);
         state.run(plan, body, &tokens, windows, Precision::Single);
 
@@ -231,6 +235,11 @@ impl<S: Simd> Backend for Loaded<S> {
         let width = self.plan.vocabulary();
         Ok(self.state.buffers[self.plan.logits.0][output * width..][..width].to_vec())
     }
+
+    fn expert_share(&mut self) -> Result<Option<f32>, BackendError> {
+        let (touched, all) = self.state.mixture.touched;
+        Ok((all > 0).then(|| touched as f32 / all as f32))
+    }
 }
 
 impl<S: Simd> State<S> {
@@ -250,7 +259,7 @@ impl<S: Simd> State<S> {
         if tokens.is_empty() {
             return;
         }
-        let Self { simd, pool, weights, store, buffers, turns, activations, partials, mixed } = self;
+        let Self { simd, pool, weights, store, buffers, turns, activations, partials, mixed, mixture } = self;
         let (simd, length) = (*simd, |id: BufferId| tokens.len() * plan[id].width);
         for op in ops {
             let id = op.output();
@@ -282,6 +291,16 @@ impl<S: Simd> State<S> {
                 Op::Attend(op) => {
                     Attend::new(simd, op, windows, store, rows_of(op.input), &turns[op.rope.0])
                         .run(pool, partials, output);
+                }
+                Op::Route(op) => mixture.route(Tools { simd, pool, weights }, op, tokens, rows_of(op.input), output),
+                Op::Experts(op) => {
+                    mixture.run(
+                        Tools { simd, pool, weights },
+                        op,
+                        [op.input, op.choice].map(rows_of),
+                        precision,
+                        output,
+                    );
                 }
                 Op::Recur(op) => Recur::new(simd, plan, op, windows, store, rows_of(op.input)).run(pool, mixed, output),
             }

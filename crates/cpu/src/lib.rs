@@ -7,6 +7,7 @@
 
 mod attention;
 mod backend;
+mod experts;
 mod kernels;
 mod linear;
 mod machine;
@@ -113,5 +114,9 @@ impl Backend for CpuBackend {
 
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError> {
         self.0.logits(output)
+    }
+
+    fn expert_share(&mut self) -> Result<Option<f32>, BackendError> {
+        self.0.expert_share()
     }
 }

@@ -3,6 +3,7 @@
 //! between them.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::Zeroable;
 use dalsegno_plan::scalar::{BLOCK, Precision, gate, remainder};
@@ -134,47 +135,75 @@ fn lay_out<'a, S: Simd, T: Part>(
 impl<S: Simd> Product<'_, S> {
     /// Writes the matrices' outputs side by side.
     pub fn stack(&self, pool: &mut Pool, bias: Option<&[f32]>, write: Write, output: &mut [f32]) {
-        let (width, output) = (output.len() / self.rows, Disjoint::new(output));
-        pool.run(self.matrices.iter().map(|matrix| matrix.strips()).sum(), &|strips| {
-            let mut sums = vec![Sums::zeroed(); self.rows * self.terms];
-            for strip in strips {
-                let (matrix, strip, offset) = self.locate(strip);
-                let count = self.multiply(matrix, strip, bias.map(|bias| &bias[offset..]), &mut sums);
-                for (row, sums) in sums[..self.rows].iter().enumerate() {
-                    // SAFETY: these columns belong to this strip alone.
-                    let output = unsafe { output.part(row * width + offset + strip * STRIP, count) };
-                    match write {
-                        Write::Store => output.copy_from_slice(&sums.0[..count]),
-                        Write::Add => add(output, &sums.0),
-                    }
+        let (count, output) = (self.matrices.iter().map(|matrix| matrix.strips()).sum(), Disjoint::new(output));
+        // SAFETY: each strip is in one range only.
+        pool.run(count, &|strips| unsafe { self.stack_strips(strips, bias, write, &output) });
+    }
+
+    /// Some strips of [`Self::stack`].
+    ///
+    /// # Safety
+    /// Nothing else may use these strips' columns of the output meanwhile.
+    pub unsafe fn stack_strips(
+        &self,
+        strips: Range<usize>,
+        bias: Option<&[f32]>,
+        write: Write,
+        output: &Disjoint<'_, f32>,
+    ) {
+        let width: usize = self.matrices.iter().map(|matrix| matrix.rows).sum();
+        let mut sums = vec![Sums::zeroed(); self.rows * self.terms];
+        for strip in strips {
+            let (matrix, strip, offset) = self.locate(strip);
+            let count = self.multiply(matrix, strip, bias.map(|bias| &bias[offset..]), &mut sums);
+            for (row, sums) in sums[..self.rows].iter().enumerate() {
+                // SAFETY: these columns belong to this strip alone.
+                let output = unsafe { output.part(row * width + offset + strip * STRIP, count) };
+                match write {
+                    Write::Store => output.copy_from_slice(&sums.0[..count]),
+                    Write::Add => add(output, &sums.0),
                 }
             }
-        });
+        }
     }
 
     /// Writes the first matrix's activated outputs times the second's.
     pub fn gated(&self, pool: &mut Pool, bias: Option<&[f32]>, activation: Activation, output: &mut [f32]) {
-        let (width, output) = (output.len() / self.rows, Disjoint::new(output));
-        pool.run(self.matrices[0].strips(), &|strips| {
-            let mut sums = vec![Sums::zeroed(); 2 * self.rows * self.terms];
-            let (gates, ups) = sums.split_at_mut(self.rows * self.terms);
-            for strip in strips {
-                let count = self.multiply(self.matrices[0], strip, bias, gates);
-                self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
-                self.simd.enter(
-                    #[inline(always)]
-                    || {
-                        for (row, (gates, ups)) in gates[..self.rows].iter().zip(&*ups).enumerate() {
-                            // SAFETY: these columns belong to this strip alone.
-                            let output = unsafe { output.part(row * width + strip * STRIP, count) };
-                            for ((output, &value), &up) in output.iter_mut().zip(&gates.0).zip(&ups.0) {
-                                *output = gate(activation, value, up);
-                            }
+        let output = Disjoint::new(output);
+        // SAFETY: each strip is in one range only.
+        pool.run(self.matrices[0].strips(), &|strips| unsafe { self.gated_strips(strips, bias, activation, &output) });
+    }
+
+    /// Some strips of [`Self::gated`].
+    ///
+    /// # Safety
+    /// As for [`Self::stack_strips`].
+    pub unsafe fn gated_strips(
+        &self,
+        strips: Range<usize>,
+        bias: Option<&[f32]>,
+        activation: Activation,
+        output: &Disjoint<'_, f32>,
+    ) {
+        let width = self.matrices[0].rows;
+        let mut sums = vec![Sums::zeroed(); 2 * self.rows * self.terms];
+        let (gates, ups) = sums.split_at_mut(self.rows * self.terms);
+        for strip in strips {
+            let count = self.multiply(self.matrices[0], strip, bias, gates);
+            self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for (row, (gates, ups)) in gates[..self.rows].iter().zip(&*ups).enumerate() {
+                        // SAFETY: these columns belong to this strip alone.
+                        let output = unsafe { output.part(row * width + strip * STRIP, count) };
+                        for ((output, &value), &up) in output.iter_mut().zip(&gates.0).zip(&ups.0) {
+                            *output = gate(activation, value, up);
                         }
-                    },
-                );
-            }
-        });
+                    }
+                },
+            );
+        }
     }
 
     /// The matrix that holds a strip of the stack, the strip's index in it, and the outputs before the matrix.

@@ -51,13 +51,18 @@ struct Job<'a> {
 impl Pool {
     /// A pool of `threads` threads, the caller included.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self { board: Arc::default(), helpers: Vec::new() };
+        let mut pool = Self::alone();
         for index in 1..threads {
             let board = Arc::clone(&pool.board);
             pool.helpers
                 .push(thread::Builder::new().name(format!("dalsegno-cpu-{index}")).spawn(move || board.help())?);
         }
         Ok(pool)
+    }
+
+    /// A pool of the caller alone, for work inside another pool's job.
+    pub fn alone() -> Self {
+        Self { board: Arc::default(), helpers: Vec::new() }
     }
 
     pub fn threads(&self) -> usize {

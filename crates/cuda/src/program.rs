@@ -106,6 +106,10 @@ impl Program {
     }
 }
 
+fn unsupported(what: &str) -> plan::BackendError {
+    plan::BackendError::Device(format!("the CUDA back end cannot run {what}; use `--device cpu`"))
+}
+
 fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
     let kv = plan[attention.kv];
     let window = kv.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
@@ -163,6 +167,9 @@ impl Lowering<'_> {
                     let finish = if *write == Write::Add { Finish::Add } else { Finish::Store };
                     self.products(*input, ready, &stacks, bias.as_deref(), output, finish)?;
                 }
+                Op::Gated { activation: plan::Activation::Clamped { .. }, .. } => {
+                    return Err(unsupported("a clamped gate outside experts"));
+                }
                 Op::Gated { input, gate, up, bias, activation, .. } => {
                     if self.plan[*gate].encoding == self.plan[*up].encoding {
                         let stack = Stack::Gated([*gate, *up]);
@@ -175,6 +182,8 @@ impl Lowering<'_> {
                         }
                     }
                 }
+                Op::Route(_) | Op::Experts(_) => return Err(unsupported("a mixture of experts")),
+                Op::Attend(plan::Attention { sinks: Some(_), .. }) => return Err(unsupported("attention sinks")),
                 Op::Attend(attention) => self.attend(attention, output)?,
                 Op::Recur(recurrence) => self.recur(recurrence, output)?,
             }

@@ -124,4 +124,10 @@ pub trait Backend: Send {
 
     /// Waits for the last batch and copies out the logits of one of its outputs, before they are sampled.
     fn logits(&mut self, output: usize) -> Result<Vec<f32>, BackendError>;
+
+    /// Waits for the last batch and gives the share of the routed experts that it ran, over all layers. `None` if the
+    /// model has none.
+    fn expert_share(&mut self) -> Result<Option<f32>, BackendError> {
+        Ok(None)
+    }
 }

@@ -5,6 +5,7 @@
 //! depends on the rows beside it; `docs/arithmetic.md` states it, and [`math`] and [`sampling`] are its scalar form.
 
 mod backend;
+mod experts;
 pub mod math;
 mod matrix;
 mod op;
@@ -14,6 +15,7 @@ pub mod scalar;
 mod state;
 
 pub use backend::{Backend, BackendError, Limits, Window};
+pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{

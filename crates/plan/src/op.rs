@@ -3,7 +3,7 @@
 //!
 //! An operation never writes a buffer that it reads, except that [`Write::Add`] reads its own output.
 
-use crate::{BufferId, DeltaId, DeltaLayer, KvId, MatrixId, RopeId};
+use crate::{BufferId, DeltaId, DeltaLayer, Experts, KvId, MatrixId, RopeId, Routing};
 
 /// One step of a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
@@ -60,6 +60,10 @@ pub enum Op {
     Attend(Attention),
     /// The gated delta rule over the stream's state slot.
     Recur(Recurrence),
+    /// Chooses experts.
+    Route(Routing),
+    /// Runs the chosen experts.
+    Experts(Experts),
 }
 
 impl Op {
@@ -71,6 +75,8 @@ impl Op {
             | Self::Linear { output, .. }
             | Self::Gated { output, .. }
             | Self::Attend(Attention { output, .. })
+            | Self::Route(Routing { output, .. })
+            | Self::Experts(Experts { output, .. })
             | Self::Recur(Recurrence { output, .. }) => *output,
         }
     }
@@ -79,12 +85,16 @@ impl Op {
     pub fn reads(&self, buffer: BufferId) -> bool {
         match self {
             Self::Embed { .. } => false,
+            Self::Experts(op) => {
+                [op.input, op.choice].contains(&buffer) || op.write == Write::Add && op.output == buffer
+            }
             Self::Linear { input, output, write: Write::Add, .. }
             | Self::Norm { input, output, write: Write::Add, .. } => [*input, *output].contains(&buffer),
             Self::Norm { input, .. }
             | Self::Linear { input, .. }
             | Self::Gated { input, .. }
             | Self::Attend(Attention { input, .. })
+            | Self::Route(Routing { input, .. })
             | Self::Recur(Recurrence { input, .. }) => *input == buffer,
         }
     }
@@ -109,12 +119,21 @@ pub enum Write {
 }
 
 /// A gate's non-linearity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,
     /// `x / 2 * (1 + tanh(sqrt(2 / π) * (x + 0.044715 x³)))`.
     Gelu,
+    /// `x / (1 + exp(-slope * x))`, after the gate has been clamped from above and its partner from both sides.
+    Clamped {
+        /// 1 makes it SiLU.
+        slope: f32,
+        /// The largest gate, and the largest magnitude of its partner. Above zero.
+        limit: f32,
+        /// Added to the clamped partner.
+        shift: f32,
+    },
 }
 
 /// Normalizes and rotates queries and keys, writes keys and values to the pages as f16, and reads them back.
@@ -134,6 +153,8 @@ pub struct Attention {
     pub rope: RopeId,
     /// Multiplies each score before the softmax.
     pub scale: f32,
+    /// For each query head, one more score in its softmax, which is not scaled and has no value.
+    pub sinks: Option<Vec<f32>>,
     /// Whether the input has a gate for each value of the output, whose sigmoid multiplies it.
     pub gated: bool,
     /// One head after another.

@@ -1,6 +1,7 @@
 //! The CPU back end against the scalar statement, on seeded models.
 
 mod exactness;
+mod experts;
 mod faults;
 mod models;
 mod state;

@@ -117,7 +117,7 @@ pub fn encodings() -> Vec<Encoding> {
     all
 }
 
-fn buffer(plan: &mut Plan, width: usize) -> BufferId {
+pub fn buffer(plan: &mut Plan, width: usize) -> BufferId {
     plan.add_buffer(Buffer { name: "test", width })
 }
 
@@ -169,6 +169,7 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
                 key_norm: (!plain).then(|| seed.norm(heads.size)),
                 rope: plan.add_rope(Rope { frequencies: seed.floats(pairs, 1.0), magnitude: 1.1 }),
                 scale: 1.0 / (heads.size as f32).sqrt(),
+                sinks: (!plain).then(|| seed.floats(heads.queries, 4.0)),
                 gated: false,
                 output: attended,
             }),

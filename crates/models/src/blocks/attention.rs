@@ -49,6 +49,7 @@ impl Decoder<'_> {
             heads,
             rope: if parts.window.is_some() { self.sliding_rope } else { self.rope },
             scale: (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32,
+            sinks: None,
             gated: parts.gated,
             output,
         };

@@ -248,7 +248,7 @@ impl<'a> Decoder<'a> {
 
 fn refuse_foreign_settings(settings: &Settings, activation: Activation) -> Result<(), Error> {
     let (key, names) = match activation {
-        Activation::Silu => ("hidden_act", ["silu", "swish"]),
+        Activation::Silu | Activation::Clamped { .. } => ("hidden_act", ["silu", "swish"]),
         Activation::Gelu => ("hidden_activation", ["gelu_pytorch_tanh", "gelu_new"]),
     };
     if settings.text(key)?.is_some_and(|name| !names.contains(&name)) {

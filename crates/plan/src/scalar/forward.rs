@@ -2,8 +2,8 @@
 
 use half::f16;
 
-use super::{Precision, attend, delta, gate, normalize, open_gates, place_head, product, saturate, tail};
-use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token, Write};
+use super::{Precision, attend, delta, experts, gate, normalize, open_gates, place_head, product, saturate, tail};
+use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token};
 
 /// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
 pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError> {
@@ -61,8 +61,21 @@ impl Stream<'_> {
                 let state = &mut self.state[self.plan.delta_offset(op.delta)..][..layer.state_values()];
                 (&op.output, delta::recur(op, layer, &self.buffers[op.input.0], state))
             }
+            Op::Route(op) => {
+                let products = self.stack(&op.stack(), None, &self.buffers[op.input.0], Precision::Double);
+                let mut choice = vec![0.0; self.plan[op.output].width];
+                experts::route(op, token, &products, &mut choice);
+                (&op.output, choice)
+            }
+            Op::Experts(op) => {
+                let (input, choice) = (&self.buffers[op.input.0], &self.buffers[op.choice.0]);
+                (
+                    &op.output,
+                    experts::mix(op, input, choice, |stack, bias, row| self.stack(stack, bias, row, precision)),
+                )
+            }
         };
-        if let Op::Linear { write: Write::Add, .. } | Op::Norm { write: Write::Add, .. } = op {
+        if op.reads(*output) {
             add(&mut row, &self.buffers[output.0]);
         }
         self.buffers[output.0] = row;
@@ -93,7 +106,8 @@ impl Stream<'_> {
         let mut output: Vec<f32> = (queries.chunks(size).enumerate())
             .flat_map(|(head, query)| {
                 let shared = head / (op.heads / layer.heads);
-                attend(query, &column(shared), &column(layer.heads + shared), op.scale, layer.window)
+                let sink = op.sinks.as_ref().map(|sinks| sinks[head]);
+                attend(query, &column(shared), &column(layer.heads + shared), op.scale, layer.window, sink)
             })
             .collect();
         open_gates(&mut output, gates);

@@ -4,6 +4,7 @@
 //! that a back end can call them from code compiled for its own instructions.
 
 pub mod delta;
+pub mod experts;
 mod forward;
 #[cfg(test)]
 mod tests;
@@ -106,7 +107,8 @@ pub enum Precision {
 /// Splits the trunk before its tail: the last operations, which leave nothing for later tokens and so matter only to
 /// rows that need logits.
 pub fn tail(trunk: &[Op]) -> (&[Op], &[Op]) {
-    let in_tail = |op: &&Op| matches!(op, Op::Norm { .. } | Op::Linear { .. } | Op::Gated { .. });
+    let in_tail =
+        |op: &&Op| matches!(op, Op::Norm { .. } | Op::Linear { .. } | Op::Gated { .. } | Op::Route(_) | Op::Experts(_));
     trunk.split_at(trunk.len() - trunk.iter().rev().take_while(in_tail).count())
 }
 
@@ -161,6 +163,12 @@ pub fn gate(activation: Activation, gate: f32, up: f32) -> f32 {
     let inner = match activation {
         Activation::Silu => gate,
         Activation::Gelu => (gate * gate).mul_add(0.044_715 * GELU_SLOPE, GELU_SLOPE) * gate,
+        Activation::Clamped { slope, limit, shift } => {
+            // Unlike `min`, this keeps a NaN.
+            let at_most = |value: f32| if value > limit { limit } else { value };
+            let (gate, up) = (at_most(gate), -at_most(-at_most(up)));
+            return gate / (1.0 + exp(-(slope * gate))) * (up + shift);
+        }
     };
     gate / (1.0 + exp(-inner)) * up
 }
@@ -230,6 +238,12 @@ impl Partial {
         self.largest = largest;
     }
 
+    /// Takes in a sink, after the last piece: a piece of one key that has this score and a value of zero.
+    #[inline(always)]
+    pub fn sink(&mut self, score: f32, head_size: usize) {
+        self.merge(&Self { largest: score, total: 1.0, ..Self::EMPTY }, head_size);
+    }
+
     /// Writes the attention's result.
     #[inline(always)]
     pub fn finish(&self, output: &mut [f32]) {
@@ -240,7 +254,14 @@ impl Partial {
 }
 
 /// One head's attention for the query at the last of the keys, which start at position 0.
-pub fn attend(query: &[f32], keys: &[&[f32]], values: &[&[f32]], scale: f32, window: Option<usize>) -> Vec<f32> {
+pub fn attend(
+    query: &[f32],
+    keys: &[&[f32]],
+    values: &[&[f32]],
+    scale: f32,
+    window: Option<usize>,
+    sink: Option<f32>,
+) -> Vec<f32> {
     let visible: Vec<usize> = (first_key(keys.len() - 1, window)..keys.len()).collect();
     let mut merged = Partial::EMPTY;
     for positions in visible.chunk_by(|a, b| a / PIECE == b / PIECE) {
@@ -256,6 +277,9 @@ pub fn attend(query: &[f32], keys: &[&[f32]], values: &[&[f32]], scale: f32, win
         }
         piece.total = add_lanes(lanes);
         merged.merge(&piece, query.len());
+    }
+    if let Some(score) = sink {
+        merged.sink(score, query.len());
     }
     let mut output = vec![0.0; query.len()];
     merged.finish(&mut output);

@@ -1,0 +1,211 @@
+//! [`Op::Route`](dalsegno_plan::Op::Route) and [`Op::Experts`](dalsegno_plan::Op::Experts).
+//!
+//! The rows that chose one expert form a *group*, so its weights are read once for a batch, and those of an expert
+//! that nobody chose are not read at all. Threads share the strips of all groups together. Each result waits in a
+//! place of its own until its row adds them up in the order of its choice.
+
+use std::ops::Range;
+
+use dalsegno_plan::scalar::Precision;
+use dalsegno_plan::scalar::experts::{expert, route, terms};
+use dalsegno_plan::{Expert, Experts, MatrixId, Op, Plan, Routing, Token, Write};
+
+use crate::linear::{Activations, Product};
+use crate::pool::{Disjoint, Pool};
+use crate::simd::Simd;
+use crate::weights::Weights;
+
+/// Scratch that is kept between calls, and a count of the experts that ran.
+#[derive(Default)]
+pub struct Mixture {
+    /// One for each group.
+    activations: Vec<Activations>,
+    /// A group's inputs end to end, and later its results.
+    outer: Vec<f32>,
+    inner: Vec<f32>,
+    /// Of the routed experts of all layers since the count was cleared: those that ran, and all.
+    pub touched: (usize, usize),
+}
+
+/// The rows that chose one expert.
+struct Group<'a> {
+    expert: &'a Expert,
+    rows: Vec<usize>,
+    /// Rows of the groups before it.
+    first: usize,
+    /// Its part of [`Mixture::inner`].
+    inner: Range<usize>,
+}
+
+/// What the two operations work with.
+pub struct Tools<'a, S> {
+    pub simd: S,
+    pub pool: &'a mut Pool,
+    pub weights: &'a Weights,
+}
+
+impl Mixture {
+    /// About the most values that a batch of so many rows makes it hold.
+    pub fn floats(plan: &Plan, rows: usize) -> usize {
+        let floats = |op: &Op| {
+            let Op::Experts(op) = op else { return 0 };
+            let inner = op.routed.iter().take(1).chain(&op.shared).map(|expert| plan[expert.gate].rows).max();
+            2 * rows * plan[op.choice].width.div_ceil(2) * (plan[op.input].width + inner.unwrap_or(0))
+        };
+        plan.trunk.iter().map(floats).max().unwrap_or(0)
+    }
+
+    pub fn route<S: Simd>(
+        &mut self,
+        tools: Tools<'_, S>,
+        op: &Routing,
+        tokens: &[Token],
+        input: &[f32],
+        out: &mut [f32],
+    ) {
+        let (Tools { simd, pool, weights }, stack) = (tools, op.stack());
+        let width = op.factors.len() + stack.len() - 1;
+        self.activations.resize_with(self.activations.len().max(1), Activations::default);
+        let products = room(&mut self.inner, tokens.len() * width);
+        let product = self.activations[0].prepare(simd, pool, weights, &stack, input, Precision::Double);
+        product.stack(pool, None, Write::Store, products);
+        pool.rows(out, Routing::choice_width(op.chosen), |row, choice| {
+            simd.enter(
+                #[inline(always)]
+                || route(op, tokens[row], &products[row * width..][..width], choice),
+            );
+        });
+    }
+
+    /// `inputs` are the rows of the operation's input and of its choice.
+    pub fn run<S: Simd>(
+        &mut self,
+        mut tools: Tools<'_, S>,
+        op: &Experts,
+        [input, choices]: [&[f32]; 2],
+        precision: Precision,
+        output: &mut [f32],
+    ) {
+        let (simd, weights) = (tools.simd, tools.weights);
+        let (columns, width) = (weights.matrix(op.routed[0].gate).columns, weights.matrix(op.routed[0].down).rows);
+        let choices: Vec<&[f32]> = choices.chunks_exact(choices.len() / (input.len() / columns)).collect();
+        let (groups, places) = group(op, &choices, weights);
+        self.touched.0 += groups.len() - usize::from(op.shared.is_some());
+        self.touched.1 += op.routed.len();
+        self.activations.resize_with(self.activations.len().max(groups.len()), Activations::default);
+        let outer = room(&mut self.outer, places.len() * columns.max(width));
+        let inner = room(&mut self.inner, groups.last().map_or(0, |group| group.inner.end));
+
+        let (gathered, inners) = (Disjoint::new(outer), Disjoint::new(inner));
+        // SAFETY: the groups' parts are apart, and in each pass a part is taken once or shared through `Disjoint`.
+        let outer_of =
+            |group: &Group<'_>, width| unsafe { gathered.part(group.first * width, group.rows.len() * width) };
+        // SAFETY: likewise.
+        let inner_of = |group: &Group<'_>| unsafe { inners.part(group.inner.start, group.inner.len()) };
+
+        let products = tools.prepare(&mut self.activations, &groups, precision, |group| {
+            let part = outer_of(group, columns);
+            for (to, row) in part.chunks_exact_mut(columns).zip(&group.rows) {
+                to.copy_from_slice(&input[row * columns..][..columns]);
+            }
+            (vec![group.expert.gate, group.expert.up], part)
+        });
+        let outputs: Vec<_> = groups.iter().map(|group| Disjoint::new(inner_of(group))).collect();
+        tools.share(groups.iter().map(|group| group.expert.gate), |index, strips| {
+            let bias = groups[index].expert.inner_bias.as_deref();
+            // SAFETY: each strip of a group is in one call only.
+            unsafe { products[index].gated_strips(strips, bias, op.activation, &outputs[index]) };
+        });
+
+        let products = tools
+            .prepare(&mut self.activations, &groups, precision, |group| (vec![group.expert.down], inner_of(group)));
+        let outputs: Vec<_> = groups.iter().map(|group| Disjoint::new(outer_of(group, width))).collect();
+        tools.share(groups.iter().map(|group| group.expert.down), |index, strips| {
+            let bias = groups[index].expert.down_bias.as_deref();
+            // SAFETY: likewise.
+            unsafe { products[index].stack_strips(strips, bias, Write::Store, &outputs[index]) };
+        });
+
+        let (results, each) = (&self.outer, places.len() / choices.len());
+        tools.pool.rows(output, width, |row, output| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let mut sums = vec![0.0; width];
+                    for ((_, weight), place) in terms(op, choices[row]).zip(&places[row * each..]) {
+                        for (sum, value) in sums.iter_mut().zip(&results[place * width..]) {
+                            *sum = value.mul_add(weight, *sum);
+                        }
+                    }
+                    match op.write {
+                        Write::Store => output.copy_from_slice(&sums),
+                        Write::Add => output.iter_mut().zip(sums).for_each(|(output, sum)| *output += sum),
+                    }
+                },
+            );
+        });
+    }
+}
+
+impl<'w, S: Simd> Tools<'w, S> {
+    /// Lays out each group's rows, which `rows` gives with the matrices that they will meet.
+    fn prepare<'a, 'r>(
+        &mut self,
+        activations: &'a mut [Activations],
+        groups: &[Group<'_>],
+        precision: Precision,
+        rows: impl Fn(&Group<'_>) -> (Vec<MatrixId>, &'r mut [f32]) + Sync,
+    ) -> Vec<Product<'a, S>>
+    where
+        'w: 'a,
+    {
+        let (simd, weights) = (self.simd, self.weights);
+        let mut slots: Vec<_> = activations[..groups.len()].iter_mut().map(|storage| (Some(storage), None)).collect();
+        self.pool.rows(&mut slots, 1, |index, slot| {
+            let ((matrices, input), (storage, product)) = (rows(&groups[index]), &mut slot[0]);
+            *product = storage
+                .take()
+                .map(|storage| storage.prepare(simd, &mut Pool::alone(), weights, &matrices, input, precision));
+        });
+        slots.into_iter().filter_map(|(_, product)| product).collect()
+    }
+
+    /// Calls `work` with the index of a matrix and some of its strips, until all strips of all are done.
+    fn share(&mut self, matrices: impl Iterator<Item = MatrixId>, work: impl Fn(usize, Range<usize>) + Sync) {
+        let mut starts = vec![0];
+        for (index, id) in matrices.enumerate() {
+            starts.push(starts[index] + self.weights.matrix(id).strips());
+        }
+        self.pool.run(starts[starts.len() - 1], &|mut strips| {
+            while !strips.is_empty() {
+                let index = starts.partition_point(|&start| start <= strips.start) - 1;
+                let end = strips.end.min(starts[index + 1]);
+                work(index, strips.start - starts[index]..end - starts[index]);
+                strips.start = end;
+            }
+        });
+    }
+}
+
+/// The groups, and for each term of each row its place among all groups' rows.
+fn group<'a>(op: &'a Experts, choices: &[&[f32]], weights: &Weights) -> (Vec<Group<'a>>, Vec<usize>) {
+    let numbers = choices.iter().flat_map(|choice| terms(op, choice)).map(|(number, _)| number);
+    let mut sorted: Vec<(usize, usize)> = numbers.zip(0..).collect();
+    sorted.sort_unstable();
+    let (mut groups, mut places, each) = (Vec::new(), vec![0; sorted.len()], sorted.len() / choices.len());
+    let (mut first, mut start) = (0, 0);
+    for run in sorted.chunk_by(|a, b| a.0 == b.0) {
+        let expert = expert(op, run[0].0);
+        let inner = start..start + run.len() * weights.matrix(expert.gate).rows;
+        start = inner.end;
+        groups.push(Group { expert, rows: run.iter().map(|(_, term)| term / each).collect(), first, inner });
+        first += run.len();
+    }
+    sorted.iter().enumerate().for_each(|(place, &(_, term))| places[term] = place);
+    (groups, places)
+}
+
+fn room(storage: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    storage.resize(storage.len().max(len), 0.0);
+    &mut storage[..len]
+}
