@@ -50,9 +50,9 @@ def think(thought: str) -> list[str]:
 
 def call(name: str, **arguments: object) -> list[str]:
     """A tool call, cut inside its arguments."""
-    text = f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    cut = len(text) - len(json.dumps(arguments)) // 2 - len("}\n</tool_call>")
-    return [text[:cut], text[cut:]]
+    text = json.dumps(arguments, ensure_ascii=False)
+    cut = len(text) // 2
+    return [f'<tool_call>\n{{"name": "{name}", "arguments": {text[:cut]}', f"{text[cut:]}}}\n</tool_call>"]
 
 
 def write(folder: Path, base_tokenizer: Path, turns: list[list[str]]) -> Path:

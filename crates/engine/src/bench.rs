@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use dalsegno_plan::{Encoding, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
+use dalsegno_plan::{Encoding, Expert, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
 
 use crate::trial::seeded_prompt;
 use crate::{Engine, Event, Filters, Reply, Request, TrialError};
@@ -28,13 +28,27 @@ impl Case {
     /// Bytes of weights, keys, values and state that the device has to read for each generated token.
     pub fn bytes_per_token(&self, plan: &Plan) -> f64 {
         let depth = self.prompt + self.generated / 2;
-        let (mut shared, mut own) = (0, 0);
+        let (mut shared, mut own, mut chosen) = (0, 0, 0);
         for op in plan.trunk.iter().chain(&plan.head) {
             match op {
                 Op::Embed { .. } | Op::Norm { .. } => {}
                 Op::Linear { weights, .. } => shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>(),
                 Op::Gated { gate, up, .. } => shared += bytes(&plan[*gate]) + bytes(&plan[*up]),
                 Op::Recur(recurrence) => own += plan[recurrence.delta].state_values() * size_of::<f32>(),
+                Op::Route(routing) => {
+                    shared += bytes(&plan[routing.router]);
+                    chosen = routing.chosen;
+                }
+                Op::Experts(experts) => {
+                    let size = |expert: &Expert| -> usize {
+                        [expert.gate, expert.up, expert.down].iter().map(|&id| bytes(&plan[id])).sum()
+                    };
+                    // Streams are taken to choose independently and evenly.
+                    let count = experts.routed.len() as f64;
+                    let touched = count * (1.0 - (1.0 - chosen as f64 / count).powi(self.streams as i32));
+                    shared += (touched * size(&experts.routed[0]) as f64) as usize;
+                    shared += experts.shared.as_ref().map_or(0, size);
+                }
                 Op::Attend(attention) => {
                     let keys = plan[attention.kv].window.map_or(depth, |window| window.min(depth));
                     own += keys * plan[attention.kv].page_bytes() / PAGE_TOKENS;

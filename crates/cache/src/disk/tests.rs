@@ -74,7 +74,7 @@ fn a_prompt_finds_the_page_that_follows_it_furthest_even_among_lookalike_names()
     let found = shelf.list(Scope::default(), &prompt(0, 50));
     assert_eq!(found, pages(&changed(40, 1)));
     assert_eq!(shelf.read(&found[1]), Some(vec![1; PAGE_BYTES]));
-    assert_eq!(shelf.list(Scope::new(None, Some("salt")), &prompt(0, 50)), []);
+    assert_eq!(shelf.list(Scope::new(&[b"salt"]), &prompt(0, 50)), []);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod controls;
 mod streaming;
 mod templates;
 mod tokenizers;
+mod tools;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -58,6 +59,10 @@ fn said(turns: &[(Role, &str)]) -> Conversation {
 }
 
 fn conversations() -> Vec<Conversation> {
+    json("inputs.json")["conversations"].as_array().unwrap().iter().map(conversation).collect()
+}
+
+fn conversation(conversation: &Value) -> Conversation {
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let call = |call: &Value| ToolCall {
         id: parse(&call["id"]),
@@ -77,13 +82,13 @@ fn conversations() -> Vec<Conversation> {
         let name: String = parse(&function["name"]);
         Tool::function(name, parse(&function["description"]), parse(&function["parameters"]))
     };
-    let conversation = |conversation: &Value| Conversation {
+    Conversation {
         messages: list(&conversation["messages"]).iter().map(message).collect(),
         tools: list(&conversation["tools"]).iter().map(|tool| &tool["function"]).map(function).collect(),
         template_kwargs: conversation["kwargs"].as_object().cloned().unwrap_or_default(),
+        continue_final_message: conversation["continue"] == true,
         ..Default::default()
-    };
-    list(&json("inputs.json")["conversations"]).iter().map(conversation).collect()
+    }
 }
 
 fn decode(tokenizer: &Tokenizer, start: Start, tokens: &[u32]) -> String {

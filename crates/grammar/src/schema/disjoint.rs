@@ -9,12 +9,19 @@ use serde_json::{Map, Value};
 
 use super::references::References;
 
-/// Pairs of schemas that one proof may compare, and how deep it may follow references and properties.
-const MAX_STEPS: usize = 100_000;
+/// Pairs of schemas and of constants that the proofs for one document may compare.
+const MAX_STEPS: usize = 2_000_000;
+
+/// How deep a proof follows references and properties.
 const MAX_DEPTH: usize = 12;
 
-pub(super) fn branches(references: &References<'_>, branches: &Value, parent: &Map<String, Value>) -> bool {
-    let proof = Proof { references, steps: Cell::new(0) };
+pub(super) fn branches(
+    references: &References<'_>,
+    steps: &Cell<usize>,
+    branches: &Value,
+    parent: &Map<String, Value>,
+) -> bool {
+    let proof = Proof { references, steps };
     let branches = branches.as_array().map_or(&[][..], Vec::as_slice);
     let known =
         Known { object: parent.get("type").is_some_and(|name| name == "object"), required: parent.get("required") };
@@ -31,12 +38,13 @@ struct Known<'a> {
 
 struct Proof<'a, 'root> {
     references: &'a References<'root>,
-    steps: Cell<usize>,
+    steps: &'a Cell<usize>,
 }
 
 impl Proof<'_, '_> {
     fn apart(&self, a: &Value, b: &Value, known: Known<'_>, depth: usize) -> bool {
-        self.steps.set(self.steps.get() + 1);
+        let size = |schema| 1 + constants(schema).map_or(0, <[_]>::len);
+        self.steps.set(self.steps.get().saturating_add(size(a) * size(b)));
         if self.steps.get() > MAX_STEPS || depth > MAX_DEPTH {
             return false;
         }

@@ -8,6 +8,7 @@ mod keywords;
 mod references;
 mod size;
 
+use std::cell::Cell;
 use std::collections::HashSet;
 
 use llguidance::api::GrammarWithLexer;
@@ -44,8 +45,8 @@ pub(crate) fn vet(
 ) -> Result<(Value, Vec<Site>), Problem> {
     size::check_source(root)?;
     let walk = |closes| {
-        let references = References::new(root);
-        let mut walk = Walk { references, strict, dropped, closes, combines: false, sites: Vec::new() };
+        let (references, sites, steps) = (References::new(root), Vec::new(), Cell::new(0));
+        let mut walk = Walk { references, strict, dropped, closes, combines: false, sites, subschemas: 0, steps };
         let schema = walk.document(pointer)?;
         Ok::<_, Problem>((schema, walk))
     };
@@ -78,6 +79,10 @@ struct Walk<'a> {
     /// Whether several schemas describe one object, so that closing one could shut out another's properties.
     combines: bool,
     sites: Vec<Site>,
+    /// Those vetted so far. One that lies inside the target of a reference is vetted again with it.
+    subschemas: usize,
+    /// What proofs about `oneOf` have spent.
+    steps: Cell<usize>,
 }
 
 impl Walk<'_> {
@@ -106,6 +111,8 @@ impl Walk<'_> {
     }
 
     fn schema(&mut self, schema: &Value, pointer: &str) -> Result<Value, Problem> {
+        self.subschemas += 1;
+        size::check_subschemas(self.subschemas)?;
         let Value::Object(source) = schema else { return Ok(Value::Bool(schema != false)) };
         let mut vetted = Map::new();
         for (keyword, value) in in_order(source) {
@@ -166,10 +173,14 @@ impl Walk<'_> {
             "items" | "prefixItems" | "allOf" | "anyOf" if is_schema_list(value) => {
                 return same(self.children(value, site)?);
             }
-            "oneOf" if is_schema_list(value) => match disjoint::branches(&self.references, value, siblings) {
-                true => return Ok(Some(("anyOf".into(), self.children(value, site)?))),
-                false => "its branches may overlap; tell them apart by type or by a constant, or use `anyOf`".into(),
-            },
+            "oneOf" if is_schema_list(value) => {
+                match disjoint::branches(&self.references, &self.steps, value, siblings) {
+                    true => return Ok(Some(("anyOf".into(), self.children(value, site)?))),
+                    false => {
+                        "its branches may overlap; tell them apart by type or by a constant, or use `anyOf`".into()
+                    }
+                }
+            }
             "properties" | "patternProperties" if value.is_object() => match keywords::check_members(site, value) {
                 Err(reason) if self.strict || site.keyword != "properties" => reason,
                 _ => return same(self.children(value, site)?),

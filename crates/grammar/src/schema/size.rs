@@ -14,6 +14,9 @@ const MAX_BYTES: usize = 1 << 20;
 /// Levels of arrays and objects.
 const MAX_DEPTH: usize = 100;
 
+/// Bytes in the names that lead to a value. Each subschema's pointer is kept, so this bounds their memory.
+const MAX_PATH_BYTES: usize = 4096;
+
 /// Properties of one object. Compiling them takes time by their square.
 const MAX_PROPERTIES: usize = 2000;
 
@@ -21,21 +24,22 @@ const MAX_PROPERTIES: usize = 2000;
 const MAX_EXPANSION: usize = 100_000;
 
 pub(super) fn check_source(root: &Value) -> Result<(), Problem> {
-    let (mut values, mut bytes, mut open) = (0, 0, vec![(root, 0)]);
-    while let Some((value, depth)) = open.pop() {
+    let (mut values, mut bytes, mut open) = (0, 0, vec![(root, 0, 0)]);
+    while let Some((value, depth, path)) = open.pop() {
         values += 1;
         match value {
             Value::String(text) => bytes += text.len(),
-            Value::Array(items) => open.extend(items.iter().map(|item| (item, depth + 1))),
+            Value::Array(items) => open.extend(items.iter().map(|item| (item, depth + 1, path))),
             Value::Object(members) => {
                 bytes += members.keys().map(String::len).sum::<usize>();
-                open.extend(members.values().map(|member| (member, depth + 1)));
+                open.extend(members.iter().map(|(name, member)| (member, depth + 1, path + name.len())));
             }
             _ => {}
         }
         Problem::check_size(values, MAX_VALUES, "values")?;
         Problem::check_size(bytes, MAX_BYTES, "bytes of text")?;
         Problem::check_size(depth, MAX_DEPTH, "levels of nesting")?;
+        Problem::check_size(path, MAX_PATH_BYTES, "bytes in the names that lead to one value")?;
     }
     Ok(())
 }
@@ -52,7 +56,11 @@ pub(super) fn check_expansion(schema: &Value, targets: &[String]) -> Result<(), 
     for schema in definitions.iter().chain([&schema]) {
         total = total.saturating_add(scale.weigh(schema, false)?.size);
     }
-    Problem::check_size(total, MAX_EXPANSION, "subschemas once `allOf`, `anyOf` and `$ref` are multiplied out")
+    check_subschemas(total)
+}
+
+pub(super) fn check_subschemas(count: usize) -> Result<(), Problem> {
+    Problem::check_size(count, MAX_EXPANSION, "subschemas once `allOf`, `anyOf` and `$ref` are multiplied out")
 }
 
 fn target(schema: &Value) -> Option<usize> {

@@ -29,6 +29,7 @@ fn a_schema_past_a_limit_is_refused_and_a_tool_with_it_takes_any_object() {
         ((0..101).fold(json!({}), |inner, _| json!({"items": inner})), "levels"),
         (json!({"enum": (0..50_000).collect::<Vec<_>>()}), "values"),
         (json!({"description": "x".repeat(1 << 20)}), "bytes"),
+        (json!({"properties": {"x".repeat(5000): {}}}), "bytes in the names"),
         (properties(2001), "properties"),
         (chain(60, doubling), "subschemas"),
         (json!({"allOf": vec![union; 60]}), "subschemas"),
@@ -38,6 +39,13 @@ fn a_schema_past_a_limit_is_refused_and_a_tool_with_it_takes_any_object() {
         assert!(matches!(problem, Problem::TooLarge { what, .. } if what.starts_with(counted)), "{problem}");
         check(relaxed(schema), &[r#"{"a":1}"#], &["1"]);
     }
+}
+
+#[test]
+fn a_one_of_that_is_too_much_work_to_tell_apart_is_refused() {
+    let numbers = |first: usize| json!({"enum": (first..first + 20_000).collect::<Vec<_>>()});
+    let message = strict(json!({"oneOf": [numbers(0), numbers(20_000)]})).unwrap_err().to_string();
+    assert!(message.contains("`oneOf`"), "{message}");
 }
 
 #[test]

@@ -78,10 +78,11 @@ fn joined(content: &Field) -> Result<String, ApiError> {
     blocks(content)?.iter().map(|block| text_or_attachment(block, true)).collect()
 }
 
+/// Blocks that are not text steer Anthropic's own servers.
 fn instructions(content: &Field) -> Result<String, ApiError> {
     let mut instructions = String::new();
     for block in blocks(content)? {
-        let text = text(&block)?.ok_or_else(|| block.expected("a block of text"))?;
+        let text = text(&block)?.unwrap_or_default();
         instructions += match text.strip_prefix(BILLING_LINE) {
             Some(line) => line.split_once('\n').map_or("", |(_, rest)| rest),
             None => &text,

@@ -20,7 +20,9 @@ pub fn parse(body: &Field) -> Result<(Ask, Form), ApiError> {
     let (mut options, seed) = options::sampling(body)?;
     options.max_tokens = body.get("max_tokens")?.count(0, usize::MAX)?;
     options.stop.extend(options::stops(&body.get("stop_sequences")?)?);
-    options.format = format(&body.get("output_config")?.get("format")?)?.or(format(&body.get("output_format")?)?);
+    let (current, older) = (body.get("output_config")?.get("format")?, body.get("output_format")?);
+    let (param, field) = if older.is_absent() { ("output_config.format", current) } else { ("output_format", older) };
+    options.format = format(&field)?;
 
     let messages = messages::parse(&body.get("system")?, &body.get("messages")?)?;
     let choice = body.get("tool_choice")?;
@@ -33,7 +35,7 @@ pub fn parse(body: &Field) -> Result<(Ask, Form), ApiError> {
         reasoning: reasoning(&body.get("thinking")?, &body.get("output_config")?.get("effort")?)?,
         template_kwargs: body.get("chat_template_kwargs")?.object()?.cloned().unwrap_or_default(),
     };
-    let ask = Ask::one(body, "messages", Prompt::Chat(conversation), options)?;
+    let ask = Ask { format_param: Some(param), ..Ask::one(body, "messages", Prompt::Chat(conversation), options)? };
     Ok((ask, Form { stream: body.get("stream")?.flag()?, seed }))
 }
 

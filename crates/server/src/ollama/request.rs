@@ -101,7 +101,8 @@ fn complete(body: &Field, param: &str, prompt: Prompt, empty: bool) -> Result<(A
         (true, true) => Intent::Unload,
     };
     let stream = body.get("stream")?.switch()?.unwrap_or(true);
-    Ok((Ask::one(body, param, prompt, options)?, Form { intent, chat: param == "messages", stream, logprobs, seed }))
+    let ask = Ask { format_param: Some("format"), ..Ask::one(body, param, prompt, options)? };
+    Ok((ask, Form { intent, chat: param == "messages", stream, logprobs, seed }))
 }
 
 /// A duration is seconds, or text such as `0s` or `1h30m`.

@@ -1,0 +1,176 @@
+//! What the grammars of tool calls let through, and what they refuse.
+
+use dalsegno_chat::Syntax;
+use dalsegno_engine::Constraint;
+use dalsegno_grammar::{Compiler, Format, Vocabulary};
+use dalsegno_plan::sampling::allows;
+
+use super::*;
+
+/// The token `</s>`.
+const STOP: u32 = 884;
+
+pub struct Judge {
+    tokenizer: Tokenizer,
+    constraint: Arc<dyn Constraint>,
+}
+
+impl Judge {
+    pub fn new(chat: &Chat, conversation: &Conversation, format: Option<Format>) -> Result<Self, String> {
+        let (tokenizer, layout) = (chat.tokenizer().clone(), layout(chat, conversation));
+        let ids = 0..tokenizer.vocab_size() as u32;
+        let tokens = ids.clone().map(|id| tokenizer.token_bytes(id).to_vec()).collect();
+        let controls = ids.filter(|&id| chat.is_control(id)).collect();
+        let compiler = Compiler::new(Vocabulary { tokens, controls, stops: vec![STOP] }).unwrap();
+        let grammar = chat.grammar(&layout, format.as_ref()).map_err(|error| error.to_string())?.unwrap();
+        let constraint = compiler.compile(Some(&grammar), layout.thinking(None).as_ref());
+        Ok(Self { tokenizer, constraint: constraint.map_err(|error| error.to_string())? })
+    }
+
+    /// Follows a whole reply. An error holds as much of it as was allowed.
+    pub fn read(&self, reply: &str) -> Result<(), String> {
+        let (mut cursor, mut read) = (self.constraint.start()?, String::new());
+        let tokens = self.tokenizer.encode(reply).unwrap();
+        for token in tokens.into_iter().filter(|&token| Some(token) != self.tokenizer.bos()).chain([STOP]) {
+            if !allows(&cursor.mask()?.unwrap(), token) {
+                return Err(read);
+            }
+            if token != STOP {
+                read += &String::from_utf8_lossy(self.tokenizer.token_bytes(token));
+                cursor.advance(token)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn models() -> impl Iterator<Item = (&'static Sample, Chat)> {
+    FORMATS.iter().map(|sample| (sample, with_markers(&sample.template(), sample.markers)))
+}
+
+fn requiring(tool: Tool) -> Conversation {
+    Conversation { tools: vec![tool], tool_choice: ToolChoice::Required, ..asking() }
+}
+
+fn object(property: Value) -> Value {
+    json!({"type": "object", "properties": {"x": property}, "required": ["x"]})
+}
+
+#[test]
+fn a_required_call_is_held_to_its_tools_and_their_schemas() {
+    let asked = Conversation { tool_choice: ToolChoice::Required, ..asking() };
+    for (sample, chat) in models() {
+        let judge = Judge::new(&chat, &asked, None).unwrap();
+        assert!(judge.read("").is_err() && judge.read("No call.").is_err(), "{}", sample.format);
+        for call in [
+            ("other", json!({})),
+            ("edit", json!({"count": 1})),
+            ("edit", json!({"text": "", "count": "soon"})),
+            ("edit", json!({"text": "", "place": {"unit": "mile"}})),
+            ("edit_all", json!({"text": ""})),
+        ] {
+            let text = written(&chat, sample, &asked, &[call]);
+            assert!(judge.read(&text).is_err(), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_named_or_single_call_comes_alone() {
+    let named = Conversation { tool_choice: ToolChoice::Named("edit_all".into()), ..asking() };
+    let single = Conversation { tool_choice: ToolChoice::Required, parallel_tool_calls: Some(false), ..asking() };
+    let (all, one) = (("edit_all", json!({})), ("edit", json!({"text": ""})));
+    for (sample, chat) in models().filter(|(sample, _)| sample.parallel) {
+        for (asked, takes_other) in [(&named, false), (&single, true)] {
+            let judge = Judge::new(&chat, asked, None).unwrap();
+            let takes = |calls: &[(&str, Value)]| judge.read(&written(&chat, sample, asked, calls)).is_ok();
+            let both = [all.clone(), all.clone()];
+            assert_eq!(
+                [takes(&both[..1]), takes(&both), takes(std::slice::from_ref(&one))],
+                [true, false, takes_other]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_strict_keyword_is_enforced_in_every_format() {
+    let tree = json!({"type": "array", "maxItems": 2, "items": {"$ref": "#/properties/x"}});
+    for (property, good, bad) in [
+        (json!({"type": "string", "pattern": r"^\w+-\d{3}$"}), json!("a_b-123"), json!("a-12")),
+        (json!({"type": "string", "pattern": "b.*"}), json!("a\nb<c"), json!("ac")),
+        (json!({"type": "string", "minLength": 2, "maxLength": 50000}), json!("é<"), json!("é")),
+        (json!({"type": ["string", "null"], "enum": ["a", null]}), json!(null), json!("b")),
+        (json!({"type": "integer", "minimum": 3}), json!(3), json!(2)),
+        (tree, json!([[], [[]]]), json!([[[], [], []]])),
+    ] {
+        let asked = requiring(strict("f", object(property)));
+        for (sample, chat) in models() {
+            let judge = Judge::new(&chat, &asked, None).unwrap();
+            let [good, bad] = [&good, &bad].map(|x| written(&chat, sample, &asked, &[("f", json!({"x": x}))]));
+            assert_eq!(judge.read(&good), Ok(()), "{good}");
+            assert!(judge.read(&bad).is_err(), "{bad}");
+        }
+    }
+}
+
+#[test]
+fn a_keyword_that_cannot_be_enforced_is_refused_by_name_or_relaxed() {
+    for (keyword, property, value) in [
+        ("pattern", json!({"type": "string", "pattern": "(?=a)a"}), json!("b")),
+        ("uniqueItems", json!({"type": "array", "uniqueItems": true}), json!([1, 1])),
+    ] {
+        let relaxed = requiring(Tool::function("f", None, Some(object(property.clone()))));
+        for (sample, chat) in models() {
+            let refusal = Judge::new(&chat, &requiring(strict("f", object(property.clone()))), None).err().unwrap();
+            assert!(refusal.contains(&format!("`{keyword}`")) && refusal.contains("tool `f`"), "{refusal}");
+            let judge = Judge::new(&chat, &relaxed, None).unwrap();
+            let takes = |arguments| judge.read(&written(&chat, sample, &relaxed, &[("f", arguments)])).is_ok();
+            assert!(takes(json!({"x": value})) && !takes(json!({})), "{}", sample.format);
+        }
+    }
+}
+
+#[test]
+fn a_free_text_tool_is_held_to_its_syntax() {
+    let lark = Syntax::Lark("start: \"begin\" LF line+ \"end\" LF?\nline: \"+\" /(.*)/ LF\n%import common.LF".into());
+    for (syntax, formats) in [
+        (lark, &["qwen-xml", "glm", "gemma-4"][..]),
+        (Syntax::Regex(r"begin\n(\+.*\n)+end".into()), &["hermes", "qwen-xml"]),
+    ] {
+        let asked =
+            requiring(Tool { name: "f".into(), description: None, input: ToolInput::Text { syntax: Some(syntax) } });
+        for (sample, chat) in models().filter(|(sample, _)| formats.contains(&sample.format)) {
+            let judge = Judge::new(&chat, &asked, None).unwrap();
+            let text = |input| written(&chat, sample, &asked, &[("f", ToolCall::text_arguments(input))]);
+            assert_eq!(judge.read(&text("begin\n+a \"b\"\nend")), Ok(()), "{}", sample.format);
+            assert!(judge.read(&text("begin\nend")).is_err());
+        }
+    }
+}
+
+#[test]
+fn reasoning_and_text_are_free_before_a_strict_call() {
+    let (chat, asked) =
+        (model("hermes"), Conversation { tools: vec![strict("f", object(json!({"type": "integer"})))], ..asking() });
+    let judge = Judge::new(&chat, &asked, None).unwrap();
+    let call = |x| written(&chat, sample("hermes"), &asked, &[("f", json!({"x": x}))]);
+    let prose = "<think>Hm {</think>\n\nI write `<tool_call>` or <tool_call> first.\n";
+    assert_eq!(judge.read(prose), Ok(()));
+    assert_eq!(judge.read(&format!("{prose}{}", call(json!(1)))), Ok(()));
+    assert!(judge.read(&format!("{prose}{}", call(json!("1")))).is_err());
+    assert!(chat.grammar(&layout(&chat, &asking()), None).unwrap().is_none());
+}
+
+#[test]
+fn a_formatted_answer_may_give_way_to_a_call() {
+    let reasoning = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    for (sample, chat) in models() {
+        let judge = Judge::new(&chat, &asking(), Some(Format::Regex("yes".into()))).unwrap();
+        let head =
+            if sample.format == "gpt-oss" { format!("{reasoning}<|channel|>final<|message|>") } else { String::new() };
+        assert_eq!(judge.read(&format!("{head}yes")), Ok(()));
+        assert!(judge.read(&format!("{head}no")).is_err());
+        assert_eq!(judge.read(&written(&chat, sample, &asking(), &[("edit_all", json!({}))])), Ok(()));
+    }
+}

@@ -1,0 +1,136 @@
+//! Histories as clients replay them, through templates that are strict in the ways that published ones are.
+
+use dalsegno_chat::PromptError;
+use proptest::prelude::*;
+
+use super::*;
+use Role::{Assistant, System, User};
+
+const FIRST_SYSTEM_ONLY: &str =
+    "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('system comes first') }}{% endfor %}";
+const NO_SYSTEM: &str = "{% for m in messages if m.role == 'system' %}{{ raise_exception('no system') }}{% endfor %}";
+const ALTERNATING: &str = "{% for m in messages if m.role in ['user', 'assistant'] and not m.tool_calls %}\
+    {{ raise_exception('take turns') if (m.role == 'user') != (loop.index is odd) }}\
+    {{ raise_exception('say something') if m.role == 'assistant' and not m.content }}\
+    {% else %}{{ raise_exception('no user') }}{% endfor %}";
+
+fn demanding(format: &str, demands: &str) -> Chat {
+    with_template("byte_level", &format!("{demands}{}", sample(format).template()))
+}
+
+fn render(chat: &Chat, messages: &[Message]) -> String {
+    let prompt = chat.render(&Conversation { messages: messages.into(), ..Conversation::default() }).unwrap();
+    prompt.strip_suffix("<|turn|>assistant: ").unwrap().replace("<|turn|>", "").replace("</s>", "|")
+}
+
+/// Histories in any order of roles. Every text is a word of its own, which the prompt has to hold.
+pub fn assert_no_history_is_refused(chat: &Chat, cases: u32) {
+    let message = |(index, kind): (usize, u8)| {
+        let word = format!("word{index}.");
+        match kind {
+            0..4 => Message::new([System, User, Assistant, Role::Tool][usize::from(kind)], word),
+            4 => Message { reasoning: Some("Hm".into()), ..Message::new(Assistant, "") },
+            5 => calling(&[("edit", json!({"text": word})), ("edit_all", json!({}))]),
+            _ => calling(&[("edit", ToolCall::parse_arguments(&format!("{{\"text\": \"{word}")))]),
+        }
+    };
+    proptest!(Config { cases, ..seeded() }, |(kinds in prop::collection::vec(0..7u8, 1..7))| {
+        let messages = kinds.iter().copied().enumerate().map(message).collect();
+        let prompt = chat.render(&Conversation { messages, ..asking() }).unwrap();
+        // Some templates show a turn's calls in place of its text.
+        for (index, _) in kinds.iter().enumerate().filter(|&(_, kind)| ![2, 4].contains(kind)) {
+            assert!(prompt.contains(&format!("word{index}.")), "{index} is missing from {prompt}");
+        }
+        assert!(prompt.contains("a < b & é"), "{prompt}");
+    });
+}
+
+#[test]
+fn no_history_is_refused_and_nothing_in_it_is_dropped() {
+    for sample in &FORMATS {
+        for demands in ["", FIRST_SYSTEM_ONLY, &format!("{NO_SYSTEM}{ALTERNATING}")] {
+            assert_no_history_is_refused(&demanding(sample.format, demands), 40);
+        }
+    }
+}
+
+#[test]
+fn leading_system_messages_are_one_block_in_order() {
+    let messages = said(&[(System, "a"), (System, ""), (System, "b"), (System, "c"), (User, "Q")]).messages;
+    assert_eq!(render(&model("hermes"), &messages), "system: a\n\nb\n\nc|user: Q|");
+    assert_eq!(render(&demanding("hermes", NO_SYSTEM), &messages), "user: a\n\nb\n\nc\n\nQ|");
+}
+
+#[test]
+fn with_a_system_turn_each_round_the_prompt_only_grows_at_its_end() {
+    for (format, demands, last) in [
+        ("qwen-xml", "", "tool: done|system: note 2|"),
+        ("qwen-xml", FIRST_SYSTEM_ONLY, "tool: done\n\nnote 2|"),
+        ("generic", FIRST_SYSTEM_ONLY, "user: <tool_response>\ndone\n\nnote 2\n</tool_response>|"),
+    ] {
+        let (chat, mut messages) = (demanding(format, demands), said(&[(System, "rules"), (User, "Q")]).messages);
+        for round in 0..3 {
+            let before = render(&chat, &messages);
+            let note = Message::new(System, format!("note {round}"));
+            messages.extend([calling(&[("edit_all", json!({}))]), Message::new(Role::Tool, "done"), note]);
+            assert!(render(&chat, &messages).starts_with(&before));
+        }
+        assert!(render(&chat, &messages).ends_with(last), "{}", render(&chat, &messages));
+    }
+}
+
+#[test]
+fn the_parts_of_a_reply_are_one_turn_and_gaps_are_filled() {
+    let cut = calling(&[("edit", ToolCall::parse_arguments("{\"te"))]);
+    let messages = [Message::new(User, "Q"), Message::new(Assistant, "So:"), cut, Message::new(Role::Tool, " ")];
+    let expected = r#"user: Q|assistant: So:[TOOL_CALLS]edit[ARGS]{"invalid_json": "{\"te"}|tool: [no output]|"#;
+    assert_eq!(render(&model("mistral"), &messages), expected);
+}
+
+#[test]
+fn ids_and_parallel_calls_are_made_to_fit_the_template() {
+    let mut calls = calling(&[("a", json!({})), ("b", json!({}))]);
+    (calls.tool_calls[0].id, calls.tool_calls[1].id) = (Some("toolu_Ab3dEf6hi".into()), Some("1".into()));
+    let result = |id: &str, text| Message { tool_call_id: Some(id.into()), ..Message::new(Role::Tool, text) };
+    let messages =
+        [Message::new(User, "Q"), calls, result("1", "B"), result("toolu_Ab3dEf6hi", "A"), Message::new(User, "R")];
+    let prompt = render(&demanding("mistral-list", ALTERNATING), &messages);
+    assert!(
+        prompt.contains(r#""id": "Ab3dEf6hi"}, {"name": "b""#) && prompt.ends_with("[no reply]|user: R|"),
+        "{prompt}"
+    );
+    let turn = |name, result| format!(r#"assistant: {{"name": "{name}", "parameters": {{}}}}|tool: {result}|"#);
+    assert_eq!(render(&model("llama-3"), &messages), format!("user: Q|{}{}user: R|", turn("a", "A"), turn("b", "B")));
+}
+
+#[test]
+fn a_template_that_fails_on_a_schema_gets_the_generic_prompt() {
+    let demands =
+        "{% for t in tools or [] if '$defs' in t.function.parameters %}{{ raise_exception('no') }}{% endfor %}";
+    let chat = demanding("glm", demands);
+    assert!(chat.render(&asking()).unwrap().contains("{\"name\": \"TOOL_NAME\""));
+    assert_blocks(&layout(&chat, &asking()), r#"<tool_call>{"name": "edit_all"}"#, false, &[("edit_all", "{}")]);
+}
+
+#[test]
+fn with_no_call_allowed_the_marker_is_banned_or_the_tools_are_left_out() {
+    let none = Conversation { tool_choice: ToolChoice::None, ..asking() };
+    let chat = with_markers(&sample("mistral").template(), &["[TOOL_CALLS]"]);
+    assert_eq!(chat.render(&none).unwrap(), chat.render(&asking()).unwrap());
+    assert_eq!(chat.tokenizer().token_bytes(layout(&chat, &none).banned().unwrap()), b"[TOOL_CALLS]");
+    assert!(!model("llama-3").render(&none).unwrap().contains("edit"));
+}
+
+#[test]
+fn tools_that_could_not_be_called_are_refused() {
+    let named = |name| Tool::function(name, None, None);
+    for (tools, tool_choice, at_fault) in [
+        (vec![named("a"), named("a")], ToolChoice::Auto, "tools"),
+        (vec![named("a\">")], ToolChoice::Auto, "tools"),
+        (vec![named("a")], ToolChoice::Named("b".into()), "tool_choice"),
+        (vec![], ToolChoice::Required, "tool_choice"),
+    ] {
+        let checked = Conversation { tools, tool_choice, ..asking() }.check_tools();
+        assert!(matches!(checked, Err(PromptError::Tools { field, .. }) if field == at_fault));
+    }
+}

@@ -1,0 +1,144 @@
+//! A small template for each format of tool calls.
+
+pub struct Sample {
+    pub format: &'static str,
+    /// What the calls of a turn begin and end with.
+    pub ends: [&'static str; 2],
+    /// What a model of this format has tokens for.
+    pub markers: &'static [&'static str],
+    pub parallel: bool,
+    /// Writes one call, `f`, of the loop over a turn's calls.
+    call: &'static str,
+}
+
+const FRAME: &str = r#"
+{%- macro bare(v) -%}
+    {%- if v is string %}<|"|>{{ v }}<|"|>
+    {%- elif v is mapping %}{{ '{' }}{% for k, w in v | dictsort %}{{ k }}:{{ bare(w) }}{{ ',' if not loop.last }}{% endfor %}}
+    {%- elif v is iterable %}[{% for w in v %}{{ bare(w) }}{{ ',' if not loop.last }}{% endfor %}]
+    {%- else %}{{ v | tojson }}{% endif -%}
+{%- endmacro -%}
+{%- macro plain(v) %}{{ v if v is string else v | tojson }}{% endmacro -%}
+{%- if tools %}<|turn|>tools {{ tools | tojson }}</s>{% endif -%}
+{%- for m in messages -%}
+    <|turn|>{{ m.role }}: {{ m.content }}
+    {%- for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}</s>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|turn|>assistant: {% endif -%}
+"#;
+
+const DEEPSEEK_ENDS: [&str; 2] = ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"];
+const DEEPSEEK_MARKERS: &[&str] = &[
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+];
+const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+
+pub const FORMATS: [Sample; 12] = [
+    Sample {
+        format: "hermes",
+        ends: TAGS,
+        markers: &TAGS,
+        parallel: true,
+        call: r#"{{ '\n<tool_call>\n{"name": "' ~ f.name ~ '", "arguments": ' ~ plain(f.arguments) }}}
+            {{- '\n</tool_call>' }}{# <think></think> #}"#,
+    },
+    Sample {
+        format: "qwen-xml",
+        ends: TAGS,
+        markers: &TAGS,
+        parallel: true,
+        call: r"{{ '\n<tool_call>\n<function=' ~ f.name ~ '>\n' }}
+            {%- for k, v in f.arguments | items %}<parameter={{ k }}>{{ '\n' ~ plain(v) ~ '\n</parameter>\n' }}
+            {%- endfor %}</function>{{ '\n' }}</tool_call>",
+    },
+    Sample {
+        format: "glm",
+        ends: TAGS,
+        markers: &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        parallel: true,
+        call: "<tool_call>{{ f.name }}{% for k, v in f.arguments | items -%}
+            <arg_key>{{ k }}</arg_key><arg_value>{{ plain(v) }}</arg_value>{% endfor %}</tool_call>",
+    },
+    Sample {
+        format: "mistral",
+        ends: ["[TOOL_CALLS]", "}"],
+        markers: &["[TOOL_CALLS]", "[ARGS]"],
+        parallel: true,
+        call: "[TOOL_CALLS]{{ f.name }}[ARGS]{{ plain(f.arguments) }}{# [THINK][/THINK] #}",
+    },
+    Sample {
+        format: "mistral-list",
+        ends: ["[TOOL_CALLS]", "}]"],
+        markers: &["[TOOL_CALLS]"],
+        parallel: true,
+        call: r#"{{ raise_exception('ids have nine characters') if c.id | length != 9 }}
+            {{- '[TOOL_CALLS] [' if loop.first else ', ' }}{{ plain(f)[:-1] }}, "id": "{{ c.id }}"}
+            {{- ']' if loop.last }}"#,
+    },
+    Sample {
+        format: "gemma-4",
+        ends: ["<|tool_call>", "<tool_call|>"],
+        markers: &["<|tool_call>", "<tool_call|>", r#"<|"|>"#],
+        parallel: true,
+        call: "<|tool_call>call:{{ f.name }}{{ bare(f.arguments) }}<tool_call|>{# <|channel>thought<channel|> #}",
+    },
+    Sample {
+        format: "deepseek-fenced",
+        ends: DEEPSEEK_ENDS,
+        markers: DEEPSEEK_MARKERS,
+        parallel: true,
+        call: r"{{ '<｜tool▁calls▁begin｜>' if loop.first else '\n' }}<｜tool▁call▁begin｜>function<｜tool▁sep｜>
+            {{- f.name + '\n```json\n' + f.arguments + '\n```' }}<｜tool▁call▁end｜>
+            {{- '<｜tool▁calls▁end｜>' if loop.last }}",
+    },
+    Sample {
+        format: "deepseek",
+        ends: DEEPSEEK_ENDS,
+        markers: DEEPSEEK_MARKERS,
+        parallel: true,
+        call: "{{ '<｜tool▁calls▁begin｜>' if loop.first }}<｜tool▁call▁begin｜>
+            {{- f.name + '<｜tool▁sep｜>' + f.arguments }}<｜tool▁call▁end｜>{{ '<｜tool▁calls▁end｜>' if loop.last }}",
+    },
+    Sample {
+        format: "deepseek-dsml",
+        ends: ["<｜DSML｜ calls>", "</｜DSML｜ calls>"],
+        markers: &["｜DSML｜"],
+        parallel: true,
+        call: r#"{{ '<｜DSML｜ calls>\n' if loop.first }}<｜DSML｜ invoke name="{{ f.name }}">{{ '\n' }}
+            {%- for k, v in f.arguments | items %}<｜DSML｜ parameter name="{{ k }}" string="{{ plain(v is string) }}">
+            {{- plain(v) }}</｜DSML｜ parameter>{{ '\n' }}{% endfor %}</｜DSML｜ invoke>{{ '\n' }}
+            {{- '</｜DSML｜ calls>' if loop.last }}"#,
+    },
+    Sample {
+        format: "gpt-oss",
+        ends: [" to=functions.", "}"],
+        markers: &["<|channel|>", "<|message|>", "<|constrain|>", "<|start|>"],
+        parallel: false,
+        call: "{% if loop.first %}{{ ' ' }}to=functions.{{ f.name }}<|channel|>commentary json<|message|>
+            {{- plain(f.arguments) }}{% endif %}{# <|channel|>analysis<|message|><|end|> #}",
+    },
+    Sample {
+        format: "llama-3",
+        ends: [r#"{"name""#, "}"],
+        markers: &[],
+        parallel: false,
+        call: r#"{{ raise_exception('one call a turn') if not loop.first -}}
+            {"name": "{{ f.name }}", "parameters": {{ plain(f.arguments) }}}"#,
+    },
+    Sample { format: "generic", ends: TAGS, markers: &[], parallel: true, call: "" },
+];
+
+pub fn sample(format: &str) -> &'static Sample {
+    FORMATS.iter().find(|sample| sample.format == format).unwrap()
+}
+
+impl Sample {
+    pub fn template(&self) -> String {
+        let frame = if self.call.is_empty() { &FRAME.replace("if tools", "if false") } else { FRAME };
+        frame.replace("CALL", self.call)
+    }
+}

@@ -1,0 +1,151 @@
+"""Checks the chat templates that the installed `trl` package ships.
+
+Each must render byte for byte as in transformers. One whose tool format is listed here must also be detected as that
+format, take any history, and write calls that the format's parser reads back and its grammar accepts. The checks
+themselves are an ignored test of the chat crate. Needs transformers, jinja2 and trl's files, but not torch:
+
+    pip install transformers jinja2 && pip install --no-deps trl
+    python tools/check_templates.py [PATTERN]
+"""
+
+import fnmatch
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+Json = dict[str, Any]
+
+ROOT = Path(__file__).parent.parent
+
+# The first pattern that matches a template's name gives its format. Other templates are only rendered.
+FORMATS = {
+    "generic": "smollm2 qwen2 qwen2_base qwen2_5_vl llama3 llama3_1_v2 mistral mistral_v? gemma gemma3 phi* "
+    "deepseek_r1_distill* deepseekv3_v3",
+    "qwen-xml": "qwen3_[5-9]* qwen3_coder* nemotron*",
+    "hermes": "qwen*",
+    "llama-3": "llama3*",
+    "mistral": "mistral*",
+    "glm": "glm* laguna*",
+    "gemma-4": "gemma4* diffusion_gemma",
+    "deepseek": "deepseekv3_v[56]",
+    "deepseek-fenced": "deepseekv3*",
+    "deepseek-dsml": "deepseekv4*",
+    "gpt-oss": "gptoss",
+}
+
+# These write an object as Python prints it. The parser reads that, but the grammar asks for JSON.
+PYTHON_OBJECTS = {"qwen3_coder_v2"}
+
+# These read only content in parts, which is for images.
+SKIPPED = "*_training* idefics* llava* smolvlm*"
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "z": {"type": "string", "description": "La ville, où <b> & 'ici'"},
+        "a": {"type": "array", "items": {"type": "number"}, "description": "時間"},
+        "m": {"type": "string", "enum": ["°C", "°F"], "description": "Unit"},
+    },
+    "required": ["z"],
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Météo < 5° & 🙂", "parameters": SCHEMA}}]
+
+
+def say(role: str, content: str, reasoning: str | None = None, **fields: Any) -> Json:
+    thoughts = {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else {}
+    return {"role": role, "content": content, **thoughts, **fields}
+
+
+def exchange(text: str, count: int) -> list[Json]:
+    ids = [f"call0000{index}" for index in range(count)]
+    function = {"name": "weather", "arguments": {"z": 'Orléans "1"\n', "a": [1, 2.5], "m": "°C"}}
+    calls = [{"id": key, "type": "function", "function": function} for key in ids]
+    results = [say("tool", '{"ciel": "dégagé"}', name="weather", tool_call_id=key) for key in ids]
+    return [say("assistant", text, "Il me faut l'outil.", tool_calls=calls), *results]
+
+
+def conversations(with_tools: bool) -> list[Json]:
+    system, question = say("system", "Réponds <vite> & bien."), say("user", "Quel temps à 東京 ? 🎼")
+    answer = say("assistant", "Привет: ясно.", "Hm, «ясно».")
+    cases: list[Json] = [
+        {"messages": [question]},
+        {"messages": [system, question, answer, question]},
+        {"messages": [question, say("assistant", "Déjà")], "continue": True},
+        *({"messages": [question, answer, question], "kwargs": {"enable_thinking": on}} for on in (True, False)),
+        {"messages": [system, question], "kwargs": {"reasoning_effort": "low"}},
+    ]
+    histories = [
+        [question],
+        [system, question, *exchange("", 1)],
+        [question, *exchange("Voyons.", 2)],
+        [system, question, *exchange("", 1), answer, question, *exchange("", 1)],
+    ]
+    return cases + [{"messages": messages, "tools": TOOLS} for messages in histories if with_tools]
+
+
+def render(source: str, case: Json) -> str | None:
+    """What transformers makes of a case, or None if the template refuses it."""
+    try:
+        prompts, _ = render_jinja_template(
+            [case["messages"]],
+            tools=case.get("tools"),
+            chat_template=source,
+            add_generation_prompt="continue" not in case,
+            continue_final_message="continue" in case,
+            bos_token="<s>",
+            eos_token="</s>",
+            **case.get("kwargs", {}),
+        )
+    except (TemplateError, TypeError, ValueError):
+        return None
+    return str(prompts[0])
+
+
+def matches(name: str, patterns: str) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns.split())
+
+
+def describe(path: Path) -> Json:
+    source = path.read_text(encoding="utf-8")
+    # A template that does not show tools gets a prompt of ours for them, which transformers has no equal of.
+    shows_tools = "weather" in (render(source, {"messages": [say("user", "Hi")], "tools": TOOLS}) or "")
+    cases = [{**case, "prompt": render(source, case)} for case in conversations(shows_tools)]
+    return {
+        "name": path.stem,
+        "source": source,
+        "format": next((name for name, patterns in FORMATS.items() if matches(path.stem, patterns)), None),
+        "writes_json": path.stem not in PYTHON_OBJECTS,
+        "cases": [case for case in cases if case["prompt"] is not None],
+    }
+
+
+def main() -> int:
+    package = importlib.util.find_spec("trl")
+    if package is None or package.origin is None:
+        sys.exit("trl is not installed: pip install --no-deps trl")
+    paths = sorted((Path(package.origin).parent / "chat_templates").glob("*.jinja"))
+    wanted = " ".join(sys.argv[1:]) or "*"
+    templates = [describe(path) for path in paths if matches(path.stem, wanted) and not matches(path.stem, SKIPPED)]
+    if unrendered := [template["name"] for template in templates if len(template["cases"]) < 3]:
+        sys.exit(f"transformers refuses most conversations with {', '.join(unrendered)}")
+    with tempfile.TemporaryDirectory() as folder:
+        cases = Path(folder) / "cases.json"
+        cases.write_text(json.dumps(templates), encoding="utf-8")
+        test = ["cargo", "test", "-p", "dalsegno-chat", "--test", "chat", "--", "--ignored", "published_templates"]
+        status = subprocess.run(test, cwd=ROOT, env={**os.environ, "TEMPLATE_CASES": str(cases)}, check=False)
+    prompts = sum(len(template["cases"]) for template in templates)
+    formats = sum(template["format"] is not None for template in templates)
+    print(f"{len(templates)} templates, {prompts} prompts, {formats} with their tool format checked")
+    return status.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,320 @@
+"""Holds a server to its promise under a crowd, and checks that its memory stays flat.
+
+Clients on loopback mix the four dialects, disconnect, cancel, stall and send bad requests. Every reply that finishes
+must equal the same request run alone without the cache, and every cancelled one must be the start of it. The script
+starts the server itself, on a tiny checkpoint with random weights, and talks to nothing else.
+
+    python3 tools/soak.py --dalsegno target/debug/dalsegno --seconds 600
+"""
+
+import argparse
+import http.client
+import json
+import os
+import random
+import shutil
+import socket
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+TOKENIZER = Path(__file__).parents[1] / "crates/chat/tests/fixtures/byte_level"
+TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|turn|>assistant\n"
+VOCABULARY, HIDDEN, CONTEXT = 892, 64, 4096
+CACHE_MIB = 4
+# What the allocator and the sockets may add, beyond the cache's budget.
+SLACK_MIB = 8
+# Seconds. Only a fault waits this long.
+PATIENCE = 120
+CLIENT_TIMEOUT = 10
+
+SCHEMA = {"type": "object", "properties": {"note": {"type": "string"}}, "required": ["note"]}
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "responses": "/v1/responses",
+    "anthropic": "/v1/messages",
+    "ollama": "/api/chat",
+}
+# Where a frame or a whole reply has its text, its count of generated tokens, and its reason to end.
+TEXT = ["choices.0.delta.content", "choices.0.message.content", "delta", "output.0.content.0.text"]
+TEXT += ["delta.text", "content.0.text", "message.content"]
+COUNT = ["usage.completion_tokens", "usage.output_tokens", "response.usage.output_tokens", "eval_count"]
+REASON = ["choices.0.finish_reason", "response.status", "delta.stop_reason", "done_reason"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A request, in no dialect's words."""
+
+    system: str
+    user: str
+    seed: int
+    tokens: int
+    structured: bool
+
+    def body(self, dialect: str, stream: bool, **extra: object) -> dict[str, Any]:
+        messages = [{"role": "system", "content": self.system}, {"role": "user", "content": self.user}]
+        sampling = {"seed": self.seed, "ignore_eos": not self.structured, **extra}
+        form = {"type": "json_schema", "name": "note", "schema": SCHEMA} if self.structured else None
+        bodies: dict[str, dict[str, Any]] = {
+            "chat": {
+                "messages": messages,
+                "max_tokens": self.tokens,
+                "response_format": form and {"type": "json_schema", "json_schema": form},
+                "stream_options": {"include_usage": True},
+            },
+            "responses": {"input": messages, "max_output_tokens": self.tokens, "text": {"format": form}},
+            "anthropic": {
+                "system": self.system,
+                "messages": messages[1:],
+                "max_tokens": self.tokens,
+                "output_config": {"format": form},
+            },
+            "ollama": {
+                "messages": messages,
+                "options": {"num_predict": self.tokens, **sampling},
+                "format": form and SCHEMA,
+            },
+        }
+        return {**bodies[dialect], **sampling, "stream": stream}
+
+
+def make_cases(count: int) -> list[Case]:
+    """Cases share a few long system prompts, and together overflow the cache."""
+    generator = random.Random(0)
+
+    def words(count: int) -> str:
+        return " ".join("".join(generator.choices("abcdefgé", k=4)) for _ in range(count))
+
+    systems = [words(generator.randrange(60)) for _ in range(12)]
+    return [
+        Case(
+            generator.choice(systems),
+            words(generator.randrange(1, 30)),
+            seed,
+            generator.randrange(1, 40),
+            seed % 5 == 0,
+        )
+        for seed in range(count)
+    ]
+
+
+def write_model(folder: Path) -> None:
+    generator = random.Random(0)
+    shapes = {"model.embed_tokens": [VOCABULARY, HIDDEN], "lm_head": [VOCABULARY, HIDDEN], "model.norm": [HIDDEN]}
+    for part in ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"]:
+        shapes[f"model.layers.0.{part}_proj"] = [HIDDEN, HIDDEN]
+    for part in ["input", "post_attention"]:
+        shapes[f"model.layers.0.{part}_layernorm"] = [HIDDEN]
+    header, data = {}, b""
+    for name, shape in shapes.items():
+        values = [generator.uniform(-0.3, 0.3) for _ in range(shape[0] * HIDDEN)] if shape[1:] else [1.0] * HIDDEN
+        offsets = [len(data), len(data) + 4 * len(values)]
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+        data += struct.pack(f"<{len(values)}f", *values)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": HIDDEN, "num_hidden_layers": 1}
+    config = {"model_type": "llama", "num_attention_heads": 2, "max_position_embeddings": CONTEXT, "eos_token_id": 886}
+    shutil.copytree(TOKENIZER, folder)
+    (folder / "config.json").write_text(json.dumps({**config, **sizes, "tie_word_embeddings": False}))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    encoded = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + data)
+
+
+@contextmanager
+def serve(binary: Path) -> Iterator[tuple[int, int]]:
+    """Gives the server's port and its process id, and requires it to stop cleanly."""
+    with tempfile.TemporaryDirectory() as home, open(f"{home}/log", "w+") as log:
+        write_model(Path(home, "tiny"))
+        command = [str(binary.resolve()), "serve", f"{home}/tiny", "--port", "0", "--device", "cpu", "--threads", "1"]
+        command += ["--max-streams", "8", "--client-timeout", str(CLIENT_TIMEOUT), "--cache-memory", f"{CACHE_MIB}M"]
+        with subprocess.Popen(command, env={"DALSEGNO_HOME": home}, stdout=subprocess.PIPE, stderr=log) as server:
+            try:
+                assert server.stdout
+                if listening := server.stdout.readline():
+                    yield int(listening.rsplit(b":", 1)[1]), server.pid
+            finally:
+                server.terminate()
+                try:
+                    server.wait(PATIENCE)
+                finally:
+                    server.kill()
+        lines = Path(log.name).read_text().splitlines()
+        faults = [line for line in lines if "panicked" in line or "ERROR" in line]
+        if server.returncode != 0 or faults:
+            sys.exit("\n".join([f"FAILED: the server's status was {server.returncode}", *(faults or lines)[-10:]]))
+
+
+def find(frame: Any, paths: list[str], kind: type) -> Any:
+    """The value of this kind at the first of some dotted paths that has one."""
+    for path in paths:
+        value = frame
+        try:
+            for key in path.split("."):
+                value = value[int(key) if key.isdigit() else key]
+        except (LookupError, TypeError):
+            continue
+        if isinstance(value, kind):
+            return value
+    return None
+
+
+def frames(response: http.client.HTTPResponse) -> Iterator[Any]:
+    """The objects of a reply, whether it is one, server-sent events or lines."""
+    assert response.status == 200, (response.status, response.read())
+    for line in response:
+        if (data := line.removeprefix(b"data: ")).startswith(b"{"):
+            yield json.loads(data)
+
+
+def gist(reply: list[Any]) -> tuple[str, int]:
+    """A reply's text and its count of tokens."""
+    counts = [count for frame in reply if (count := find(frame, COUNT, int)) is not None]
+    return "".join(find(frame, TEXT, str) or "" for frame in reply), counts[-1]
+
+
+class Client:
+    """Each public method is one thing that a client may do, and raises if the server answers it wrongly."""
+
+    def __init__(self, port: int, alone: dict[Case, tuple[str, int]], seed: int) -> None:
+        self.port, self.alone, self.random = port, alone, random.Random(seed)
+
+    @contextmanager
+    def post(self, path: str, body: object) -> Iterator[http.client.HTTPResponse]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+            connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body).encode())
+            with connection.getresponse() as response:
+                yield response
+
+    def finish(self, case: Case, dialect: str) -> None:
+        with self.post(PATHS[dialect], case.body(dialect, self.random.random() < 0.6)) as response:
+            got = gist(list(frames(response)))
+        assert got == self.alone[case], f"{got} differs from {self.alone[case]}"
+
+    def cancel(self, case: Case, dialect: str) -> str:
+        with self.post(PATHS[dialect], replace(case, tokens=300).body(dialect, True)) as response:
+            rest = frames(response)
+            first = next(rest)
+            identity = find(first, ["id", "response.id", "message.id"], str)
+            with self.post(f"/v1/requests/{identity}/cancel", b"") as answer:
+                assert answer.status in (200, 404), answer.status
+            reply = [first, *rest]
+        # A reply that is cut may end in half a character.
+        short, long = sorted([gist(reply), self.alone[case]], key=lambda each: each[1])
+        assert long[0].startswith(short[0].rstrip("\ufffd")), f"{short} is not the start of {long}"
+        cancelled = any(find(frame, REASON, str) == "cancelled" for frame in reply)
+        return "cancel" if cancelled else "cancel too late"
+
+    def disconnect(self, case: Case, dialect: str) -> None:
+        """Leaves with a prompt that no other request has, before, during or after its prefill."""
+        fresh = replace(case, user=self.random.randbytes(40).hex(), tokens=CONTEXT)
+        body = json.dumps(fresh.body(dialect, self.random.random() < 0.6)).encode()
+        with self.send(PATHS[dialect], len(body), body):
+            time.sleep(self.random.uniform(0, 0.03))
+
+    def stall(self, case: Case, dialect: str) -> None:
+        """Stops in mid-body until the server gives up."""
+        with self.send(PATHS[dialect], 1 << 20, b" " * self.random.randrange(1 << 16)) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+
+    def misbehave(self, case: Case, dialect: str) -> None:
+        good = case.body(dialect, False)
+        body, status = self.random.choice(
+            [
+                (json.dumps(good).encode()[:-9], 400),
+                (b"[" * 1000, 400),
+                (b'{"a": [' + b"{}," * 250_000, 413),
+                ({**good, "model": "../tiny"}, 404),
+                ({**good, "messages": 7, "input": 7}, 400),
+                (case.body(dialect, True, temperature=-1), 400),
+                (replace(case, user="\x01" * 2 * CONTEXT).body(dialect, False), 400),
+            ]
+        )
+        with self.post(PATHS[dialect], body) as response:
+            assert response.status == status and "error" in json.load(response), (response.status, status)
+
+    def send(self, path: str, length: int, body: bytes) -> socket.socket:
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode() + body
+        )
+        return connection
+
+    def run(self, deadline: float, pause: float, outcomes: list[str]) -> None:
+        """Acts on a beat that all clients share, so that they come at once and yet leave the machine mostly idle."""
+        actions: list[Callable[[Case, str], str | None]] = [self.finish] * 28 + [self.stall]
+        actions += [self.cancel, self.disconnect, self.misbehave] * 7
+        cases = list(self.alone)
+        while (now := time.monotonic()) < deadline:
+            time.sleep(pause - now % pause)
+            action, dialect = self.random.choice(actions), self.random.choice(list(PATHS))
+            try:
+                outcomes.append(action(self.random.choice(cases), dialect) or action.__name__)
+            except Exception as error:  # Whatever it is, it must reach the report.
+                print(f"{action.__name__} in {dialect}: {error!r:.600}", file=sys.stderr)
+                outcomes.append("FAILED")
+
+
+def resident_mib(process: int) -> float:
+    statm = Path(f"/proc/{process}/statm")
+    if statm.exists():
+        return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process)])) / 2**10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--dalsegno", type=Path, required=True, help="the binary")
+    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--pause", type=float, default=2.0, help="seconds between a client's requests")
+    options = parser.parse_args()
+    if options.seconds < 10 or options.pause < 0.1 or not 0 < options.clients <= 256:
+        parser.error("it takes at least 10 seconds, a pause of at least 0.1, and 1 to 256 clients")
+    os.nice(10)
+
+    with serve(options.dalsegno) as (port, process):
+        alone: dict[Case, tuple[str, int]] = {}
+        for case in make_cases(300):
+            with Client(port, alone, 0).post(PATHS["chat"], case.body("chat", False, cache_prompt=False)) as response:
+                alone[case] = gist(list(frames(response)))
+
+        outcomes: list[str] = []
+        arguments = (time.monotonic() + options.seconds, options.pause, outcomes)
+        clients = [Client(port, alone, seed) for seed in range(options.clients)]
+        threads = [threading.Thread(target=client.run, args=arguments, daemon=True) for client in clients]
+        for thread in threads:
+            thread.start()
+        memory = []
+        for _ in range(50):
+            time.sleep(options.seconds / 50)
+            memory.append(resident_mib(process))
+        for thread in threads:
+            thread.join()
+
+    # The first fifth is for warming up.
+    fifths = [statistics.median(memory[start : start + 10]) for start in range(0, 50, 10)]
+    growth, counts = fifths[-1] - fifths[1], Counter(outcomes)
+    print("requests:", ", ".join(f"{name} {count}" for name, count in counts.most_common()))
+    print("resident MiB by fifths:", " ".join(f"{size:.1f}" for size in fifths), f"(growth {growth:+.1f})")
+    problems = [f"no {name} happened" for name in ["finish", "cancel", "disconnect", "misbehave"] if not counts[name]]
+    if counts["FAILED"]:
+        problems.append(f"{counts['FAILED']} requests went wrong")
+    if growth > CACHE_MIB + SLACK_MIB:
+        problems.append(f"memory grew by more than {CACHE_MIB + SLACK_MIB} MiB")
+    print("FAILED: " + "; ".join(problems) if problems else "passed")
+    sys.exit(bool(problems))
+
+
+if __name__ == "__main__":
+    main()
