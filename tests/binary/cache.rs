@@ -9,7 +9,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{CHAT, COMPLETIONS, Server, content, dalsegno, eventually, failure, home, stdout, with};
+use crate::harness::{CHAT, COMPLETIONS, Server, content, dalsegno, eventually, failure, hi, home, stdout, with};
+use crate::models;
 
 /// Serves from a fresh home with the cache in `dir`. Beside `noise`, it may name `recurrent` and `sliding`.
 fn serve(dir: &Path, args: &[&str]) -> Server {
@@ -89,6 +90,25 @@ fn the_next_turn_reuses_the_reply_and_an_edit_is_explained_by_token_and_message(
     server.wait_for_log(&format!(
         "{parting} from device; it left the nearest cached prompt at token {parting}, in message 1"
     ));
+}
+
+#[test]
+fn a_reply_that_is_tokenized_differently_or_stripped_of_its_reasoning_is_reused_up_to_there() {
+    let home = home();
+    models::scripted(home.path(), "speller", &[b"w", b"a", b"ter"]);
+    let thinker = models::scripted(home.path(), "thinker", &[b"<think>", b"h", b"</think>", b"!"]);
+    let template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\
+        {% endfor %}<|im_start|>assistant{{ '\n' }}";
+    fs::write(thinker.join("chat_template.jinja"), template).unwrap();
+    let server = Server::start_in(home, |command| command.args(["speller", "thinker"]));
+    // The tokenizer has no merges, so it spells `ter` in three tokens.
+    for (model, reply, shared) in [("speller", "water", 2), ("thinker", "<think>h</think>!", 0)] {
+        let mut body = hi(json!({"model": model, "seed": 1, "chat_template_kwargs": {"greeting": "assistant"}}));
+        let asked = server.ask(CHAT, &body)["usage"]["prompt_tokens"].as_u64().unwrap();
+        let more = [json!({"role": "assistant", "content": reply}), json!({"role": "user", "content": "And?"})];
+        body["messages"].as_array_mut().unwrap().extend(more);
+        assert_eq!(cached(&server, CHAT, &body), asked + shared, "{model}");
+    }
 }
 
 #[test]

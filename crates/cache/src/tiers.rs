@@ -83,8 +83,12 @@ impl<'a> Cache<'a> {
         self.tree.bytes.held
     }
 
-    /// Saves as much as a step that took `worked` has earned.
+    /// Saves as much as a step that took `worked` has earned, or all that the writer takes while memory waits for it.
     pub fn save_after(&mut self, worked: Duration) -> Result<(), BackendError> {
+        while self.tree.bytes.idle > self.device_bytes
+            && self.tree.stalest_idle().is_some_and(|id| self.tree[id].saved.is_none())
+            && self.save_next()?
+        {}
         self.save_debt = self.save_debt.saturating_sub(worked / SAVE_SHARE);
         let (start, allowed) = (Instant::now(), worked / SAVE_SHARE);
         if self.save_debt.is_zero() && self.save_next()? {
@@ -277,7 +281,7 @@ impl<'a> Cache<'a> {
     }
 
     fn awaits_disk(&self, id: EntryId) -> bool {
-        let writable = self.disk.as_ref().filter(|disk| disk.is_ready());
+        let writable = self.disk.as_ref().filter(|disk| disk.is_worth_waiting_for());
         writable.is_some_and(|disk| self.tree[id].saved.is_none_or(|ticket| ticket > disk.finished()))
     }
 

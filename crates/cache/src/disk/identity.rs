@@ -5,14 +5,21 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use super::Folder;
 use crate::address::Key;
 
-/// Files are hashed in pieces of this many bytes, between which the work can yield.
-const PIECE: usize = 1 << 20;
+/// Files are hashed in pieces of this many bytes, on several threads, and a digest hashes those hashes in order.
+const PIECE: u64 = 1 << 20;
 /// A file up to this size is hashed in a few milliseconds, and so is not remembered.
 const SMALL: u64 = 8 << 20;
+
+/// Hears how long a piece took, may rest, and says whether to go on.
+type GoOn<'a> = &'a (dyn Fn(Duration) -> bool + Sync);
 
 /// Everything but the tokens and the scope that an entry on disk is valid for.
 #[derive(Debug)]
@@ -46,13 +53,13 @@ impl Identity {
     /// The key, if it can be had without reading a large file.
     pub(super) fn recall(&mut self, folder: &Folder) -> Option<Key> {
         for it in &mut self.files {
-            it.digest = if it.is_small() { it.hash(&mut || true).ok() } else { it.remembered(folder) };
+            it.digest = if it.is_small() { it.hash(&|_| true).ok() } else { it.remembered(folder) };
         }
         self.key()
     }
 
     /// Hashes the files that [`Identity::recall`] could not, for as long as `go_on` says between pieces.
-    pub(super) fn compute(&mut self, folder: &Folder, budget: u64, go_on: &mut dyn FnMut() -> bool) -> io::Result<Key> {
+    pub(super) fn compute(&mut self, folder: &Folder, budget: u64, go_on: GoOn<'_>) -> io::Result<Key> {
         for it in self.files.iter_mut().filter(|it| it.digest.is_none()) {
             let digest = it.hash(go_on)?;
             // If the folder cannot be written, the first entry will say so.
@@ -87,16 +94,37 @@ impl Revision {
         Some(Key(*note.first_chunk()?)).filter(|&digest| self.note(digest) == note)
     }
 
-    fn hash(&self, go_on: &mut dyn FnMut() -> bool) -> io::Result<Key> {
-        let (mut hasher, mut piece) = (blake3::Hasher::new(), vec![0; PIECE]);
-        while go_on() {
-            match self.file.read_at(&mut piece, hasher.count())? {
-                0 if self.is_current() => return Ok(Key::of([&hasher.finalize().as_bytes()[..]])),
-                0 => return Err(io::Error::other("a file of the model changed after it was loaded")),
-                read => hasher.update(&piece[..read]),
-            };
+    fn hash(&self, go_on: GoOn<'_>) -> io::Result<Key> {
+        let (length, next) = (self.file.metadata()?.len(), AtomicU64::new(0));
+        let work = || self.hash_pieces(length, &next, go_on);
+        let shares: io::Result<Vec<_>> = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().name("cache-digest".into()).spawn_scoped(scope, work);
+            let workers = (0..super::threads()).map(spawn).collect::<io::Result<Vec<_>>>()?;
+            workers.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
+        });
+        if !self.is_current() {
+            return Err(io::Error::other("a file of the model changed after it was loaded"));
         }
-        Err(io::ErrorKind::Interrupted.into())
+        let mut pieces = shares?.concat();
+        pieces.sort_unstable_by_key(|&(start, _)| start);
+        Ok(Key::of(pieces.iter().map(|(_, hash)| &hash.as_bytes()[..])))
+    }
+
+    /// Takes pieces from `next` until none is left. Returns the start and the hash of each.
+    fn hash_pieces(&self, length: u64, next: &AtomicU64, go_on: GoOn<'_>) -> io::Result<Vec<(u64, blake3::Hash)>> {
+        let (mut hashes, mut piece) = (Vec::new(), Vec::new());
+        loop {
+            let (start, began) = (next.fetch_add(PIECE, Relaxed), Instant::now());
+            if start >= length {
+                return Ok(hashes);
+            }
+            piece.resize(PIECE.min(length - start) as usize, 0);
+            self.file.read_exact_at(&mut piece, start)?;
+            hashes.push((start, blake3::hash(&piece)));
+            if !go_on(began.elapsed()) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 use std::thread;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use dalsegno_plan::{Layout, Token};
 
@@ -31,8 +31,6 @@ use crate::address::{Address, Key, Scope};
 
 /// The writer's queue takes another entry while it holds fewer bytes than this.
 const QUEUE_BYTES: usize = 64 << 20;
-/// Checksums take as long as a fast disk does, so several threads read.
-const MAX_READERS: usize = 8;
 /// While streams run, hashing the weights rests this many times as long as it works.
 const DIGEST_REST: u32 = 100;
 
@@ -68,6 +66,11 @@ struct Shared {
     finished: AtomicU64,
     busy: AtomicBool,
     closed: AtomicBool,
+}
+
+/// Hashing takes as long as a fast disk does, so this many threads read.
+fn threads() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).clamp(2, 8)
 }
 
 pub(crate) struct Disk {
@@ -117,8 +120,7 @@ impl Disk {
 
         let (reads, queue) = mpsc::channel::<Read>();
         let queue = Arc::new(Mutex::new(queue));
-        let readers = thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_READERS);
-        for _ in 0..readers {
+        for _ in 0..threads() {
             let queue = Arc::clone(&queue);
             let next = move || queue.lock().ok()?.recv().ok();
             let work = move || std::iter::from_fn(next).for_each(|read| read());
@@ -136,9 +138,9 @@ impl Disk {
         self.ask(move |shelf| shelf.read(&address))
     }
 
-    /// Whether the wait for the digest is over.
-    pub fn is_ready(&self) -> bool {
-        self.shared.shelf.get().is_some()
+    /// Whether entries will be taken soon: the wait for the digest is over, or hashing has the cores to itself.
+    pub fn is_worth_waiting_for(&self) -> bool {
+        self.is_ready() || !self.shared.busy.load(Relaxed)
     }
 
     /// Whether [`Disk::write`] may be called.
@@ -173,6 +175,10 @@ impl Disk {
         self.shared.busy.store(busy, Relaxed);
     }
 
+    fn is_ready(&self) -> bool {
+        self.shared.shelf.get().is_some()
+    }
+
     fn ask<T: Send + 'static>(&self, read: impl FnOnce(&Shelf) -> Option<T> + Send + 'static) -> Pending<T> {
         let (answer, pending) = mpsc::channel();
         let (shared, waiter) = (Arc::clone(&self.shared), thread::current());
@@ -192,11 +198,8 @@ impl Drop for Disk {
 
 impl Shared {
     fn digest(&self, identity: &mut Identity, folder: &Folder, budget: u64) -> Option<Key> {
-        let mut resumed = Instant::now();
-        let key = identity.compute(folder, budget, &mut || {
-            let worked = resumed.elapsed();
+        let key = identity.compute(folder, budget, &|worked| {
             (0..DIGEST_REST).take_while(|_| self.busy.load(Relaxed)).for_each(|_| thread::sleep(worked));
-            resumed = Instant::now();
             !self.closed.load(Relaxed)
         });
         match &key {

@@ -82,10 +82,11 @@ impl Shelf {
         state.inspect_err(|error| discard(&path, error)).ok()
     }
 
-    /// Stores `state`, and removes the shorter pages that it covers.
+    /// Stores `state` unless a sound copy is there, and removes the shorter pages that it covers.
     pub fn write(&self, address: &Address, used: SystemTime, state: Vec<u8>) -> io::Result<Outcome> {
         let path = self.path(address);
-        if !entry::is_finite(&self.layout, address.part, &state) || self.touch(address, used) {
+        let is_there = || self.touch(address, used) && self.read(address).is_some();
+        if !entry::is_finite(&self.layout, address.part, &state) || is_there() {
             return Ok(Outcome::Written);
         }
         let name_file = self.folder.name_file(&self.model.to_string());

@@ -1,7 +1,7 @@
 //! The folder and one model's entries in it, without the threads.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -122,6 +122,17 @@ fn a_damaged_cut_foreign_or_non_finite_entry_is_a_miss_and_is_removed() {
 }
 
 #[test]
+fn writing_an_entry_again_replaces_a_damaged_copy_that_nobody_has_read() {
+    let dir = tempdir().unwrap();
+    let (shelf, tokens) = (shelf(dir.path(), 1, u64::MAX), prompt(0, 32));
+    let page = pages(&tokens).remove(0);
+    store(&shelf, &tokens, 0);
+    File::options().write(true).open(shelf.path(&page)).unwrap().write_all_at(&[1], 5000).unwrap();
+    store(&shelf, &tokens, 1);
+    assert_eq!(shelf.read(&page), Some(vec![0; PAGE_BYTES]));
+}
+
+#[test]
 fn state_that_is_not_finite_is_never_written() {
     let dir = tempdir().unwrap();
     let shelf = shelf(dir.path(), 1, u64::MAX);
@@ -192,7 +203,7 @@ fn a_key_follows_the_content_of_files_and_is_remembered_by_their_revision() {
     let identity = |path: &Path| Identity::new("any", vec![File::open(path).unwrap()]).unwrap();
     let key = |mut identity: Identity| {
         let recalled = identity.recall(&folder).is_some();
-        (recalled, identity.compute(&folder, u64::MAX, &mut || true).unwrap())
+        (recalled, identity.compute(&folder, u64::MAX, &|_| true).unwrap())
     };
     let mut bytes = vec![7; 9 << 20];
     [&path, &copy].into_iter().for_each(|path| fs::write(path, &bytes).unwrap());
@@ -202,10 +213,10 @@ fn a_key_follows_the_content_of_files_and_is_remembered_by_their_revision() {
     assert_ne!(key(identity(&path).with("another back end")).1, first);
 
     let (mut loaded, modified) = (identity(&path), fs::metadata(&path).unwrap().modified().unwrap());
-    bytes[5 << 20] = 8;
+    *bytes.last_mut().unwrap() = 8;
     fs::write(&path, &bytes).unwrap();
     File::open(&path).unwrap().set_modified(modified).unwrap();
-    assert!(loaded.recall(&folder).is_none() && loaded.compute(&folder, u64::MAX, &mut || true).is_err());
+    assert!(loaded.recall(&folder).is_none() && loaded.compute(&folder, u64::MAX, &|_| true).is_err());
     assert_ne!(key(identity(&path)).1, first);
 }
 

@@ -200,3 +200,27 @@ fn what_the_disk_lost_while_memory_kept_it_is_written_again() {
     let mut rig = Rig::with_cache(&mut after, 8, Options { disk: on_disk(folder.path(), u64::MAX), ..MEMORY });
     assert_eq!((rig.cost(&[&longer]), rig.last_reuse().by_tier), (1, [0, 0, 202]));
 }
+
+#[test]
+fn without_memory_a_first_reply_waits_for_the_digest_of_the_weights_and_then_reaches_the_disk() {
+    let (folder, weights) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
+    weights.set_len(200 << 20).unwrap();
+    let identity = Identity::new("large", vec![weights]).unwrap();
+    let disk = on_disk(folder.path(), u64::MAX).map(|disk| DiskOptions { identity, ..disk });
+    let mut fake = Fake::new(ROOMY);
+    let mut rig = Rig::with_cache(&mut fake, 8, Options { disk, ..Options::default() });
+    assert_eq!([(); 2].map(|()| rig.cost(&[&chat(&[(5, 97)])])), [100, 1]);
+    assert_eq!(rig.last_reuse().by_tier, [0, 0, 99]);
+}
+
+#[test]
+fn saving_hurries_when_memory_is_over_its_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut fake = Fake::new(ROOMY);
+    let mut rig =
+        Rig::with_cache(&mut fake, 8, Options { disk: on_disk(folder.path(), u64::MAX), ..Options::default() });
+    let _replies = [rig.submit(&chat(&[(5, 900)])), rig.submit(&Request { caching: None, ..request(6, 1, 500) })];
+    while rig.step(1000).decoded < 2 {}
+    while rig.step(1000).decoded == 2 {}
+    assert_eq!(rig.monitor.status().unsaved, 0);
+}
