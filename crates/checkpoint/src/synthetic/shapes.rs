@@ -6,7 +6,8 @@ use crate::Error;
 
 type Shape = (&'static str, fn() -> Value);
 
-const SHAPES: [Shape; 7] = [
+const SHAPES: [Shape; 8] = [
+    ("gemma3-4b", gemma3_4b),
     ("qwen3-8b", qwen3_8b),
     ("qwen3.5-27b", qwen3_5_27b),
     ("tiny-gemma3", tiny_gemma3),
@@ -24,6 +25,15 @@ pub fn shape_names() -> Vec<&'static str> {
 pub(crate) fn shape(name: &str) -> Result<Value, Error> {
     let found = SHAPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
     found.map(|(_, config)| config()).ok_or_else(|| Error::unsupported(format!("the shape `{name}`"), shape_names()))
+}
+
+fn gemma3_4b() -> Value {
+    json!({
+        "model_type": "gemma3_text", "vocab_size": 262_208, "num_hidden_layers": 34, "hidden_size": 2560,
+        "intermediate_size": 10_240, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "query_pre_attn_scalar": 256, "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8},
+        "max_position_embeddings": 131_072, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+    })
 }
 
 fn qwen3_8b() -> Value {

@@ -9,7 +9,7 @@ use dalsegno_plan::PAGE_TOKENS;
 use super::Check;
 use super::checks::Outcome;
 use super::drive::{Driver, Schedule, Session};
-use super::suite::{Case, Suite};
+use super::suite::{Case, REPLY, Suite};
 use crate::trial::seeded_prompt;
 use crate::{Caching, Request, TrialError};
 
@@ -18,14 +18,18 @@ const EDIT: usize = 5;
 
 pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut(Check)) -> Result<(), TrialError> {
     // The turn after a reply must fit too. A scored prompt cannot be skipped.
-    let fits = |case: &&Case| case.length() + 2 * (case.request.max_tokens + EDIT) <= driver.capacity.context;
+    let fits = |length: usize| length + 2 * (REPLY + EDIT) <= driver.capacity.context;
     let candidates = suite.short().filter(|case| case.request.prompt_logprobs.is_none());
-    let first = candidates.filter(fits).last().unwrap_or(&suite.ladder[0]);
+    let model = candidates.filter(|case| fits(case.length())).last().unwrap_or(&suite.ladder[0]);
+    // Sliding layers must have let go of some pages.
+    let windows = driver.capacity.layout.pools.iter().filter_map(|pool| pool.window?.checked_add(3 * PAGE_TOKENS));
+    let length = windows.filter(|&it| it <= suite.longest().length() && fits(it)).fold(model.length(), usize::max);
     let vocabulary = driver.capacity.vocabulary;
     let mut afresh = |prompt| {
-        let request = Request { prompt, ..first.request.clone() };
+        let request = Request { prompt, ..model.request.clone() };
         driver.alone(&request).map(|expected| Case { request, expected })
     };
+    let first = &afresh(seeded_prompt(6, length, vocabulary))?;
     let mut prompt = first.request.prompt.clone();
     let kept = prompt.len().saturating_sub(EDIT);
     prompt[kept..].iter_mut().for_each(|token| *token = (*token + 1) % vocabulary as u32);
