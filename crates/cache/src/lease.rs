@@ -67,7 +67,8 @@ impl Lease {
 
     /// The next window, for which [`Cache::reserve`] has made room.
     pub fn window<'a>(&'a self, tokens: &'a [Token], outputs: usize) -> Window<'a> {
-        Window { start: self.position, tokens, pages: &self.pages, state: self.state.map(|(_, slot)| slot), outputs }
+        let state = self.state.map(|(_, slot)| slot);
+        Window { start: self.position, tokens, pages: &self.pages, state, outputs, tentative: false }
     }
 
     pub(crate) fn stamp(&self) -> SystemTime {

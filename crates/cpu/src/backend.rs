@@ -1,14 +1,18 @@
 //! A loaded plan, and the walk through its operations.
 
 use std::mem::take;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use dalsegno_plan::sampling::{Pick, Picked, pick};
 use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize, tail};
-use dalsegno_plan::{Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, Token, Window, Write};
+use dalsegno_plan::{
+    Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, TENTATIVE_ROWS, Token, Window, Write,
+};
 
 use crate::attention::{Attend, MAX_PARTIALS};
 use crate::experts::{Mixture, Tools};
+use crate::journal::Journal;
 use crate::linear::Activations;
 use crate::pool::Pool;
 use crate::recurrence::Recur;
@@ -32,6 +36,8 @@ pub struct Loaded<S> {
     limits: Limits,
     /// Rows of logits that the last batch left.
     outputs: usize,
+    /// For the prediction head: the last batch's hidden rows, and whether that batch was the head's own.
+    hidden: (Vec<f32>, bool),
     state: State<S>,
 }
 
@@ -49,6 +55,7 @@ struct State<S> {
     partials: Vec<Partial>,
     mixed: Vec<f32>,
     mixture: Mixture,
+    journal: Journal,
 }
 
 impl<S: Simd> Loaded<S> {
@@ -76,15 +83,23 @@ impl<S: Simd> Loaded<S> {
             partials: Vec::new(),
             mixed: Vec::new(),
             mixture: Mixture::default(),
+            journal: Journal::default(),
         };
-        Ok(Self { plan: Plan { matrices: Vec::new(), ..plan.clone() }, limits, outputs: 0, state })
+        Ok(Self {
+            plan: Plan { matrices: Vec::new(), ..plan.clone() },
+            limits,
+            outputs: 0,
+            hidden: Default::default(),
+            state,
+        })
     }
 
     /// Refuses a batch that breaks the contract of [`Window`] or passes the limits.
     fn check(&self, windows: &[Window<'_>]) -> Result<(), BackendError> {
         let rows: usize = windows.iter().map(|window| window.tokens.len()).sum();
         let outputs: usize = windows.iter().map(|window| window.outputs).sum();
-        let fault = if rows > self.limits.rows || outputs > self.limits.outputs {
+        let tentative: usize = windows.iter().filter(|window| window.tentative).map(|window| window.tokens.len()).sum();
+        let fault = if rows > self.limits.rows || outputs > self.limits.outputs || tentative > TENTATIVE_ROWS {
             "has too many rows"
         } else if windows.iter().any(|window| window.outputs > window.tokens.len()) {
             "has a window with more outputs than tokens"
@@ -106,7 +121,8 @@ impl<S: Simd> Loaded<S> {
 fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
     let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
     let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
-    let floats = buffer_lengths.iter().sum::<usize>() + MAX_ROWS * (2 * widest_input + channels);
+    let floats =
+        buffer_lengths.iter().sum::<usize>() + MAX_ROWS * (2 * widest_input + channels) + Journal::floats(plan);
     let scratch = (floats + Mixture::floats(plan, MAX_ROWS)) * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
     let (fixed, layout) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.layout());
     let least = (layout.page_bytes() + layout.state_bytes()).max(1);
@@ -184,30 +200,53 @@ impl<S: Simd> Backend for Loaded<S> {
         self.outputs = 0;
         self.check(windows)?;
         let (plan, state) = (&self.plan, &mut self.state);
-        let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
-        state.turn(plan, windows);
         state.mixture.touched = (0, 0);
-        let (body, tail) = tail(&plan.trunk);
-        state.run(plan, body, &tokens, windows, Precision::Single);
+        state.journal.open(plan, windows);
+        self.hidden.1 = false;
+        let hidden = plan.prediction.as_ref().map(|_| &mut self.hidden.0);
+        self.outputs = state.pass(plan, [&plan.trunk, &plan.head], windows, hidden);
+        Ok(())
+    }
 
-        // The rows that need logits move to the front.
-        let carried: Vec<BufferId> = ((0..plan.buffers.len()).map(BufferId))
-            .filter(|&id| id == plan.hidden || tail.iter().any(|op| op.reads(id)))
-            .collect();
-        let (mut kept, mut end) = (Vec::new(), 0);
-        for window in windows {
-            end += window.tokens.len();
-            let rows = end - window.outputs..end;
-            for &id in &carried {
-                let width = plan[id].width;
-                state.buffers[id.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
+    fn keep(&mut self, rows: &[usize]) -> Result<(), BackendError> {
+        let (plan, State { simd, pool, store, buffers, mixed, journal, .. }) = (&self.plan, &mut self.state);
+        for entry in journal.take(rows)? {
+            let (start, state, tokens) = (entry.start, Some(entry.state), &[0; TENTATIVE_ROWS][..entry.rows.len()]);
+            let windows = [Window { start, tokens, pages: &[], state, outputs: 0, tentative: false }];
+            for op in &plan.trunk {
+                if let Op::Recur(op) = op {
+                    let input = journal.input(op.delta, &entry, plan[op.input].width);
+                    let output = &mut buffers[op.output.0][..tokens.len() * plan[op.output].width];
+                    Recur::new(*simd, plan, op, &windows, store, input).run(pool, mixed, output);
+                }
             }
-            kept.extend_from_slice(&tokens[rows]);
         }
-        for ops in [tail, &plan.head] {
-            state.run(plan, ops, &kept, &[], Precision::Double);
+        Ok(())
+    }
+
+    fn predicts(&self) -> bool {
+        self.plan.prediction.is_some()
+    }
+
+    fn predict(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<(), BackendError> {
+        self.outputs = 0;
+        self.check(windows)?;
+        let (plan, state, (hidden, is_own)) = (&self.plan, &mut self.state, &mut self.hidden);
+        let prediction = plan.prediction.as_ref().ok_or_else(BackendError::no_prediction)?;
+        let (width, norm) =
+            (plan[plan.hidden].width, if *is_own { &prediction.after_itself } else { &prediction.after_model });
+        let rows = windows.iter().zip(sources).flat_map(|(window, &first)| first..first + window.tokens.len());
+        for (input, row) in state.buffers[prediction.input.0].chunks_exact_mut(width).zip(rows) {
+            let missing = || BackendError::Device(format!("the last batch left no hidden row {row}"));
+            input.copy_from_slice(hidden.get(row * width..(row + 1) * width).ok_or_else(missing)?);
+            normalize(input, norm);
         }
-        self.outputs = kept.len();
+        self.outputs = state.pass(plan, [&prediction.trunk, &prediction.head], windows, None);
+        *is_own = true;
+        for (row, output) in output_rows(windows).flatten().zip(state.buffers[plan.hidden.0].chunks_exact(width)) {
+            hidden.resize(hidden.len().max((row + 1) * width), 0.0);
+            hidden[row * width..][..width].copy_from_slice(output);
+        }
         Ok(())
     }
 
@@ -242,6 +281,14 @@ impl<S: Simd> Backend for Loaded<S> {
     }
 }
 
+/// For each window, the rows of the batch that need logits.
+fn output_rows(windows: &[Window<'_>]) -> impl Iterator<Item = Range<usize>> {
+    windows.iter().scan(0, |end, window| {
+        *end += window.tokens.len();
+        Some(*end - window.outputs..*end)
+    })
+}
+
 impl<S: Simd> State<S> {
     /// Computes the batch's rotations, which all layers share.
     fn turn(&mut self, plan: &Plan, windows: &[Window<'_>]) {
@@ -254,12 +301,48 @@ impl<S: Simd> State<S> {
         }
     }
 
+    /// Runs a trunk over all rows and a head over the outputs, and gives the number of those. If `hidden` is given, the
+    /// trunk's result for every row is left there.
+    fn pass(
+        &mut self,
+        plan: &Plan,
+        [trunk, head]: [&[Op]; 2],
+        windows: &[Window<'_>],
+        hidden: Option<&mut Vec<f32>>,
+    ) -> usize {
+        let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
+        self.turn(plan, windows);
+        let (body, mut tail) = tail(trunk);
+        self.run(plan, body, &tokens, windows, Precision::Single);
+        if let Some(hidden) = hidden {
+            self.run(plan, take(&mut tail), &tokens, &[], Precision::Double);
+            self.buffers[plan.hidden.0][..tokens.len() * plan[plan.hidden].width].clone_into(hidden);
+        }
+
+        // The rows that need logits move to the front.
+        let carried: Vec<BufferId> = ((0..plan.buffers.len()).map(BufferId))
+            .filter(|&id| id == plan.hidden || tail.iter().any(|op| op.reads(id)))
+            .collect();
+        let mut kept = Vec::new();
+        for rows in output_rows(windows) {
+            for &id in &carried {
+                let width = plan[id].width;
+                self.buffers[id.0].copy_within(rows.start * width..rows.end * width, kept.len() * width);
+            }
+            kept.extend_from_slice(&tokens[rows]);
+        }
+        for ops in [tail, head] {
+            self.run(plan, ops, &kept, &[], Precision::Double);
+        }
+        kept.len()
+    }
+
     /// Runs `ops` over one row for each of `tokens`.
     fn run(&mut self, plan: &Plan, ops: &[Op], tokens: &[Token], windows: &[Window<'_>], precision: Precision) {
         if tokens.is_empty() {
             return;
         }
-        let Self { simd, pool, weights, store, buffers, turns, activations, partials, mixed, mixture } = self;
+        let Self { simd, pool, weights, store, buffers, turns, activations, partials, mixed, mixture, journal } = self;
         let (simd, length) = (*simd, |id: BufferId| tokens.len() * plan[id].width);
         for op in ops {
             let id = op.output();
@@ -302,7 +385,10 @@ impl<S: Simd> State<S> {
                         output,
                     );
                 }
-                Op::Recur(op) => Recur::new(simd, plan, op, windows, store, rows_of(op.input)).run(pool, mixed, output),
+                Op::Recur(op) => {
+                    journal.save(op.delta, windows, rows_of(op.input), plan[op.input].width);
+                    Recur::new(simd, plan, op, windows, store, rows_of(op.input)).run(pool, mixed, output);
+                }
             }
             buffers[id.0] = written;
         }

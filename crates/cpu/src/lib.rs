@@ -8,6 +8,7 @@
 mod attention;
 mod backend;
 mod experts;
+mod journal;
 mod kernels;
 mod linear;
 mod machine;
@@ -106,6 +107,18 @@ impl Backend for CpuBackend {
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError> {
         self.0.forward(windows)
+    }
+
+    fn keep(&mut self, rows: &[usize]) -> Result<(), BackendError> {
+        self.0.keep(rows)
+    }
+
+    fn predicts(&self) -> bool {
+        self.0.predicts()
+    }
+
+    fn predict(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<(), BackendError> {
+        self.0.predict(windows, sources)
     }
 
     fn sample(&mut self, picks: &[Pick<'_>]) -> Result<Vec<Option<Picked>>, BackendError> {

@@ -3,6 +3,8 @@
 //!
 //! A matrix's columns never meet, so a lane is a column, and a narrow tile of columns stays in the cache for a whole
 //! window. One pass over the tile updates it, reads it with the query and reads it with the next token's key.
+//!
+//! A tentative window runs each matrix in a passing copy, so its slot is only read.
 
 use std::ops::Range;
 
@@ -23,8 +25,8 @@ pub struct Recur<'a, S> {
     op: &'a Recurrence,
     layer: DeltaLayer,
     input: &'a [f32],
-    /// Each window's rows, and the layer's part of its state slot.
-    streams: Vec<(Range<usize>, &'a mut [f32])>,
+    /// Each window's rows, the layer's part of its state slot, and whether it is tentative.
+    streams: Vec<(Range<usize>, &'a mut [f32], bool)>,
 }
 
 impl<'a, S: Simd> Recur<'a, S> {
@@ -43,7 +45,7 @@ impl<'a, S: Simd> Recur<'a, S> {
             if window.start == 0 {
                 state.fill(0.0);
             }
-            streams.push((row..row + window.tokens.len(), state));
+            streams.push((row..row + window.tokens.len(), state, window.tentative));
             row += window.tokens.len();
         }
         Self { simd, op, layer, input, streams }
@@ -56,18 +58,21 @@ impl<'a, S: Simd> Recur<'a, S> {
         pool.rows(mixed, channels, |row, mixed| self.mix(row, mixed));
 
         let mut units = Vec::new();
-        for (rows, state) in std::mem::take(&mut self.streams) {
+        for (rows, state, tentative) in std::mem::take(&mut self.streams) {
             let (matrices, history) = state.split_at_mut(layer.matrix_values());
-            self.remember(rows.clone(), history);
+            if !tentative {
+                self.remember(rows.clone(), history);
+            }
             let matrices = matrices.chunks_exact_mut(layer.key_size * layer.value_size);
-            units.extend(matrices.enumerate().map(|(head, matrix)| (rows.clone(), head, matrix)));
+            units.extend(matrices.enumerate().map(|(head, matrix)| (rows.clone(), head, matrix, tentative)));
         }
         // By head, so that a long window's units do not all fall to one thread.
-        units.sort_by_key(|&(_, head, _)| head);
+        units.sort_by_key(|&(_, head, ..)| head);
         let output = Disjoint::new(output);
         pool.rows(&mut units, 1, |_, unit| {
-            let (rows, head, matrix) = &mut unit[0];
-            self.scan(rows.clone(), *head, matrix, mixed, &output);
+            let (rows, head, matrix, tentative) = &mut unit[0];
+            let mut copy = tentative.then(|| matrix.to_vec());
+            self.scan(rows.clone(), *head, copy.as_deref_mut().unwrap_or(matrix), mixed, &output);
         });
     }
 
@@ -76,7 +81,7 @@ impl<'a, S: Simd> Recur<'a, S> {
     }
 
     fn mix(&self, row: usize, mixed: &mut [f32]) {
-        let (rows, state) = &self.streams[self.streams.partition_point(|(rows, _)| rows.end <= row)];
+        let (rows, state, _) = &self.streams[self.streams.partition_point(|(rows, ..)| rows.end <= row)];
         let (history, kept) = (&state[self.layer.matrix_values()..], self.layer.taps - 1);
         let input = |tap: usize| match row - rows.start + tap {
             older if older < kept => &history[older * self.layer.channels()..],

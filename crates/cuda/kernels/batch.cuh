@@ -55,6 +55,8 @@ struct Stretch {
   int start;   // its first position
   int tokens;  // and its length.
   int first;   // The first token of this stretch, counted within the window.
+  int saved;   // A tentative window's first row in the journal, or -1. Its state is then only read.
+  int unused;
 };
 
 // The work of every recurrent layer.

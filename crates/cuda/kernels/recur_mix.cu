@@ -56,7 +56,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_
       const float* scalars = p.input.plain(s.row + s.first + lane) + CHANNELS + VALUE_HEADS * VALUE_SIZE + value_head;
       strength = __ldcg(scalars), step = __ldcg(scalars + VALUE_HEADS);
     }
-    if (s.first == 0) {
+    if (s.saved >= 0) {
+#pragma unroll
+      for (int i = 0; i < STRETCH; i++)
+#pragma unroll
+        for (int j = 0; j < COLUMNS; j++)
+          if (s.first + i < s.tokens && inside(j)) p.saved(s.saved + s.first + i)[channel + 32 * j] = x[KEPT + i][j];
+      if (has_scalars) {
+        float* scalars = p.saved(s.saved + s.first + lane) + CHANNELS + VALUE_HEADS * VALUE_SIZE + value_head;
+        scalars[0] = strength, scalars[VALUE_HEADS] = step;
+      }
+    } else if (s.first == 0) {
 #pragma unroll
       for (int i = 0; i < KEPT * COLUMNS; i++) last[i / COLUMNS][i % COLUMNS] = input(s.tokens - KEPT + i / COLUMNS, i % COLUMNS);
       __syncwarp();  // Keeps the compiler from moving a store above the loads.

@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_scan(const __grid
     }
 #pragma unroll
     for (int i = 0; i < 4 * QUADS; i++)
-      if (key_of(i) < KEY_SIZE) *(float2*)(matrix + key_of(i) * VALUE_SIZE) = cells.cell[i];
+      if (window.saved < 0 && key_of(i) < KEY_SIZE) *(float2*)(matrix + key_of(i) * VALUE_SIZE) = cells.cell[i];
     __syncthreads();
   }
 }

@@ -4,6 +4,8 @@
 //
 // They pass rows of f32 through `mixed`. A row holds each key head's query and key, both padded with zeros, and then
 // for each value head its value (which the scan replaces with its result), its decay, its strength and two gaps.
+//
+// A tentative window writes no state. Its accepted rows pass `recur_mix` and `recur_scan` again, from the journal.
 #pragma once
 #include "batch.cuh"
 #include "math.cuh"
@@ -24,10 +26,12 @@ struct Recurrence {
   const float* step_bias;
   const float* norm;
   float* mixed;
+  float* journal;  // The inputs of tentative windows, in rows like those of `input`.
   u64 layer;  // Values from the start of a state slot.
   float epsilon;
   int unused;
 
+  INLINE float* saved(int row) const { return journal + (u64)row * input.stride; }
   INLINE float* query_and_key(int row, int key_head) const { return mixed + (u64)row * MIXED_WIDTH + key_head * 2 * KEY_PADDED; }
   INLINE float* value(int row, int head) const { return mixed + (u64)row * MIXED_WIDTH + VALUES_START + head * (VALUE_SIZE + 4); }
 };

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
-use crate::batch::TABLE_BYTES;
+use crate::batch::{Stretch, TABLE_BYTES, Written};
 use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
@@ -54,6 +54,10 @@ pub struct CudaBackend {
     chip: Chip,
     limits: Limits,
     vocabulary: usize,
+    /// The tentative windows of the last forward pass.
+    tentative: Vec<Stretch>,
+    /// What the prediction head would run first. `None` if there is no such head.
+    carry: Option<List>,
     description: String,
     arithmetic: String,
 }
@@ -105,9 +109,27 @@ impl CudaBackend {
             context,
             chip,
             vocabulary: plan.vocabulary(),
+            tentative: Vec::new(),
+            carry: plan.prediction.as_ref().map(|_| List::Carry { own: false }),
             arithmetic: format!("cuda {ARITHMETIC_VERSION} sm_{} nvrtc {major}.{minor}", chip.architecture),
             description: format!("{} (sm_{}, NVRTC {major}.{minor})", gpu.name, chip.architecture),
         })
+    }
+
+    /// Waits for the batch before, and queues the tables of the next.
+    fn upload(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<Written> {
+        self.context.enter()?;
+        self.stream.finish()?;
+        let batch = self.program.tables.write(windows, sources, &self.store, self.tables.bytes())?;
+        assert!(batch.trunk.rows <= self.limits.rows && batch.outputs <= self.limits.outputs, "the batch is too large");
+        self.stream.upload(self.program.tables.address, &self.tables, 0..batch.bytes)?;
+        Ok(batch)
+    }
+
+    /// Queues a trunk, and its head if any row needs logits.
+    fn pass(&mut self, [trunk, head]: [List; 2], batch: &Written) -> Result<()> {
+        self.run(trunk, batch.trunk)?;
+        if batch.outputs > 0 { self.run(head, Bucket::holding(batch.outputs)) } else { Ok(()) }
     }
 
     /// Queues a list, recording its graph if this bucket is new.
@@ -212,16 +234,31 @@ impl Backend for CudaBackend {
     }
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<()> {
+        let batch = self.upload(windows, &[])?;
+        self.pass([List::Trunk, List::Head], &batch)?;
+        (self.tentative, self.carry) = (batch.tentative, self.carry.and(Some(List::Carry { own: false })));
+        Ok(())
+    }
+
+    fn keep(&mut self, rows: &[usize]) -> Result<()> {
         self.context.enter()?;
         self.stream.finish()?;
-        let batch = self.program.tables.write(windows, &self.store, self.tables.bytes())?;
-        assert!(batch.trunk.rows <= self.limits.rows && batch.outputs <= self.limits.outputs, "the batch is too large");
-        self.stream.upload(self.program.tables.address, &self.tables, 0..batch.bytes)?;
-        self.run(List::Trunk, batch.trunk)?;
-        if batch.outputs > 0 {
-            self.run(List::Head, Bucket::holding(batch.outputs))?;
-        }
-        Ok(())
+        let bytes =
+            self.program.tables.write_replay(&std::mem::take(&mut self.tentative), rows, self.tables.bytes())?;
+        self.stream.upload(self.program.tables.address, &self.tables, 0..bytes)?;
+        self.run(List::Replay, Bucket::holding(rows.iter().sum()))
+    }
+
+    fn predicts(&self) -> bool {
+        self.carry.is_some()
+    }
+
+    fn predict(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<()> {
+        let carry = self.carry.ok_or_else(BackendError::no_prediction)?;
+        let batch = self.upload(windows, sources)?;
+        self.carry = Some(List::Carry { own: true });
+        self.run(carry, Bucket::holding(batch.trunk.rows))?;
+        self.pass([List::PredictionTrunk, List::PredictionHead], &batch)
     }
 
     fn sample(&mut self, picks: &[Pick<'_>]) -> Result<Vec<Option<Picked>>> {

@@ -6,7 +6,7 @@
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
-use dalsegno_plan::{BackendError, PAGE_TOKENS, Window};
+use dalsegno_plan::{BackendError, PAGE_TOKENS, TENTATIVE_ROWS, Window};
 
 use crate::attention::{FOLD_QUERIES, Geometry, SPLIT_QUERIES};
 use crate::driver::{Address, Result};
@@ -27,6 +27,7 @@ struct Header {
     outputs: u32,
     row: Address,
     output_row: Address,
+    source_row: Address,
     recurrent: RecurrentWork,
 }
 
@@ -89,6 +90,8 @@ pub struct Stretch {
     start: u32,
     tokens: u32,
     first: u32,
+    saved: i32,
+    unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -113,6 +116,8 @@ pub struct Written {
     pub bytes: usize,
     pub trunk: Bucket,
     pub outputs: usize,
+    /// The tentative windows, at their rows in the journal.
+    pub tentative: Vec<Stretch>,
 }
 
 impl Tables {
@@ -132,6 +137,10 @@ impl Tables {
         self.address + offset_of!(Header, output_row) as Address
     }
 
+    pub fn source_row(&self) -> Address {
+        self.address + offset_of!(Header, source_row) as Address
+    }
+
     pub fn recurrent(&self) -> Address {
         self.address + offset_of!(Header, recurrent) as Address
     }
@@ -140,8 +149,8 @@ impl Tables {
         self.address + (size_of::<Header>() + geometry * size_of::<AttentionWork>()) as Address
     }
 
-    /// Describes `windows` in `block`, which is then copied to the tables' address.
-    pub fn write(&self, windows: &[Window<'_>], store: &Store, block: &mut [u8]) -> Result<Written> {
+    /// Describes `windows` in `block`, which is then copied to the tables' address. `sources` are those of a prediction.
+    pub fn write(&self, windows: &[Window<'_>], sources: &[usize], store: &Store, block: &mut [u8]) -> Result<Written> {
         let used = (self.work(self.geometries.len()) - self.address) as usize;
         let mut writer = Writer { block, address: self.address, used };
         let (mut rows, mut outputs) = (Vec::new(), Vec::new());
@@ -189,13 +198,30 @@ impl Tables {
             writer.put(self.work(index), &work);
         }
         let (row, output_row) = (writer.push(&rows)?, writer.push(&outputs)?);
-        let recurrent = recurrent_work(windows, store, &mut writer)?;
+        let sources = windows.iter().zip(sources).flat_map(|(window, &first)| first..first + window.tokens.len());
+        let source_row = writer.push(&Vec::from_iter(sources.map(|row| row as u32)))?;
+        let whole = recurrent_windows(windows, store)?;
+        let saved = |window: &Stretch| Some(Stretch { row: window.saved.try_into().ok()?, saved: -1, ..*window });
+        let tentative = whole.iter().filter_map(saved).collect();
+        let recurrent = recurrent_work(whole, &mut writer)?;
         writer.put(
             self.address,
-            &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row, recurrent },
+            &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row, source_row, recurrent },
         );
         let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
-        Ok(Written { bytes: writer.used, trunk, outputs: outputs.len() })
+        Ok(Written { bytes: writer.used, trunk, outputs: outputs.len(), tentative })
+    }
+
+    /// Describes the first rows of tentative windows, as many as are `kept`, and gives the bytes that this takes.
+    pub fn write_replay(&self, tentative: &[Stretch], kept: &[usize], block: &mut [u8]) -> Result<usize> {
+        if tentative.len() != kept.len() || tentative.iter().zip(kept).any(|(all, &rows)| rows > all.tokens as usize) {
+            return Err(BackendError::not_tentative());
+        }
+        let windows = tentative.iter().zip(kept).map(|(window, &rows)| Stretch { tokens: rows as u32, ..*window });
+        let mut writer = Writer { block, address: self.address, used: size_of::<Header>() };
+        let recurrent = recurrent_work(windows.filter(|window| window.tokens > 0).collect(), &mut writer)?;
+        writer.put(self.address, &Header { recurrent, ..Header::zeroed() });
+        Ok(writer.used)
     }
 }
 
@@ -232,18 +258,23 @@ fn page_tables(window: &Window<'_>, store: &Store, writer: &mut Writer<'_>) -> R
     Ok(tables)
 }
 
-/// Lists the windows, longest first so that the chip's work ends together, and cuts them into stretches.
-fn recurrent_work(windows: &[Window<'_>], store: &Store, writer: &mut Writer<'_>) -> Result<RecurrentWork> {
-    if store.layout.state.is_empty() {
-        return Ok(RecurrentWork::zeroed());
-    }
-    let (mut whole, mut row) = (Vec::new(), 0);
-    for window in windows {
+/// The windows of a model with recurrent layers.
+fn recurrent_windows(windows: &[Window<'_>], store: &Store) -> Result<Vec<Stretch>> {
+    let (mut whole, mut row, mut journal) = (Vec::new(), 0, 0);
+    for window in windows.iter().filter(|_| !store.layout.state.is_empty()) {
         let missing = || BackendError::Device("the batch has a window without its state slot".into());
         let (state, tokens) = (store.extent(window.state.ok_or_else(missing)?.0)?.address, window.tokens.len() as u32);
-        whole.push(Stretch { state, row, start: window.start as u32, tokens, first: 0 });
+        let saved = if window.tentative { journal as i32 } else { -1 };
+        whole.push(Stretch { state, row, start: window.start as u32, tokens, first: 0, saved, unused: 0 });
         row += tokens;
+        journal += if window.tentative { window.tokens.len() } else { 0 };
     }
+    assert!(journal <= TENTATIVE_ROWS, "the batch has too many tentative rows");
+    Ok(whole)
+}
+
+/// Lists the windows, longest first so that the chip's work ends together, and cuts them into stretches.
+fn recurrent_work(mut whole: Vec<Stretch>, writer: &mut Writer<'_>) -> Result<RecurrentWork> {
     whole.sort_by_key(|window| std::cmp::Reverse(window.tokens));
     let cut: Vec<_> = (whole.iter())
         .flat_map(|window| (0..window.tokens).step_by(STRETCH).map(|first| Stretch { first, ..*window }))

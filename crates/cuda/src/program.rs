@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use dalsegno_plan::{self as plan, BufferId, MatrixId, Norm, Op, Plan, RopeId, Write};
+use dalsegno_plan::{self as plan, BufferId, MatrixId, Norm, Op, Plan, RopeId, TENTATIVE_ROWS, Write};
 
 use crate::attention::{Attention, Geometry};
 use crate::batch::{TABLE_BYTES, Tables};
@@ -23,11 +23,26 @@ use crate::weights::{STRIP_ROWS, Stack};
 /// Slots of split attention for each row that a batch may hold.
 const SLOTS_PER_ROW: usize = 4;
 
-/// One of a plan's two lists.
+/// Steps that run as one graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum List {
     Trunk,
     Head,
+    /// Moves recurrent state past the accepted rows of tentative windows.
+    Replay,
+    /// Gathers the prediction head's input, from its own rows or else the model's.
+    Carry {
+        own: bool,
+    },
+    PredictionTrunk,
+    PredictionHead,
+}
+
+impl List {
+    /// Whether it runs over just the rows that need logits.
+    fn is_head(self) -> bool {
+        matches!(self, Self::Head | Self::PredictionHead)
+    }
 }
 
 pub struct Program {
@@ -41,16 +56,14 @@ pub struct Program {
     pub stacks: HashMap<Stack, Address>,
     /// Norm weights, biases and frequencies, and where they belong.
     pub vectors: Vec<(Address, Vec<f32>)>,
-    trunk: Vec<Step>,
-    head: Vec<Step>,
+    lists: HashMap<List, Vec<Step>>,
 }
 
 impl Program {
     /// `allocate` gives the address of so many bytes, which must start as zeros.
     pub fn lower(plan: &Plan, rows: usize, allocate: &mut dyn FnMut(usize) -> Result<Address>) -> Result<Self> {
-        let ops = || plan.trunk.iter().chain(&plan.head);
         let mut geometries = Vec::new();
-        for op in ops() {
+        for op in plan.trunk.iter().chain(plan.prediction.iter().flat_map(|prediction| &prediction.trunk)) {
             if let Op::Attend(attention) = op
                 && !geometries.contains(&geometry(plan, attention))
             {
@@ -70,11 +83,11 @@ impl Program {
         };
         let logits = Rows::plain(allocate(outputs * Rows::padded(plan.vocabulary()) * 4)?, plan.vocabulary());
         let tables = Tables { address: allocate(TABLE_BYTES)?, geometries, slots };
-        let (stacks, vectors, trunk, head) = Default::default();
+        let (stacks, vectors, lists) = Default::default();
         let mut lowering = Lowering {
             plan,
             allocate,
-            program: Self { rows, outputs, tables, logits, stacks, vectors, trunk, head },
+            program: Self { rows, outputs, tables, logits, stacks, vectors, lists },
             scratch,
             buffers: HashMap::from([(plan.logits, logits)]),
             turns: HashMap::new(),
@@ -82,18 +95,27 @@ impl Program {
         };
         lowering.list(List::Trunk, &plan.trunk, plan.hidden)?;
         lowering.list(List::Head, &plan.head, plan.logits)?;
+        if let Some(prediction) = &plan.prediction {
+            for (own, norm) in [(false, &prediction.after_model), (true, &prediction.after_itself)] {
+                let carry =
+                    Op::Norm { input: plan.hidden, norm: norm.clone(), output: prediction.input, write: Write::Store };
+                lowering.list(List::Carry { own }, &[carry], prediction.input)?;
+            }
+            lowering.list(List::PredictionTrunk, &prediction.trunk, plan.hidden)?;
+            lowering.list(List::PredictionHead, &prediction.head, plan.logits)?;
+        }
         Ok(lowering.program)
     }
 
     pub fn launches(&self, list: List, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
-        let steps = if list == List::Trunk { &self.trunk } else { &self.head };
-        steps.iter().flat_map(|step| step.launches(bucket, chip)).collect()
+        self.lists.get(&list).into_iter().flatten().flat_map(|step| step.launches(bucket, chip)).collect()
     }
 
     /// Every kernel that any batch may need, with the most shared memory that a launch gives it.
     pub fn kernels(&self, chip: &Chip) -> Vec<(Kernel, usize)> {
         let mut kernels = HashMap::from([(Sampler::kernel(), 0)]);
-        for (list, most) in [(List::Trunk, self.rows), (List::Head, self.outputs)] {
+        for &list in self.lists.keys() {
+            let most = if list.is_head() { self.outputs } else { self.rows };
             let buckets: HashSet<_> = (0..=most.ilog2()).map(|power| Bucket::holding(1 << power)).collect();
             for bucket in buckets {
                 for launch in self.launches(list, Bucket { split: true, fold: true, ..bucket }, chip) {
@@ -145,6 +167,7 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn list(&mut self, list: List, ops: &[Op], result: BufferId) -> Result<()> {
         self.list = list;
+        self.turns.clear();
         // The operands that the previous operation left for this one.
         let mut ready = None;
         for (index, op) in ops.iter().enumerate() {
@@ -219,12 +242,16 @@ impl Lowering<'_> {
     }
 
     fn prepare(&mut self, input: BufferId, norm: Option<&Norm>, output: Rows, write: Write) -> Result<()> {
-        let gathers = self.list == List::Head && input == self.plan.hidden;
+        let source = match self.list {
+            List::Carry { .. } => self.program.tables.source_row(),
+            list if list.is_head() && input == self.plan.hidden => self.program.tables.output_row(),
+            _ => 0,
+        };
         let prepare = Prepare {
             input: self.buffer(input)?,
             output,
             rows: self.rows(),
-            source: if gathers { self.program.tables.output_row() } else { 0 },
+            source,
             weight: self.vector(norm.map(|norm| norm.weight.clone()))?,
             width: self.plan[input].width as f32,
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
@@ -298,6 +325,8 @@ impl Lowering<'_> {
     }
 
     fn recur(&mut self, op: &plan::Recurrence, output: Rows) -> Result<()> {
+        let width = self.plan[op.input].width;
+        let journal = (self.allocate)(TENTATIVE_ROWS * Rows::padded(width) * 4)?;
         let parameters = Recurrence {
             input: self.buffer(op.input)?,
             output,
@@ -308,11 +337,18 @@ impl Lowering<'_> {
             step_bias: self.vector(Some(op.step_bias.clone()))?,
             norm: self.vector(Some(op.norm.weight.clone()))?,
             mixed: self.scratch.mixed,
+            journal,
             layer: self.plan.delta_offset(op.delta) as u64,
             epsilon: op.norm.epsilon,
             unused: 0,
         };
         self.push(Step::Recur(self.plan[op.delta], op.order, parameters));
+        let replay = Step::Replay(
+            self.plan[op.delta],
+            op.order,
+            Recurrence { input: Rows::plain(journal, width), ..parameters },
+        );
+        self.program.lists.entry(List::Replay).or_default().push(replay);
         Ok(())
     }
 
@@ -336,12 +372,12 @@ impl Lowering<'_> {
     }
 
     fn push(&mut self, step: Step) {
-        if self.list == List::Trunk { &mut self.program.trunk } else { &mut self.program.head }.push(step);
+        self.program.lists.entry(self.list).or_default().push(step);
     }
 
     /// Where the device finds the number of rows that this list runs over.
     fn rows(&self) -> Address {
-        if self.list == List::Trunk { self.program.tables.rows() } else { self.program.tables.outputs() }
+        if self.list.is_head() { self.program.tables.outputs() } else { self.program.tables.rows() }
     }
 
     fn buffer(&mut self, id: BufferId) -> Result<Rows> {

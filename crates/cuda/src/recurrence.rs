@@ -11,6 +11,8 @@ use crate::launch::{Bucket, Launch, Rows};
 
 /// Tokens of a window that are convolved, or fetched for the scan, together.
 pub const STRETCH: usize = 8;
+/// The launches that a replay needs.
+pub const STATE_LAUNCHES: usize = 2;
 /// Windows that have blocks of their own. Kernels loop if a batch has more.
 const WINDOWS_AT_ONCE: usize = 16;
 
@@ -26,6 +28,7 @@ pub struct Recurrence {
     pub step_bias: Address,
     pub norm: Address,
     pub mixed: Address,
+    pub journal: Address,
     pub layer: u64,
     pub epsilon: f32,
     pub unused: u32,
@@ -36,6 +39,7 @@ pub fn mixed_width(layer: &DeltaLayer) -> usize {
     layer.key_heads * 2 * layer.key_size.next_multiple_of(32) + layer.value_heads * (layer.value_size + 4)
 }
 
+/// The first [`STATE_LAUNCHES`] move the state on, and the last gives the output.
 pub fn launches(
     layer: &DeltaLayer,
     order: HeadOrder,

@@ -53,6 +53,8 @@ pub enum Step {
     Product(ProductStep),
     Attend(Geometry, Attention),
     Recur(DeltaLayer, HeadOrder, Recurrence),
+    /// A recurrence for its state alone.
+    Replay(DeltaLayer, HeadOrder, Recurrence),
 }
 
 impl Step {
@@ -83,6 +85,11 @@ impl Step {
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
             Self::Recur(layer, order, parameters) => {
                 return recurrence::launches(layer, *order, parameters, bucket, chip);
+            }
+            Self::Replay(layer, order, parameters) => {
+                let mut launches = recurrence::launches(layer, *order, parameters, bucket, chip);
+                launches.truncate(recurrence::STATE_LAUNCHES);
+                return launches;
             }
         };
         vec![launch]

@@ -8,7 +8,10 @@ use std::ops::Range;
 use crate::sampling::{Pick, Picked};
 use crate::{Layout, PageId, ReadError, StateId, Token};
 
-/// Consecutive tokens of one stream: a chunk of its prompt, or its newest token.
+/// The most rows that the tentative windows of one batch have together.
+pub const TENTATIVE_ROWS: usize = 64;
+
+/// Consecutive tokens of one stream: a chunk of its prompt, or its newest token and any drafts after it.
 #[derive(Clone, Copy, Debug)]
 pub struct Window<'a> {
     /// The position of the first token. Earlier batches wrote every position before it.
@@ -23,6 +26,9 @@ pub struct Window<'a> {
     pub state: Option<StateId>,
     /// How many rows at the end of the window need logits.
     pub outputs: usize,
+    /// Whether some of its tokens may be taken back. If so, the state slot stays as it is until [`Backend::keep`].
+    /// Pages need no such care: a later window writes over the positions that were taken back.
+    pub tentative: bool,
 }
 
 impl Window<'_> {
@@ -61,6 +67,16 @@ impl BackendError {
     /// A buffer has not the size of the pages or the state slot that it is to be read from or written to.
     pub fn transfer(needed: usize, given: usize) -> Self {
         Self::Device(format!("{needed} bytes of state cannot pass through a buffer of {given}"))
+    }
+
+    /// [`Backend::keep`] was given other rows than the last batch's tentative windows have.
+    pub fn not_tentative() -> Self {
+        Self::Device("the rows to keep are not those of the last batch's tentative windows".into())
+    }
+
+    /// [`Backend::predict`] was called for a plan without the head.
+    pub fn no_prediction() -> Self {
+        Self::Device("the model has no prediction head".into())
     }
 }
 
@@ -117,6 +133,22 @@ pub trait Backend: Send {
     /// A window writes its own positions of its pages, and its state slot. Any number of windows may read a page that
     /// none of them writes, but a page or slot that one writes belongs to no other window of the batch.
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<(), BackendError>;
+
+    /// Moves the state slot of each tentative window of the last [`Backend::forward`] past so many of its first rows,
+    /// to the bits that a window of just those would have left. It may be called once, for a model that has slots.
+    fn keep(&mut self, rows: &[usize]) -> Result<(), BackendError>;
+
+    /// Whether the plan has a [`Prediction`](crate::Prediction).
+    fn predicts(&self) -> bool {
+        false
+    }
+
+    /// Runs the prediction head as a batch of its own. A window's tokens are those that follow its positions, and
+    /// `sources` gives, for each window, the row of the last batch from which on it reads hidden rows. If that batch
+    /// was a prediction too, they must be rows that had logits.
+    fn predict(&mut self, _windows: &[Window<'_>], _sources: &[usize]) -> Result<(), BackendError> {
+        Err(BackendError::no_prediction())
+    }
 
     /// Waits for the last batch and makes one pick for each of its outputs, in order. This consumes the logits.
     /// An entry is `None` if its logits were not all finite.

@@ -10,17 +10,19 @@ pub mod math;
 mod matrix;
 mod op;
 mod plan;
+mod prediction;
 pub mod sampling;
 pub mod scalar;
 mod state;
 
-pub use backend::{Backend, BackendError, Limits, Window};
+pub use backend::{Backend, BackendError, Limits, TENTATIVE_ROWS, Window};
 pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{
     Buffer, BufferId, DeltaId, DeltaLayer, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MAX_TAPS, MatrixId, Plan, RopeId,
 };
+pub use prediction::Prediction;
 pub use state::{Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateId, StateRows};
 
 /// An index into a model's vocabulary.

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Layout, Matrix, Op, PAGE_TOKENS, PagePool, Rope, StateRows};
+use crate::{Layout, Matrix, Op, PAGE_TOKENS, PagePool, Prediction, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
 pub const MAX_HEAD_SIZE: usize = 256;
@@ -100,6 +100,8 @@ pub struct Plan {
     pub trunk: Vec<Op>,
     /// Runs over just the rows that need logits. Of the trunk's buffers it reads only `hidden`, and it has no state.
     pub head: Vec<Op>,
+    /// The head that drafts further tokens, if the checkpoint has one.
+    pub prediction: Option<Prediction>,
     /// The trunk's result.
     pub hidden: BufferId,
     /// The head's result, as wide as the vocabulary. The trunk does not use it.

@@ -115,6 +115,6 @@ impl Holding {
 
     /// A window of this stream.
     pub fn window<'a>(&'a self, start: usize, tokens: &'a [Token], outputs: usize) -> Window<'a> {
-        Window { start, tokens, pages: &self.pages, state: self.state, outputs }
+        Window { start, tokens, pages: &self.pages, state: self.state, outputs, tentative: false }
     }
 }

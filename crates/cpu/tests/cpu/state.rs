@@ -130,3 +130,32 @@ fn state_that_is_missing_shared_or_of_the_wrong_size_is_an_error() {
     assert!(backend.write_state(first.state.unwrap(), &[0.0; 7]).is_err());
     backend.forward(&[good, other]).unwrap();
 }
+
+#[test]
+fn tentative_windows_leave_the_state_after_the_rows_that_are_kept() {
+    let (plan, tokens) = small();
+    let (expected, mut backend) = (forward(&plan, &tokens).unwrap(), load(&plan, 2, false));
+    for kept in 0..=9 {
+        // The second stream is plain, and the third starts from nothing.
+        let (starts, kept) = ([30, 7, 0], [kept, 9, 9 - kept]);
+        let held = starts.map(|start| {
+            let held = hold(&mut backend, 64);
+            if start > 0 {
+                backend.forward(&[held.window(0, &tokens[..start], 0)]).unwrap();
+            }
+            held
+        });
+        let drafts = [0, 1, 2].map(|index| [&tokens[starts[index]..][..kept[index]], &[1; 9][kept[index]..]].concat());
+        let window =
+            |index: usize| Window { tentative: index != 1, ..held[index].window(starts[index], &drafts[index], 0) };
+        backend.forward(&[0, 1, 2].map(window)).unwrap();
+        backend.keep(&[kept[0], kept[2]]).unwrap();
+        assert!(backend.keep(&[kept[0], kept[2]]).is_err());
+        for (index, held) in held.into_iter().enumerate() {
+            let start = starts[index] + kept[index];
+            let ours = run(&mut backend, &[held.window(start, &tokens[start..start + 3], 3)]);
+            assert_same_bits(&ours, &expected[start..start + 3], &format!("stream {index}, keeping {kept:?}"));
+            held.release(&mut backend);
+        }
+    }
+}

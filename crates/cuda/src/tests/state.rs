@@ -1,6 +1,6 @@
 //! Pages and state slots that are copied, moved through the host, and dealt out of one budget.
 
-use dalsegno_plan::{Backend, Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateRows};
+use dalsegno_plan::{Backend, Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateRows, Window};
 
 use super::forward::first_difference;
 use super::{cuda, hold, logits, plans, tokens};
@@ -89,4 +89,34 @@ fn gpu_the_room_of_freed_pages_serves_state_slots() {
     pages[512..].iter().for_each(|&page| store.free(page));
     assert_eq!(std::iter::from_fn(|| store.take(None, &stream)).count(), 4);
     assert!(store.extents(pages[..512].iter().copied()).is_ok());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_tentative_windows_leave_the_state_after_the_rows_that_are_kept() {
+    let plan = plans::shape("tiny-qwen3.5", "q4_k_m");
+    let (mut gpu, tokens) = (cuda(&plan, false), tokens(&plan, 44, 0));
+    let plain = logits(&mut gpu, &[&tokens], &[44]).remove(0);
+    for kept in [0, 1, 2, 8, 9, 11] {
+        // The second stream is plain, and the third starts from nothing.
+        let (starts, kept) = ([30, 7, 0], [kept, 11, 11 - kept]);
+        let held = starts.map(|start| {
+            let held = hold(&mut gpu, 64);
+            if start > 0 {
+                gpu.forward(&[held.window(0, &tokens[..start], 0)]).unwrap();
+            }
+            held
+        });
+        let drafts = [0, 1, 2].map(|index| [&tokens[starts[index]..][..kept[index]], &[1; 11][kept[index]..]].concat());
+        let window =
+            |index: usize| Window { tentative: index != 1, ..held[index].window(starts[index], &drafts[index], 0) };
+        gpu.forward(&[0, 1, 2].map(window)).unwrap();
+        gpu.keep(&[kept[0], kept[2]]).unwrap();
+        for (index, held) in held.into_iter().enumerate() {
+            let start = starts[index] + kept[index];
+            gpu.forward(&[held.window(start, &tokens[start..=start], 1)]).unwrap();
+            assert_eq!(first_difference(&[gpu.logits(0).unwrap()], &plain[start..=start]), None, "{index} of {kept:?}");
+            held.release(&mut gpu);
+        }
+    }
 }

@@ -71,6 +71,8 @@ pub(super) struct Fake {
     pub(super) before_batch: Box<dyn FnMut() -> Result<(), BackendError> + Send>,
     pub(super) ledger: Arc<Mutex<Ledger>>,
     pub(super) logits: Vec<Vec<f32>>,
+    /// The slot of each tentative window, and its value after each row.
+    pub(super) journal: Vec<(StateId, Vec<f32>)>,
 }
 
 impl Fake {
@@ -84,6 +86,7 @@ impl Fake {
             before_batch: Box::new(|| Ok(())),
             ledger: Arc::default(),
             logits: Vec::new(),
+            journal: Vec::new(),
         }
     }
 }
@@ -182,10 +185,11 @@ impl Backend for Fake {
         let ledger = &mut *self.ledger.lock().unwrap();
         ledger.batches.push(windows.iter().map(|window| (window.start, window.tokens.len())).collect());
         self.logits.clear();
+        self.journal.clear();
         for window in windows {
             let end = window.positions().end;
             assert!(window.start < end && window.outputs <= window.tokens.len());
-            let mut value = read_back(&self.layout, ledger, window);
+            let (mut value, mut values) = (read_back(&self.layout, ledger, window), Vec::new());
             for (position, &token) in (window.start..).zip(window.tokens) {
                 assert!((token as usize) < VOCABULARY);
                 let reversed = (self.reverses)(Row { position, rows, windows: windows.len() });
@@ -195,13 +199,28 @@ impl Backend for Fake {
                     page.expect("the page is held")[position % PAGE_TOKENS] = cell;
                 }
                 value = cell[1];
+                values.push(value);
                 if position + window.outputs >= end {
                     let row = (0..).zip(logits(value));
                     self.logits.push(row.map(|(token, logit)| (self.distort)(position, token, logit)).collect());
                 }
             }
-            ledger.states.extend(window.state.map(|slot| (slot, value)));
+            match window.tentative {
+                true => self.journal.extend(window.state.map(|slot| (slot, values))),
+                false => ledger.states.extend(window.state.map(|slot| (slot, value))),
+            }
         }
+        Ok(())
+    }
+
+    fn keep(&mut self, rows: &[usize]) -> Result<(), BackendError> {
+        assert_eq!(rows.len(), self.journal.len());
+        let kept = self
+            .journal
+            .drain(..)
+            .zip(rows)
+            .filter_map(|((slot, values), &rows)| Some((slot, *values[..rows].last()?)));
+        self.ledger.lock().unwrap().states.extend(kept);
         Ok(())
     }
 
