@@ -26,9 +26,10 @@ fn a_whole_reply_has_its_text_tokens_and_counts() {
         "logprobs": null, "finish_reason": "stop", "token_ids": [258, b',', 260, 261, b'!', END],
     });
     assert_eq!(reply["choices"], json!([choice]));
-    let details = json!({"cached_tokens": 0});
-    let usage =
-        json!({"prompt_tokens": 11, "completion_tokens": 6, "total_tokens": 17, "prompt_tokens_details": details});
+    let usage = json!({
+        "prompt_tokens": 11, "completion_tokens": 6, "total_tokens": 17,
+        "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0},
+    });
     assert_eq!(reply["usage"], usage);
     assert_eq!([&reply["timings"]["prompt_n"], &reply["timings"]["predicted_n"]], [11, 6]);
 }

@@ -105,8 +105,8 @@ fn a_bad_field_is_a_400_that_names_it() {
         ("top_logprobs", json!({"logprobs": true, "top_logprobs": 21})),
         ("top_logprobs", json!({"top_logprobs": 2})),
         ("stream_options.include_usage", json!({"stream_options": {"include_usage": 1}})),
-        ("response_format", json!({"response_format": {"type": "json_object", "schema": {"uniqueItems": true}}})),
-        ("tools", json!({"tools": [{"type": "function", "function": {"name": "f"}}]})),
+        ("response_format.schema", json!({"response_format": {"type": "json_object", "schema": 7}})),
+        ("tools", json!({"tools": [{"type": "function", "function": {"name": "two words"}}]})),
         ("tool_choice", json!({"tool_choice": "required"})),
     ];
     let completions = [
@@ -130,6 +130,10 @@ fn a_bad_field_is_a_400_that_names_it() {
         assert_eq!(error["type"], "invalid_request_error");
         assert!(error["message"].as_str().unwrap().contains(param), "{error}");
     }
+    let format = json!({"type": "json_object", "schema": {"uniqueItems": true}});
+    let response = server.post(CHAT, &hi(json!({"response_format": format})));
+    assert_eq!((response.status, &response.json()["error"]["param"]), (400, &json!("response_format")));
+    assert!(response.text.contains("keyword `uniqueItems`"), "{}", response.text);
     assert_eq!(content(&server.ask(CHAT, &hi(json!({})))), "Hello, big world!");
 }
 
