@@ -64,7 +64,7 @@ pub fn greeter_hub(home: &Path) -> Mock {
     Mock::start(files.map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap())).collect())
 }
 
-fn edit_config(folder: &Path, changes: Value) {
+pub fn edit_config(folder: &Path, changes: Value) {
     let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     fs::write(folder.join("config.json"), with(config, changes).to_string()).unwrap();
 }

@@ -1,9 +1,12 @@
 //! The shape and content of replies, from models whose tokens are known in advance.
 
+use std::fs;
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{CHAT, COMPLETIONS, Server, content, deltas, hi};
+use crate::dialect::edit_config;
+use crate::harness::{CHAT, COMPLETIONS, Server, content, deltas, hi, home};
 use crate::models::{self, END, HIDDEN, VOCABULARY};
 
 /// The log-probabilities of a script's next token, and of any other.
@@ -155,4 +158,14 @@ fn choices_are_numbered_prompt_by_prompt() {
     let found: Vec<_> = choices.iter().map(|choice| json!([choice["index"], choice["text"]])).collect();
     assert_eq!(json!(found), json!([[0, "Hello, big world!"], [1, "Hello, big world!"], [2, "!"], [3, "!"]]));
     assert_eq!([&reply["usage"]["prompt_tokens"], &reply["usage"]["completion_tokens"]], [4, 16]);
+}
+
+#[test]
+fn a_turn_ends_at_the_tokenizers_eos_although_the_config_names_another() {
+    let home = home();
+    let folder = home.path().join("greeter");
+    edit_config(&folder, json!({"eos_token_id": VOCABULARY - 1}));
+    fs::write(folder.join("tokenizer_config.json"), r#"{"eos_token": "<|im_end|>"}"#).unwrap();
+    let reply = Server::start_in(home, |command| command.arg("greeter")).ask(CHAT, &hi(json!({"max_tokens": 20})));
+    assert_eq!(content(&reply), "Hello, big world!");
 }

@@ -77,9 +77,10 @@ impl Model {
         let mut engine = dalsegno_engine::Options::new(&plan);
         engine.max_streams = options.max_streams.unwrap_or(engine.max_streams);
         let defaults = checkpoint.generation().clone();
-        let stop_tokens =
-            defaults.stop_tokens.iter().copied().filter(|&id| (id as usize) < plan.vocabulary()).collect();
         let tokenizer = chat.tokenizer();
+        // Some folders name the end of a turn only in the tokenizer's settings.
+        let stop_tokens = defaults.stop_tokens.iter().copied().chain(tokenizer.eos());
+        let stop_tokens = stop_tokens.filter(|&id| (id as usize) < plan.vocabulary()).collect();
         let lengths = (0..tokenizer.vocab_size() as Token).map(|token| tokenizer.token_bytes(token).len());
         Ok(Self {
             name: located.name.clone(),

@@ -81,6 +81,11 @@ impl Tokenizer {
         traits.named.get("bos_token").and_then(|text| stages.token_to_id(text)).or(traits.prefix.first().copied())
     }
 
+    /// The token that the tokenizer's settings name as the end of a sequence.
+    pub fn eos(&self) -> Option<Token> {
+        self.0.traits.named.get("eos_token").and_then(|text| self.0.stages.token_to_id(text))
+    }
+
     pub(crate) fn has_prefix_space(&self) -> bool {
         self.0.traits.prefix_space
     }
