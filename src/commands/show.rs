@@ -54,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         count("parameters", summary.parameters),
         size("size", summary.bytes),
         ("weight_types", Value::Object(type_counts), list(types)),
-        count("layers", (plan.kv_layers.len() + plan.delta_layers.len()) as u64),
+        count("layers", plan.layers() as u64),
         count("hidden_size", plan[plan.hidden].width as u64),
         count("vocabulary", plan.vocabulary() as u64),
         count("context", plan.context as u64),

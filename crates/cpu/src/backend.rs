@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use dalsegno_plan::sampling::{Pick, Picked, pick};
+use dalsegno_plan::scalar::hyper::connect;
 use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize, tail};
 use dalsegno_plan::{
     Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, TENTATIVE_ROWS, Token, Window, Write,
@@ -13,13 +14,14 @@ use dalsegno_plan::{
 use crate::attention::{Attend, MAX_PARTIALS};
 use crate::experts::{Mixture, Tools};
 use crate::journal::Journal;
+use crate::latent::Latent;
 use crate::linear::Activations;
 use crate::pool::Pool;
 use crate::recurrence::Recur;
 use crate::simd::Simd;
 use crate::store::{Store, are_apart};
 use crate::weights::Weights;
-use crate::{CpuOptions, machine};
+use crate::{CpuOptions, grouped, machine};
 
 /// Rows in a batch. A strip's sums for this many rows fill half of a first-level cache, and more would be no faster.
 const MAX_ROWS: usize = 128;
@@ -375,6 +377,24 @@ impl<S: Simd> State<S> {
                     Attend::new(simd, op, windows, store, rows_of(op.input), &turns[op.rope.0])
                         .run(pool, partials, output);
                 }
+                Op::Grouped { input, weights: groups, .. } => {
+                    grouped::run(
+                        Tools { simd, pool, weights },
+                        groups,
+                        tokens.len(),
+                        rows_of(*input),
+                        precision,
+                        output,
+                    );
+                }
+                Op::Select(op) => Latent::new(simd, plan, windows, store, buffers).select(pool, op, output),
+                Op::AttendLatent(op) => Latent::new(simd, plan, windows, store, buffers).attend(pool, op, output),
+                Op::Hyper(op) => pool.rows(output, width, |row, output| {
+                    simd.enter(
+                        #[inline(always)]
+                        || connect(op, |id| &rows_of(id)[row * plan[id].width..][..plan[id].width], output),
+                    );
+                }),
                 Op::Route(op) => mixture.route(Tools { simd, pool, weights }, op, tokens, rows_of(op.input), output),
                 Op::Experts(op) => {
                     mixture.run(

@@ -8,8 +8,10 @@
 mod attention;
 mod backend;
 mod experts;
+mod grouped;
 mod journal;
 mod kernels;
+mod latent;
 mod linear;
 mod machine;
 mod pool;

@@ -96,6 +96,15 @@ impl Pool {
         // SAFETY: each row is in one range only.
         self.run(count, &|rows| rows.for_each(|row| work(row, unsafe { items.part(row * width, width) })));
     }
+
+    /// Like [`Self::rows`], for work that can itself be shared. If the rows are too few to keep the threads busy, they
+    /// take turns with the whole pool.
+    pub fn nested<T: Send>(&mut self, items: &mut [T], width: usize, work: impl Fn(&mut Self, usize, &mut [T]) + Sync) {
+        if items.len() >= 4 * self.threads() * width {
+            return self.rows(items, width, |row, items| work(&mut Self::alone(), row, items));
+        }
+        items.chunks_exact_mut(width).enumerate().for_each(|(row, items)| work(self, row, items));
+    }
 }
 
 impl Drop for Pool {

@@ -1,11 +1,15 @@
 //! Pages and state slots. Each is a mapping of its own, so memory follows use in both directions.
 //!
 //! A page holds its pool's layers in order, and a layer its heads. A head is f16 keys as `[element][token]`, so that a
-//! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result.
+//! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result. Entries
+//! are f16 as `[entry][element]`.
 
 use std::collections::HashSet;
 
-use dalsegno_plan::{BackendError, KvId, KvLayer, KvPlace, Layout, PAGE_TOKENS, PageId, Plan, Window};
+use dalsegno_plan::{
+    BackendError, EntryId, EntryLayer, KvId, KvLayer, KvPlace, Layout, PAGE_TOKENS, PageId, Plan, Window,
+};
+use half::f16;
 use memmap2::MmapRaw;
 
 use crate::machine;
@@ -23,6 +27,7 @@ struct Entry {
 pub struct Store {
     pub layout: Layout,
     layers: Vec<(KvLayer, KvPlace)>,
+    entry_layers: Vec<(EntryLayer, KvPlace)>,
     /// Bytes that can still be taken.
     room: usize,
     taken: Vec<Option<Entry>>,
@@ -34,8 +39,10 @@ pub struct Store {
 impl Store {
     pub fn new(plan: &Plan, room: usize) -> Self {
         let layers = plan.kv_layers.iter().enumerate().map(|(kv, &layer)| (layer, plan.kv_place(KvId(kv)))).collect();
+        let entry_layers =
+            (0..plan.entry_layers.len()).map(EntryId).map(|id| (plan[id], plan.entry_place(id))).collect();
         let (taken, vacant, reserve) = Default::default();
-        Self { layout: plan.layout(), layers, room, taken, vacant, reserve, reserve_bytes: 0 }
+        Self { layout: plan.layout(), layers, entry_layers, room, taken, vacant, reserve, reserve_bytes: 0 }
     }
 
     /// Zeroed memory for a page of a pool, or else for a state slot.
@@ -147,6 +154,18 @@ impl Store {
         let start = self.memory(page.map(|page| page.0)).as_mut_ptr().wrapping_add(place.offset);
         let keys = start.cast::<u16>().wrapping_add(head * 2 * half);
         [keys, keys.wrapping_add(half)]
+    }
+
+    /// Where an entry of a window's stream lies.
+    #[inline(always)]
+    pub fn entry_place(&self, window: &Window<'_>, layer: EntryId, entry: usize) -> *mut [f16] {
+        let (layer, place) = self.entry_layers[layer.0];
+        let (page, before) = layer.place(entry);
+        let start = self.memory(window.pages[place.pool][page].map(|page| page.0)).as_mut_ptr();
+        std::ptr::slice_from_raw_parts_mut(
+            start.wrapping_add(place.offset).cast::<f16>().wrapping_add(before),
+            layer.width,
+        )
     }
 
     /// The state slot of each window. No two may have the same.

@@ -207,6 +207,9 @@ impl Lowering<'_> {
                 }
                 Op::Route(_) | Op::Experts(_) => return Err(unsupported("a mixture of experts")),
                 Op::Attend(plan::Attention { sinks: Some(_), .. }) => return Err(unsupported("attention sinks")),
+                Op::Grouped { .. } | Op::Select(_) | Op::AttendLatent(_) | Op::Hyper(_) => {
+                    return Err(unsupported("latent attention"));
+                }
                 Op::Attend(attention) => self.attend(attention, output)?,
                 Op::Recur(recurrence) => self.recur(recurrence, output)?,
             }

@@ -31,10 +31,19 @@ impl Case {
         let (mut shared, mut own, mut chosen) = (0, 0, 0);
         for op in plan.trunk.iter().chain(&plan.head) {
             match op {
-                Op::Embed { .. } | Op::Norm { .. } => {}
-                Op::Linear { weights, .. } => shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>(),
+                Op::Embed { .. } | Op::Norm { .. } | Op::Hyper(_) => {}
+                Op::Linear { weights, .. } | Op::Grouped { weights, .. } => {
+                    shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>()
+                }
                 Op::Gated { gate, up, .. } => shared += bytes(&plan[*gate]) + bytes(&plan[*up]),
                 Op::Recur(recurrence) => own += plan[recurrence.delta].state_values() * size_of::<f32>(),
+                Op::Select(indexer) => own += plan[indexer.keys.layer].bytes_read(depth, usize::MAX),
+                Op::AttendLatent(attention) => {
+                    for memory in &attention.memories {
+                        let most = memory.selection.map_or(usize::MAX, |selection| plan[selection].width);
+                        own += plan[memory.record.layer].bytes_read(depth, most);
+                    }
+                }
                 Op::Route(routing) => {
                     shared += bytes(&plan[routing.router]);
                     chosen = routing.chosen;

@@ -6,6 +6,8 @@
 
 mod backend;
 mod experts;
+mod hyper;
+mod latent;
 pub mod math;
 mod matrix;
 mod op;
@@ -17,10 +19,15 @@ mod state;
 
 pub use backend::{Backend, BackendError, Limits, TENTATIVE_ROWS, Window};
 pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
+pub use hyper::{Gates, Hyper, HyperStep, MAX_STRANDS};
+pub use latent::{
+    Columns, EntryLayer, Indexer, LatentAttention, MAX_ENTRY_WIDTH, MAX_SELECTED, Memory, Pooling, Record, Shaping,
+};
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{
-    Buffer, BufferId, DeltaId, DeltaLayer, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MAX_TAPS, MatrixId, Plan, RopeId,
+    Buffer, BufferId, DeltaId, DeltaLayer, EntryId, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MAX_TAPS, MatrixId, Plan,
+    RopeId,
 };
 pub use prediction::Prediction;
 pub use state::{Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateId, StateRows};

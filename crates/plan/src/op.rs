@@ -1,9 +1,9 @@
-//! The operations. Each maps one row to one row. Other positions reach [`Op::Attend`] through pages and [`Op::Recur`]
-//! through a state slot, and no other operation at all.
+//! The operations. Each maps one row to one row. Other positions reach attention and the indexer through pages and
+//! [`Op::Recur`] through a state slot, and no other operation at all.
 //!
 //! An operation never writes a buffer that it reads, except that [`Write::Add`] reads its own output.
 
-use crate::{BufferId, DeltaId, DeltaLayer, Experts, KvId, MatrixId, RopeId, Routing};
+use crate::{BufferId, DeltaId, DeltaLayer, Experts, Hyper, Indexer, KvId, LatentAttention, MatrixId, RopeId, Routing};
 
 /// One step of a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
@@ -64,6 +64,22 @@ pub enum Op {
     Route(Routing),
     /// Runs the chosen experts.
     Experts(Experts),
+    /// Cuts a row into equal groups, and multiplies each by a matrix of its own. What a group has beyond the matrix's
+    /// columns follows its product unchanged.
+    Grouped {
+        /// One group after another.
+        input: BufferId,
+        /// One for each group, alike in shape and encoding.
+        weights: Vec<MatrixId>,
+        /// One group after another.
+        output: BufferId,
+    },
+    /// Selects entries of the stream's pages.
+    Select(Indexer),
+    /// Attention over entries of the stream's pages.
+    AttendLatent(LatentAttention),
+    /// Moves between the strands of the residual and a block.
+    Hyper(Hyper),
 }
 
 impl Op {
@@ -75,6 +91,10 @@ impl Op {
             | Self::Linear { output, .. }
             | Self::Gated { output, .. }
             | Self::Attend(Attention { output, .. })
+            | Self::Grouped { output, .. }
+            | Self::Select(Indexer { output, .. })
+            | Self::AttendLatent(LatentAttention { output, .. })
+            | Self::Hyper(Hyper { output, .. })
             | Self::Route(Routing { output, .. })
             | Self::Experts(Experts { output, .. })
             | Self::Recur(Recurrence { output, .. }) => *output,
@@ -85,6 +105,9 @@ impl Op {
     pub fn reads(&self, buffer: BufferId) -> bool {
         match self {
             Self::Embed { .. } => false,
+            Self::Select(op) => op.inputs().contains(&buffer),
+            Self::AttendLatent(op) => op.inputs().any(|input| input == buffer),
+            Self::Hyper(op) => op.inputs().any(|input| input == buffer),
             Self::Experts(op) => {
                 [op.input, op.choice].contains(&buffer) || op.write == Write::Add && op.output == buffer
             }
@@ -94,6 +117,7 @@ impl Op {
             | Self::Linear { input, .. }
             | Self::Gated { input, .. }
             | Self::Attend(Attention { input, .. })
+            | Self::Grouped { input, .. }
             | Self::Route(Routing { input, .. })
             | Self::Recur(Recurrence { input, .. }) => *input == buffer,
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Layout, Matrix, Op, PAGE_TOKENS, PagePool, Prediction, Rope, StateRows};
+use crate::{EntryLayer, Layout, Matrix, Op, PAGE_TOKENS, PagePool, Prediction, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
 pub const MAX_HEAD_SIZE: usize = 256;
@@ -92,6 +92,8 @@ pub struct Plan {
     pub matrices: Vec<Matrix>,
     /// Indexed by [`KvId`].
     pub kv_layers: Vec<KvLayer>,
+    /// Indexed by [`EntryId`].
+    pub entry_layers: Vec<EntryLayer>,
     /// Indexed by [`DeltaId`].
     pub delta_layers: Vec<DeltaLayer>,
     /// Indexed by [`RopeId`].
@@ -116,13 +118,18 @@ impl Plan {
         self[self.logits].width
     }
 
+    /// The trunk's layers, counted by what mixes positions.
+    pub fn layers(&self) -> usize {
+        self.trunk.iter().filter(|op| matches!(op, Op::Attend(_) | Op::AttendLatent(_) | Op::Recur(_))).count()
+    }
+
     /// Groups the attention layers into pools by their window, and lays the delta layers end to end in a state slot.
     pub fn layout(&self) -> Layout {
         let mut pools: Vec<PagePool> = Vec::new();
-        for layer in &self.kv_layers {
-            match pools.iter_mut().find(|pool| pool.window == layer.window) {
-                Some(pool) => pool.page_bytes += layer.page_bytes(),
-                None => pools.push(PagePool { window: layer.window, page_bytes: layer.page_bytes(), is_f16: true }),
+        for (window, page_bytes) in self.paged_layers() {
+            match pools.iter_mut().find(|pool| pool.window == window) {
+                Some(pool) => pool.page_bytes += page_bytes,
+                None => pools.push(PagePool { window, page_bytes, is_f16: true }),
             }
         }
         let rows = |layer: &DeltaLayer| {
@@ -134,10 +141,24 @@ impl Plan {
 
     /// Where an attention layer lies under [`Plan::layout`].
     pub fn kv_place(&self, kv: KvId) -> KvPlace {
-        let window = self[kv].window;
-        let earlier = self.kv_layers[..kv.0].iter().filter(|layer| layer.window == window);
+        self.place(kv.0, self[kv].window)
+    }
+
+    /// Where a layer of entries lies under [`Plan::layout`].
+    pub fn entry_place(&self, entries: EntryId) -> KvPlace {
+        self.place(self.kv_layers.len() + entries.0, self[entries].window)
+    }
+
+    /// The window of everything that lies in pages, and its bytes in each.
+    fn paged_layers(&self) -> impl Iterator<Item = (Option<usize>, usize)> {
+        let entries = self.entry_layers.iter().map(|layer| (layer.window, layer.page_bytes()));
+        self.kv_layers.iter().map(|layer| (layer.window, layer.page_bytes())).chain(entries)
+    }
+
+    fn place(&self, index: usize, window: Option<usize>) -> KvPlace {
+        let earlier = self.paged_layers().take(index).filter(|layer| layer.0 == window);
         let pool = self.layout().pools.iter().take_while(|pool| pool.window != window).count();
-        KvPlace { pool, offset: earlier.map(KvLayer::page_bytes).sum() }
+        KvPlace { pool, offset: earlier.map(|(_, bytes)| bytes).sum() }
     }
 
     /// Values from the start of a state slot to a delta layer.
@@ -173,5 +194,6 @@ macro_rules! table {
 table!(BufferId, Buffer, buffers, add_buffer);
 table!(MatrixId, Matrix, matrices, add_matrix);
 table!(KvId, KvLayer, kv_layers, add_kv_layer);
+table!(EntryId, EntryLayer, entry_layers, add_entry_layer);
 table!(DeltaId, DeltaLayer, delta_layers, add_delta_layer);
 table!(RopeId, Rope, ropes, add_rope);

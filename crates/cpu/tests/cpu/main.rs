@@ -3,6 +3,7 @@
 mod exactness;
 mod experts;
 mod faults;
+mod latent;
 mod models;
 mod state;
 

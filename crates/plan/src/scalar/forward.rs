@@ -2,7 +2,9 @@
 
 use half::f16;
 
-use super::{Precision, attend, delta, experts, gate, normalize, open_gates, place_head, product, saturate, tail};
+use super::{
+    Precision, attend, delta, experts, gate, hyper, latent, normalize, open_gates, place_head, product, saturate, tail,
+};
 use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token};
 
 /// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
@@ -13,7 +15,8 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
     }
     let buffers = plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
     let state = vec![0.0; plan.layout().state_values()];
-    let mut stream = Stream { plan, weights, buffers, state, history: vec![Vec::new(); plan.kv_layers.len()] };
+    let (history, entries) = (vec![Vec::new(); plan.kv_layers.len()], vec![Vec::new(); plan.entry_layers.len()]);
+    let mut stream = Stream { plan, weights, buffers, state, history, entries, position: 0 };
     let ((body, tail), mut logits) = (tail(&plan.trunk), Vec::new());
     for &token in tokens {
         for (ops, precision) in [(body, Precision::Single), (tail, Precision::Double), (&plan.head, Precision::Double)]
@@ -21,6 +24,7 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
             ops.iter().try_for_each(|op| stream.run(op, token, precision))?;
         }
         logits.push(stream.buffers[plan.logits.0].clone());
+        stream.position += 1;
     }
     Ok(logits)
 }
@@ -32,6 +36,8 @@ struct Stream<'a> {
     state: Vec<f32>,
     /// For each layer and position: the key heads, then the value heads.
     history: Vec<Vec<Vec<f32>>>,
+    entries: Vec<Vec<Vec<f16>>>,
+    position: usize,
 }
 
 impl Stream<'_> {
@@ -61,6 +67,21 @@ impl Stream<'_> {
                 let state = &mut self.state[self.plan.delta_offset(op.delta)..][..layer.state_values()];
                 (&op.output, delta::recur(op, layer, &self.buffers[op.input.0], state))
             }
+            Op::Grouped { input, weights, output } => {
+                let groups = self.buffers[input.0].chunks_exact(self.plan[*input].width / weights.len());
+                let each = groups.zip(weights).flat_map(|(group, &id)| {
+                    let (multiplied, rest) = group.split_at(self.plan[id].columns);
+                    [&self.stack(&[id], None, multiplied, precision), rest].concat()
+                });
+                (output, each.collect())
+            }
+            Op::Select(op) => (&op.output, self.latent().select(op)),
+            Op::AttendLatent(op) => (&op.output, self.latent().attend(op)),
+            Op::Hyper(op) => {
+                let mut row = vec![0.0; self.plan[op.output].width];
+                hyper::connect(op, |id| &self.buffers[id.0], &mut row);
+                (&op.output, row)
+            }
             Op::Route(op) => {
                 let products = self.stack(&op.stack(), None, &self.buffers[op.input.0], Precision::Double);
                 let mut choice = vec![0.0; self.plan[op.output].width];
@@ -80,6 +101,10 @@ impl Stream<'_> {
         }
         self.buffers[output.0] = row;
         Ok(())
+    }
+
+    fn latent(&mut self) -> latent::Step<'_> {
+        latent::Step { plan: self.plan, buffers: &self.buffers, entries: &mut self.entries, position: self.position }
     }
 
     fn stack(&self, matrices: &[MatrixId], bias: Option<&[f32]>, input: &[f32], precision: Precision) -> Vec<f32> {

@@ -6,6 +6,8 @@
 pub mod delta;
 pub mod experts;
 mod forward;
+pub mod hyper;
+pub mod latent;
 #[cfg(test)]
 mod tests;
 
@@ -107,8 +109,18 @@ pub enum Precision {
 /// Splits the trunk before its tail: the last operations, which leave nothing for later tokens and so matter only to
 /// rows that need logits.
 pub fn tail(trunk: &[Op]) -> (&[Op], &[Op]) {
-    let in_tail =
-        |op: &&Op| matches!(op, Op::Norm { .. } | Op::Linear { .. } | Op::Gated { .. } | Op::Route(_) | Op::Experts(_));
+    let in_tail = |op: &&Op| {
+        matches!(
+            op,
+            Op::Norm { .. }
+                | Op::Linear { .. }
+                | Op::Gated { .. }
+                | Op::Route(_)
+                | Op::Experts(_)
+                | Op::Grouped { .. }
+                | Op::Hyper(_)
+        )
+    };
     trunk.split_at(trunk.len() - trunk.iter().rev().take_while(in_tail).count())
 }
 

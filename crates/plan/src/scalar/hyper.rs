@@ -1,0 +1,64 @@
+//! [`Hyper`] for one row.
+
+use std::array::from_fn;
+
+use super::sigmoid;
+use crate::math::exp;
+use crate::{BufferId, Gates, Hyper, HyperStep, MAX_STRANDS};
+
+type Mix = [[f32; MAX_STRANDS]; MAX_STRANDS];
+
+/// `row` gives this row of a buffer.
+#[inline(always)]
+pub fn connect<'a>(op: &Hyper, row: impl Fn(BufferId) -> &'a [f32], output: &mut [f32]) {
+    let (input, count) = (row(op.input), op.strands);
+    let gate = |gates: &Gates, index: usize| row(gates.input)[index].mul_add(gates.scales[index], gates.bases[index]);
+    output.fill(0.0);
+    match &op.step {
+        HyperStep::Spread => output.chunks_exact_mut(input.len()).for_each(|strand| strand.copy_from_slice(input)),
+        HyperStep::Gather(gates) => {
+            for (index, strand) in input.chunks_exact(output.len()).enumerate() {
+                add_scaled(output, strand, sigmoid(gate(gates, index)) + gates.epsilon);
+            }
+        }
+        HyperStep::Scatter { gates, result, rounds } => {
+            let (result, is_used) = (row(*result), |from, to| from < count && to < count);
+            let logit = |from, to| if is_used(from, to) { gate(gates, (2 + from) * count + to) } else { 0.0 };
+            let mix = balance(from_fn(|from| from_fn(|to| logit(from, to))), count, *rounds, gates.epsilon);
+            for (to, output) in output.chunks_exact_mut(result.len()).enumerate() {
+                for (strand, weights) in input.chunks_exact(result.len()).zip(&mix) {
+                    add_scaled(output, strand, weights[to]);
+                }
+                add_scaled(output, result, 2.0 * sigmoid(gate(gates, count + to)));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_scaled(sums: &mut [f32], values: &[f32], weight: f32) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum = value.mul_add(weight, *sum);
+    }
+}
+
+/// Each round divides the rows, and then the columns, by their sums. The first takes the rows' softmax instead.
+#[inline(always)]
+fn balance(mut mix: Mix, count: usize, rounds: usize, epsilon: f32) -> Mix {
+    let sum = |row: &[f32]| row.iter().fold(0.0, |sum, value| sum + value);
+    for round in 0..rounds {
+        for row in mix[..count].iter_mut().map(|row| &mut row[..count]) {
+            if round == 0 {
+                let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                row.iter_mut().for_each(|value| *value = exp(*value - largest));
+            }
+            let (total, added) = if round == 0 { (sum(row), epsilon) } else { (sum(row) + epsilon, 0.0) };
+            row.iter_mut().for_each(|value| *value = *value / total + added);
+        }
+        for to in 0..count {
+            let total = mix[..count].iter().fold(0.0, |sum, row| sum + row[to]) + epsilon;
+            mix[..count].iter_mut().for_each(|row| row[to] /= total);
+        }
+    }
+    mix
+}
