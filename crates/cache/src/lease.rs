@@ -3,7 +3,7 @@
 //! A stream writes only to entries that it created. It publishes a page as soon as a token of it is committed, since a
 //! committed position never changes. Rows that were computed but not committed are never published.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use dalsegno_plan::{BackendError, PAGE_TOKENS, PageId, StateId, Token, Window};
@@ -11,14 +11,15 @@ use dalsegno_plan::{BackendError, PAGE_TOKENS, PageId, StateId, Token, Window};
 use crate::Cache;
 use crate::address::{Address, Key, Part, Scope};
 use crate::resume::Search;
-use crate::tree::{EntryId, Keep, Slot};
+use crate::tree::{EntryId, Slot};
 
 /// How a request takes part in the cache.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Caching {
     /// Whom it shares with.
     pub scope: Scope,
-    /// The positions at which the prompt's turns end, rising. They become resume points.
+    /// The positions at which the prompt's turns end, rising. They become resume points, and the first, which ends
+    /// the system block, counts as used by every prompt that passes it.
     pub turn_ends: Vec<usize>,
     /// For each message, the position at which it ends. These only explain a miss.
     pub message_ends: Vec<usize>,
@@ -35,7 +36,7 @@ pub struct Lease {
     /// Present until it is known where the stream starts.
     pub(crate) search: Option<Search>,
     /// The resume points that lie ahead.
-    pub(crate) points: BTreeMap<usize, Keep>,
+    pub(crate) points: BTreeSet<usize>,
     /// By pool and depth. `pages` says the same in the back end's terms.
     entries: Vec<Vec<Option<EntryId>>>,
     pages: Vec<Vec<Option<PageId>>>,
@@ -56,12 +57,12 @@ impl Lease {
 
     /// Asks for a resume point at a position ahead, where another stream is to branch off.
     pub fn branch_at(&mut self, position: usize) {
-        self.points.entry(position).or_insert(Keep::Yes);
+        self.points.insert(position);
     }
 
     /// The most rows in its next window. A snapshot can only be taken at a window's end.
     pub fn rows(&self, cache: &Cache<'_>) -> usize {
-        let next = self.points.keys().next().filter(|_| !cache.layout.state.is_empty());
+        let next = self.points.first().filter(|_| !cache.layout.state.is_empty());
         if self.search.is_some() { 0 } else { next.map_or(usize::MAX, |point| point - self.position) }
     }
 
@@ -133,14 +134,14 @@ impl Cache<'_> {
                 }
             }
         }
-        while let Some(point) = lease.points.first_entry().filter(|point| *point.key() <= end) {
-            let (position, keep) = point.remove_entry();
-            self.keep_windows(lease, position, keep);
+        while let Some(&position) = lease.points.first().filter(|&&point| point <= end) {
+            lease.points.remove(&position);
+            self.keep_windows(lease, position);
             // With no room for the copy, the point is lost and the stream goes on.
             if let Some((id, _)) = lease.state.filter(|_| position == end)
                 && let Some(copy) = self.copy(id, lease.stamp())?
             {
-                self.publish_state(lease, copy, tokens, keep);
+                self.publish_state(lease, copy, tokens);
             }
         }
         for pool in 0..lease.entries.len() {
@@ -161,10 +162,10 @@ impl Cache<'_> {
         if let Some(search) = lease.search.take() {
             self.abandon(search.into_restore());
         }
-        self.keep_windows(&lease, lease.position, Keep::Yes);
+        self.keep_windows(&lease, lease.position);
         if let Some((id, _)) = lease.state {
             let tokens = &tokens[..lease.position];
-            self.publish_state(&mut lease, id, tokens, Keep::Yes);
+            self.publish_state(&mut lease, id, tokens);
         }
         for id in lease.entries.into_iter().flatten().flatten() {
             if self.tree[id].growing {
@@ -175,18 +176,18 @@ impl Cache<'_> {
     }
 
     /// Keeps the sliding pages that a stream would need to resume at `position`.
-    fn keep_windows(&mut self, lease: &Lease, position: usize, keep: Keep) {
+    fn keep_windows(&mut self, lease: &Lease, position: usize) {
         for (pool, entries) in self.layout.pools.iter().zip(&lease.entries).filter(|(pool, _)| pool.window.is_some()) {
             for &id in pool.pages(position..position).filter_map(|depth| entries.get(depth)?.as_ref()) {
-                self.tree.update(id, |entry| entry.keep = entry.keep.max(keep));
+                self.tree.update(id, |entry| entry.keep = true);
             }
         }
     }
 
     /// Makes a private state slot the snapshot after `tokens`, and lets go of it.
-    fn publish_state(&mut self, lease: &mut Lease, id: EntryId, tokens: &[Token], keep: Keep) {
+    fn publish_state(&mut self, lease: &mut Lease, id: EntryId, tokens: &[Token]) {
         let address = lease.address(Part::Snapshot, tokens);
-        self.tree.update(id, |entry| (entry.address, entry.keep) = (address, keep));
+        self.tree.update(id, |entry| entry.address = address);
         self.settle(id);
         self.let_go(id);
     }

@@ -3,12 +3,11 @@
 //!
 //! A stream's end is always one too, and so is a position where another running stream branches off.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use dalsegno_plan::{Layout, PAGE_TOKENS};
 
 use crate::Reuse;
-use crate::tree::Keep;
 
 /// Long prompts get a point this often, or every four windows if that is rarer.
 const INTERVAL: usize = 1024;
@@ -20,10 +19,10 @@ const MIN_GAP: usize = 4;
 const POINTS: std::ops::RangeInclusive<usize> = 3..=64;
 
 /// The points after the position that `reuse` reached, of which at most `budget` bytes' worth are kept.
-pub(crate) fn choose(layout: &Layout, budget: usize, turn_ends: &[usize], reuse: &Reuse) -> BTreeMap<usize, Keep> {
+pub(crate) fn choose(layout: &Layout, budget: usize, turn_ends: &[usize], reuse: &Reuse) -> BTreeSet<usize> {
     let windows = || layout.pools.iter().filter_map(|pool| Some((pool.window?, pool.page_bytes)));
     let cost = layout.state_bytes() + windows().map(|(size, page)| (size / PAGE_TOKENS + 2) * page).sum::<usize>();
-    let Some(most) = budget.checked_div(cost) else { return BTreeMap::new() };
+    let Some(most) = budget.checked_div(cost) else { return BTreeSet::new() };
     let (start, last) = (reuse.reused_tokens, reuse.prompt_tokens - 1);
 
     // What follows the last turn is the generation prompt, unless it is long enough to be text.
@@ -50,7 +49,7 @@ pub(crate) fn choose(layout: &Layout, budget: usize, turn_ends: &[usize], reuse:
     });
     let is_fixed = |point| is_anchor(point) || point == reuse.matched_tokens || point + NEAR_END >= text_end;
     thin(&mut points, start, most.clamp(*POINTS.start(), *POINTS.end()), is_fixed);
-    points.into_iter().map(|point| (point, if is_anchor(point) { Keep::Anchor } else { Keep::Yes })).collect()
+    points.into_iter().collect()
 }
 
 /// Drops the points that lie closest after another, until `most` are left or all are fixed.
@@ -78,7 +77,7 @@ mod tests {
         let layout = Layout { pools: Vec::new(), state: vec![StateRows { count: 1, length: 25 }] };
         let mut reuse = Reuse::new(prompt, matched, &[]);
         reuse.reused_tokens = reused;
-        choose(&layout, snapshots * 100, turn_ends, &reuse).into_keys().collect()
+        choose(&layout, snapshots * 100, turn_ends, &reuse).into_iter().collect()
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::address::{Address, Part, blocks};
 use crate::disk::{Disk, Pending, Ticket};
 use crate::report::{Reuse, Tier};
 use crate::route::{Offer, route};
-use crate::tree::{EntryId, Keep, Place};
+use crate::tree::{EntryId, Place};
 use crate::{Cache, Caching, Lease, points};
 
 /// More reads are started while those under way for a stream are for fewer bytes than this.
@@ -105,7 +105,7 @@ impl Cache<'_> {
         }
         self.abandon(restore);
         let wanted = points::choose(&self.layout, self.point_bytes, &search.caching.turn_ends, &reuse);
-        lease.points.retain(|&point, _| point > lease.position);
+        lease.points.retain(|&point| point > lease.position);
         lease.points.extend(wanted);
         self.monitor.note(reuse.clone());
         Ok(Some(reuse))
@@ -166,14 +166,16 @@ impl Cache<'_> {
         let matched = offers.iter().flatten().map(|offer| offer.reach).max().unwrap_or(0);
         let (position, needs) = route(&self.layout, &offers, limit.min(matched));
 
-        let is_anchor = |offer: &&Offer| offer.entry.is_some_and(|id| self.tree[id].keep == Keep::Anchor);
-        let used: Vec<&Offer> = needs.iter().chain(offers.iter().flatten().filter(is_anchor)).collect();
+        // The next conversation will start from the system block, however long this one goes on.
+        let system_end = search.caching.turn_ends.first().map_or(0, |&end| end.min(position));
+        let (_, system) = route(&self.layout, &offers, system_end);
+        let used: Vec<&Offer> = needs.iter().chain(&system).collect();
         for (offer, id) in used.iter().filter_map(|offer| Some((offer, offer.entry?))) {
             // The disk may have evicted it, and would then hide all that is written after it.
             let on_disk = |other: &Offer| other.tier == Tier::Disk && other.address.covers(&offer.address);
             let is_saved = offers[offer.address.depth].iter().any(on_disk);
             self.tree.update(id, |entry| {
-                (entry.used, entry.keep) = (entry.used.max(lease.stamp()), entry.keep.max(Keep::Yes));
+                (entry.used, entry.keep) = (entry.used.max(lease.stamp()), true);
                 entry.saved = entry.saved.filter(|&ticket| is_saved || ticket > search.listed_after);
             });
         }

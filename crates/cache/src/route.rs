@@ -40,6 +40,9 @@ pub(crate) fn route(layout: &Layout, offers: &[Vec<Offer>], limit: usize) -> (us
         let block = offers.get((position - 1) / PAGE_TOKENS)?;
         block.iter().filter(|offer| offer.address.part == part).filter(serves).min_by_key(|offer| offer.tier)
     };
+    // A window is short and often has gaps, so it rules a position out sooner than a pool that reaches back to 0.
+    let mut pools: Vec<_> = layout.pools.iter().enumerate().collect();
+    pools.sort_by_key(|(_, pool)| pool.window.unwrap_or(usize::MAX));
     let mut position = limit;
     'search: while position > 0 {
         let mut needs = Vec::new();
@@ -50,7 +53,7 @@ pub(crate) fn route(layout: &Layout, offers: &[Vec<Offer>], limit: usize) -> (us
             };
             needs.push(snapshot);
         }
-        for (index, pool) in layout.pools.iter().enumerate() {
+        for &(index, pool) in &pools {
             for depth in pool.pages(position..position).rev() {
                 let end = position.min((depth + 1) * PAGE_TOKENS);
                 let Some(page) = nearest(Part::Page(index), end) else {

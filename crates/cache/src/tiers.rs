@@ -10,10 +10,12 @@ use dalsegno_plan::{Backend, BackendError, Layout};
 use crate::address::{Address, Part};
 use crate::disk::{Disk, DiskOptions};
 use crate::report::Monitor;
-use crate::tree::{Entry, EntryId, Keep, Place, Slot, Tree};
+use crate::tree::{Entry, EntryId, Place, Slot, Tree};
 
-/// While streams run, copying state out for the disk may take one part in this many of their time.
-const SAVE_SHARE: u32 = 200;
+/// While streams decode, copying state out for the disk may take one part in this many of their time.
+const DECODE_SHARE: u32 = 200;
+/// The same while only prompts are read. They make state faster, and what is not saved now is a backlog at their end.
+const PREFILL_SHARE: u32 = 50;
 /// How often an idle cache looks whether the writer has room again.
 const WRITER_POLL: Duration = Duration::from_millis(4);
 
@@ -84,13 +86,13 @@ impl<'a> Cache<'a> {
     }
 
     /// Saves as much as a step that took `worked` has earned, or all that the writer takes while memory waits for it.
-    pub fn save_after(&mut self, worked: Duration) -> Result<(), BackendError> {
+    pub fn save_after(&mut self, worked: Duration, decoded: bool) -> Result<(), BackendError> {
         while self.tree.bytes.idle > self.device_bytes
             && self.tree.stalest_idle().is_some_and(|id| self.tree[id].saved.is_none())
             && self.save_next()?
         {}
-        self.save_debt = self.save_debt.saturating_sub(worked / SAVE_SHARE);
-        let (start, allowed) = (Instant::now(), worked / SAVE_SHARE);
+        let (start, allowed) = (Instant::now(), worked / if decoded { DECODE_SHARE } else { PREFILL_SHARE });
+        self.save_debt = self.save_debt.saturating_sub(allowed);
         if self.save_debt.is_zero() && self.save_next()? {
             while start.elapsed() < allowed && self.save_next()? {}
             self.save_debt = start.elapsed();
@@ -145,10 +147,7 @@ impl<'a> Cache<'a> {
 
     /// A private entry on the device, held once. `None` if streams hold all the room.
     pub(crate) fn create(&mut self, part: Part, used: SystemTime) -> Result<Option<EntryId>, BackendError> {
-        let keep = match part {
-            Part::Page(pool) if self.layout.pools[pool].window.is_some() => Keep::No,
-            _ => Keep::Yes,
-        };
+        let keep = !matches!(part, Part::Page(pool) if self.layout.pools[pool].window.is_some());
         let (bytes, Some(slot)) = (part.bytes(&self.layout), self.allocate(part)?) else { return Ok(None) };
         let place = Place::Device(slot);
         let entry = Entry { part, address: None, place, bytes, holders: 1, growing: false, keep, used, saved: None };
@@ -175,7 +174,7 @@ impl<'a> Cache<'a> {
     ) -> Result<Option<EntryId>, BackendError> {
         let Some(id) = self.create(address.part, used)? else { return Ok(None) };
         self.fill(self.slot(id), state)?;
-        self.tree.update(id, |entry| (entry.address, entry.keep, entry.saved) = (Some(address), Keep::Yes, Some(0)));
+        self.tree.update(id, |entry| (entry.address, entry.keep, entry.saved) = (Some(address), true, Some(0)));
         self.settle(id);
         Ok(Some(id))
     }
@@ -228,7 +227,7 @@ impl<'a> Cache<'a> {
             });
             self.tree.update(winner, |entry| {
                 (entry.keep, entry.used, entry.saved) =
-                    (entry.keep.max(keep), entry.used.max(used), entry.saved.or(saved));
+                    (entry.keep || keep, entry.used.max(used), entry.saved.or(saved));
             });
             self.sweep(loser);
         }
@@ -237,7 +236,7 @@ impl<'a> Cache<'a> {
     /// Frees an entry that nobody holds and nobody could use.
     fn sweep(&mut self, id: EntryId) {
         let entry = &self.tree[id];
-        if entry.holders == 0 && (entry.address.is_none() || entry.keep == Keep::No) {
+        if entry.holders == 0 && (entry.address.is_none() || !entry.keep) {
             free(self.backend, self.tree.remove(id));
         }
     }

@@ -28,17 +28,6 @@ pub(crate) enum Place {
     Host(Vec<u8>),
 }
 
-/// Why an entry outlives the streams that hold it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Keep {
-    /// It does not: a sliding page that no resume point sees.
-    No,
-    /// It may be resumed from.
-    Yes,
-    /// It also counts as used whenever a stream starts beyond it: the end of the system block.
-    Anchor,
-}
-
 pub(crate) struct Entry {
     pub part: Part,
     pub address: Option<Address>,
@@ -48,7 +37,8 @@ pub(crate) struct Entry {
     pub holders: u32,
     /// Whether a stream is still appending to it. Others may copy what it has so far.
     pub growing: bool,
-    pub keep: Keep,
+    /// Whether it outlives the streams that hold it. A sliding page that no resume point sees does not.
+    pub keep: bool,
     pub used: SystemTime,
     /// The write after which the disk has it.
     pub saved: Option<Ticket>,
@@ -180,7 +170,7 @@ impl Tree {
         if entry.holders == 0 {
             set(order, (entry.used, Reverse(entry.address.as_ref().map_or(0, |address| address.depth)), id), add);
         }
-        if entry.address.is_some() && entry.keep > Keep::No && !entry.growing && entry.saved.is_none() {
+        if entry.address.is_some() && entry.keep && !entry.growing && entry.saved.is_none() {
             set(&mut self.unsaved, id, add);
         }
     }

@@ -77,7 +77,7 @@ impl<'a> Scheduler<'a> {
         shares.truncate(self.running.len());
         let step = self.run(&shares)?;
         self.retire();
-        self.cache.save_after(step.elapsed)?;
+        self.cache.save_after(step.elapsed, step.decoded > 0)?;
         self.steps += 1;
         Ok(Step { paused, ..step })
     }

@@ -224,3 +224,17 @@ fn saving_hurries_when_memory_is_over_its_budget() {
     while rig.step(1000).decoded == 2 {}
     assert_eq!(rig.monitor.status().unsaved, 0);
 }
+
+#[test]
+fn the_system_blocks_point_stays_on_a_full_disk_while_a_conversation_goes_on_across_restarts() {
+    for layout in &layouts()[1..] {
+        let folder = tempfile::tempdir().unwrap();
+        let cost = |messages: &[(u64, usize)]| {
+            let options = Options { disk: on_disk(folder.path(), 300_000), ..MEMORY };
+            Rig::with_cache(&mut fake(layout), 8, options).cost(&[&chat(messages)])
+        };
+        cost(&[(5, 100), (6, 100)]);
+        (7..37).for_each(|seed| _ = cost(&[(5, 100), (6, 100), (seed, 60)]));
+        assert_eq!(cost(&[(5, 100), (38, 10)]), 13, "{layout:?}");
+    }
+}
