@@ -2,7 +2,7 @@
 """Measures the prefix cache of `dalsegno serve` over HTTP, on the CPU.
 
 replay   a 20-turn agent conversation with a branch, an edit and a restart, beside llama-server if one is named
-restart  the first token of a 3,000-token conversation, cold and after a restart
+restart  the first token of a 3,000-token conversation, cold and after SIGKILL and a restart
 writing  decode with and without the disk tier, the folder against its budget, and how soon a reply is on disk
 entries  start-up time, memory and a hit with 10, 1,000 and 10,000 entries in the folder
 stall    a running stream's longest gap beside a 3,000-token prompt, and that prompt's time against its time alone
@@ -13,6 +13,7 @@ import argparse
 import json
 import os
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -125,14 +126,17 @@ def replay(options: argparse.Namespace, folder: Path) -> None:
 
 def restart(options: argparse.Namespace, folder: Path) -> None:
     messages = [message(("user", "assistant")[index % 2], index, 137) for index in range(21)]
-    replies = []
-    for _ in range(2):
-        with ours(options, folder) as server:
-            replies.append(chat(server, messages, 1))
-    cold, warm = replies
+    with ours(options, folder) as server:
+        cold, idle = chat(server, messages, 1), time.time()
+        time.sleep(2)
+        os.kill(server.pid, signal.SIGKILL)
+    delay = max(file.st_ctime for file in files(folder)) - idle
+    with ours(options, folder) as server:
+        warm = chat(server, messages, 1)
     assert cold["choices"] == warm["choices"]
     print(f"{cold['usage']['prompt_tokens']} tokens: first token in {cold['seconds']:.2f} s cold, and after a restart")
     print(f"in {warm['seconds']:.3f} s: {cold['seconds'] / warm['seconds']:.0f} times sooner")
+    print(f"{warm['timings']['cache_n']} tokens were on disk {delay:.2f} s after the cold reply")
 
 
 def writing(options: argparse.Namespace, folder: Path) -> None:
@@ -176,17 +180,22 @@ def entries(options: argparse.Namespace, folder: Path) -> None:
         print(f"{len(list(folder.glob('prefixes/*/*/*-*'))):7}{ready:9.3f}{seconds:13.3f}{peak:9.1f}")
 
 
+def beside_a_stream(server: Server) -> tuple[float, list[float]]:
+    """The seconds that a long prompt takes, and the gaps of a stream that runs meanwhile."""
+    body = {**completion("running", 8, 4000), "stream": True, "return_token_ids": True}
+    with request(server, "/v1/completions", body) as stream, ThreadPoolExecutor(1) as client:
+        arrivals = (time.perf_counter() for line in stream if line.startswith(b"data: {"))
+        times = [next(arrivals)]
+        long = client.submit(complete, server, "beside", LONG_PROMPT, 1)
+        while not long.done():
+            times.append(next(arrivals))
+    return long.result()["seconds"], [later - earlier for earlier, later in pairwise(times)]
+
+
 def stall(options: argparse.Namespace, folder: Path) -> None:
-    with ours(options, folder) as server, ThreadPoolExecutor(1) as client:
+    with ours(options, folder) as server:
         alone = complete(server, "alone", LONG_PROMPT, 1)["seconds"]
-        body = {**completion("running", 8, 4000), "stream": True, "return_token_ids": True}
-        with request(server, "/v1/completions", body) as stream:
-            arrivals = (time.perf_counter() for line in stream if line.startswith(b"data: {"))
-            times = [next(arrivals)]
-            beside = client.submit(complete, server, "beside", LONG_PROMPT, 1)
-            while not beside.done():
-                times.append(next(arrivals))
-    seconds, gaps = beside.result()["seconds"], [later - earlier for earlier, later in pairwise(times)]
+        seconds, gaps = beside_a_stream(server)
     print(f"the prompt took {alone:.1f} s alone and {seconds:.1f} s beside a stream: {seconds / alone:.2f} times")
     print(f"the stream's gaps: longest {max(gaps):.3f} s, median {statistics.median(gaps):.3f} s")
 
