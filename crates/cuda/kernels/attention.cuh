@@ -6,7 +6,7 @@
 // Order of arithmetic: keys are cut at multiples of PIECE. In a piece, a score is the tensor core's sum over the head
 // in steps of 16; with c = scale * log2(e) and top = c * the highest visible score, a weight is 2^fma(score, c, -top)
 // rounded to f16; and the tensor core sums weight * value, and weight * 1, over the piece in steps of 16. `Softmax`
-// then merges the pieces in order. Queries are always the A operand, so decode and prefill run the same sums.
+// then merges the pieces in order, and a sink as one more. Queries are always the A operand, so decode and prefill run the same sums.
 #pragma once
 #include "batch.cuh"
 #include "rows.cuh"
@@ -29,6 +29,7 @@ struct Attention {
   const float2* turns;
   const float* query_norm;  // Null if there is none.
   const float* key_norm;
+  const float* sinks;  // If SINKS: each query head's, times log2(e).
   u8* queries;      // Folded attention: the rotated queries in f16, by row and head.
   float* sums;      // Split attention: each piece's weighted values, by slot and head,
   float2* weights;  // and its top and total weight.
@@ -136,7 +137,13 @@ struct Softmax {
 
   // A mean of f16 values needs no scale to be an f16 operand.
   INLINE void store(const Attention& p, int row, int head, int column, float first, float second) const {
+#ifdef SINKS
+    Softmax last = *this;
+    last.next_piece(__ldg(p.sinks + head), 1.0f);
+    float inverse = last.keep / last.total;
+#else
     float inverse = 1.0f / total;
+#endif
     if constexpr (GATES > 0) {
       float2 gate = __ldcg((const float2*)(p.input.plain(row) + head * HEAD_SIZE + column));
       first *= sigmoid(gate.x), second *= sigmoid(gate.y);

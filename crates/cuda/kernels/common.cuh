@@ -15,7 +15,8 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 
 // On Hopper and later a kernel starts before the one ahead of it has ended. Until `await_inputs` it may read only
 // what no kernel of this batch writes (weights, the batch's tables, older pages), and it may write nothing. Block 0
-// always waits, so that the end of one kernel implies the end of all before it.
+// always waits, so that the end of one kernel implies the end of all before it. A kernel that admits the next only
+// after it has waited settles everything before it: later kernels may read that at once.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,4 +1,4 @@
-// `exp` and `ln` with the bits of `dalsegno_plan::math`.
+// `exp` and `ln` with the bits of `dalsegno_plan::math`, and what is made of them.
 #pragma once
 #include "common.cuh"
 
@@ -20,4 +20,12 @@ INLINE float exact_ln(float x) {
   float series = fmaf(fmaf(2.0f / 9.0f, square, 2.0f / 7.0f), square, 2.0f / 5.0f);
   series = fmaf(fmaf(series, square, 2.0f / 3.0f), square, 2.0f);
   return fmaf((float)power, 0.6931471805599453f, series * ratio);
+}
+
+// `exact_exp` bounds its argument, which would hide a NaN.
+INLINE float exp_or_nan(float x) { return x == x ? exact_exp(x) : x; }
+
+INLINE float softplus(float x) {
+  float power = exp_or_nan(x), sum = 1.0f + power;
+  return x >= 20.0f ? x : sum == 1.0f ? power : exact_ln(sum) * (power / (sum - 1.0f));
 }

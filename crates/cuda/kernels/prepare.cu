@@ -9,7 +9,7 @@
 struct Prepare {
   Rows input;
   Rows output;
-  const int* rows;
+  const int* rows;           // It takes PER_ROW times as many.
   const int* const* source;  // The input row of each output row, or null if they are the same.
   const float* weight;       // Padded like a row.
   float width;
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
   __shared__ float2 of_warp[32];
   admit_next_kernel();
   int row = blockIdx.x, lane = threadIdx.x % 32;
-  if (row >= *p.rows) return;
+  if (row >= __ldcg(p.rows) * PER_ROW) return;
   const float4* input = (const float4*)p.input.plain(p.source ? (*p.source)[row] : row);
   auto quad = [](int item) { return item * THREADS + (int)threadIdx.x; };
   auto present = [&](int item) { return item + 1 < ITEMS || 4 * quad(item) < p.input.stride; };

@@ -1,4 +1,4 @@
-// What the two matrix-product kernels share: their parameters, the cut of K, and the last steps of each value.
+// What the matrix-product kernels share: their parameters, the cut of K, and the last steps of each value.
 //
 // Order of arithmetic: K is cut into SEGMENTS of whole units by the matrix's shape. Within a segment the tensor core
 // adds steps of 16 columns in order, from zero. The segments are added in order, from zero. Then the sum is
@@ -7,15 +7,15 @@
 // Weights are the tensor core's A operand and activations its B operand, so a lane's c[0] and c[1] are one output
 // column of two rows, and c[2] and c[3] the column 8 further.
 #pragma once
+#include "experts.cuh"
 #include "format.cuh"
-#include "rows.cuh"
 
 enum Finish : int {
   STORE,
   ADD,
-  // A tile holds 8 gate rows, then the same 8 rows of the up matrix: store activate(gate) * up.
+  // A tile holds 8 gate rows, then the same 8 rows of the up matrix: store gated(gate, up).
   GATE,
-  // The output holds the gate's product already: store activate(output) * this.
+  // The output holds the gate's product already: store gated(output, this).
   GATE_OUTPUT,
 };
 
@@ -29,22 +29,75 @@ struct Part {
   int unused;
 };
 
+// The weights of the next product, as runs that its warps will read from their starts.
+struct Ahead {
+  const u8* weights;
+  int runs;
+  int run_bytes;
+  int bytes;  // How much of each run to bring into the L2 cache.
+  int unused;
+
+  INLINE void prefetch(int first, int step) const {
+#if __CUDA_ARCH__ >= 900
+    for (int run = first; run < runs; run += step)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + (u64)run * run_bytes), "r"(bytes));
+#endif
+  }
+};
+
+// With EXPERTS, the rows are slots and the first part is one of that many, which lie one after another. SETTLED says
+// that the assignment was made more than one kernel ago, so that weights can be fetched before the input is ready.
 struct Product {
   Part parts[2];
   Rows input;
   Rows output;
   const int* rows;
+  Assignment assignment;
+  Ahead ahead;
 
   INLINE int units() const { return input.stride / UNIT_COLUMNS; }
   INLINE int segment_start(int segment) const { return (u32)(segment * units()) / SEGMENTS; }
+
+  template <class Format>
+  INLINE const u8* weights(int part, int expert, int tile) const {
+    return parts[part].weights + (u64)(expert * parts[part].tiles + tile) * units() * Format::BYTES;
+  }
 };
 
-// SiLU, or GELU: half of one plus a tanh is the sigmoid of twice its argument.
-INLINE float activate(float x) {
-#ifdef GELU
-  return x * sigmoid(fmaf(x * x, 0.044715f * 1.59576912f, 1.59576912f) * x);
+// The rows that a block or a patch multiplies.
+struct Share {
+  int first, end;  // Of the output.
+  int expert = 0;
+  int shift = 0;  // From an output row to its input row.
+
+  INLINE Share(const Product& p, int band, int band_rows) : first(band * band_rows) {
+#ifndef EXPERTS
+    end = *p.rows;
 #else
-  return x * sigmoid(x);
+    end = first;
+    if (SORTED && first < __ldcg(p.assignment.used)) {
+      int2 both = __ldcg((const int2*)(p.assignment.bands + band));
+      expert = both.x, end = first + both.y;
+    } else if (!SORTED && band / CHOSEN < *p.rows) {
+      expert = __ldcg(p.assignment.choice.plain(band / CHOSEN) + band % CHOSEN);
+      first = band, end = band + 1, shift = SETTLED ? 0 : band / CHOSEN - band;
+    }
+#endif
+  }
+
+  INLINE bool empty() const { return first >= end; }
+};
+
+// `up` times the gate after SiLU, after GELU (half of one plus a tanh is the sigmoid of twice its argument), or
+// clamped to LIMIT.
+INLINE float gated(float gate, float up) {
+#if defined(GELU)
+  return gate * sigmoid(fmaf(gate * gate, 0.044715f * 1.59576912f, 1.59576912f) * gate) * up;
+#elif defined(LIMIT)
+  auto at_most = [](float x) { return x > LIMIT ? LIMIT : x; };
+  return at_most(gate) * sigmoid(SLOPE * at_most(gate)) * (SHIFT - at_most(-at_most(up)));
+#else
+  return gate * sigmoid(gate) * up;
 #endif
 }
 
@@ -54,14 +107,14 @@ struct Outputs {
   bool present[4];
   float scale[2], bias[2], old[4];
 
-  INLINE void load(const Product& p, const Part& part, int tile, int first_row, int rows, int lane) {
-    int row = first_row + lane % 4 * 2;
+  INLINE void load(const Product& p, const Part& part, int tile, const Share& share, int octet, int lane) {
+    int row = share.first + 8 * octet + lane % 4 * 2, rows = share.end;
     int column = part.column + tile * (FINISH == GATE ? 8 : 16) + lane / 4;
     at = p.output.plain(row) + column;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      scale[i] = row + i < rows ? p.input.scale[row + i] : 0.0f;
-      bias[i] = part.bias ? part.bias[tile * 16 + lane / 4 + 8 * i] : 0.0f;
+      scale[i] = row + i < rows ? p.input.scale[row + share.shift + i] : 0.0f;
+      bias[i] = part.bias ? part.bias[(share.expert * part.tiles + tile) * 16 + lane / 4 + 8 * i] : 0.0f;
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -75,8 +128,8 @@ struct Outputs {
     for (int i = 0; i < (FINISH == GATE ? 2 : 4); i++) {
       float value = fmaf(sum[i], scale[i % 2], bias[i / 2]);
       if (FINISH == ADD) value = old[i] + value;
-      if (FINISH == GATE) value = activate(value) * fmaf(sum[i % 2 + 2], scale[i % 2], bias[1]);
-      if (FINISH == GATE_OUTPUT) value = activate(old[i]) * value;
+      if (FINISH == GATE) value = gated(value, fmaf(sum[i % 2 + 2], scale[i % 2], bias[1]));
+      if (FINISH == GATE_OUTPUT) value = gated(old[i], value);
       if (present[i]) *place(p, i) = value;
     }
   }

@@ -19,10 +19,10 @@ INLINE void produce(const Product& p, const Patch& patch, int first, int units, 
 
 extern "C" __global__ void __cluster_dims__(SEGMENTS, 1, 1) __launch_bounds__(288, RESIDENT)
     product_cluster(const __grid_constant__ Product p) {
-  int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rows = *p.rows;
+  int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   int segment = blockIdx.x % SEGMENTS, first = p.segment_start(segment), units = p.segment_start(segment + 1) - first;
   Patch patch(p, blockIdx.x / SEGMENTS, blockIdx.y);
-  if (patch.row >= rows) return;
+  if (patch.share.empty()) return;
   Units::start(1, PATCH_TILES);
 
   float sum[OCTETS][4] = {};
@@ -40,7 +40,7 @@ extern "C" __global__ void __cluster_dims__(SEGMENTS, 1, 1) __launch_bounds__(28
   int fragment = warp < PATCH_TILES ? warp * SEGMENTS + segment : FRAGMENTS_PER_PATCH;
   Outputs outputs;
   auto load_outputs = [&] {
-    outputs.load(p, p.parts[patch.part], patch.tile + fragment / OCTETS, patch.row + fragment % OCTETS * 8, rows, lane);
+    outputs.load(p, p.parts[patch.part], patch.tile + fragment / OCTETS, patch.share, fragment % OCTETS, lane);
   };
   if (fragment < FRAGMENTS_PER_PATCH) load_outputs();
 #pragma unroll

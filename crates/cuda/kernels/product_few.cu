@@ -2,28 +2,30 @@
 //
 // A team of SEGMENTS warps takes TILES tiles and 8 * OCTETS rows, and a block is TEAMS teams. A warp streams its
 // weights through its own ring of STAGES units, which it starts to fill before the previous kernel has ended.
-// Activations (FRAGMENTS) go through the ring too if there are only RING_ROWS of them, and otherwise straight into
-// registers, one unit ahead. `product.cuh` gives the order of arithmetic.
+// Activations (FRAGMENTS) go straight into registers, one unit ahead. Once a warp has asked for all its weights, it
+// asks for some of the next product's, so that memory never idles. `product.cuh` gives the order of arithmetic.
 #include "product.cuh"
 
 extern __shared__ __align__(16) u8 shared[];
 
 constexpr int FRAGMENTS_PER_WARP = TILES * OCTETS;
 constexpr int COUPLES = UNIT_STEPS / 2;  // A lane reads its activations two steps at a time.
-constexpr int RING_ROW_BYTES = 320;      // A unit's 256, padded so that neighbouring rows use other banks.
 
 template <class Format>
-INLINE void multiply(const Product& p, const Part& part, int first_tile, int team, int segment) {
-  constexpr int WEIGHT_BYTES = TILES * Format::BYTES, STAGE_BYTES = WEIGHT_BYTES + RING_ROWS * RING_ROW_BYTES;
+INLINE void multiply(const Product& p, int part, int first_tile, int team, int segment) {
+  constexpr int STAGE_BYTES = TILES * Format::BYTES;
   int lane = threadIdx.x % 32;
   int first_unit = p.segment_start(segment), units = p.segment_start(segment + 1) - first_unit;
-  int rows = *p.rows, first_row = blockIdx.y * 8 * OCTETS;
-  if (first_row >= rows) return;
+#if defined(EXPERTS) && !SETTLED
+  await_inputs();
+#endif
+  Share share(p, blockIdx.y, 8 * OCTETS);
+  if (share.empty()) return;
 
   u8 *rings = shared + team * SEGMENTS * WARP_BYTES, *ring = rings + segment * WARP_BYTES;
   u64 tile_bytes = (u64)p.units() * Format::BYTES;
-  const u8* weights = part.weights + first_tile * tile_bytes + first_unit * Format::BYTES + lane * 16;
-  const u8* input = p.input.data + ((u64)first_row * p.input.stride + first_unit * UNIT_COLUMNS) * 2;
+  const u8* weights = p.weights<Format>(part, share.expert, first_tile) + first_unit * Format::BYTES + lane * 16;
+  const u8* input = p.input.data + ((u64)(share.first + share.shift) * p.input.stride + first_unit * UNIT_COLUMNS) * 2;
   auto fetch_weights = [&](int unit, int stage) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
@@ -32,38 +34,30 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile, int tea
         if (at + 512 <= Format::BYTES || at + lane * 16 < Format::BYTES)
           copy_async(shared_address(ring) + stage * STAGE_BYTES + tile * Format::BYTES + at + lane * 16,
                      weights + tile * tile_bytes + unit * Format::BYTES + at);
-  };
-  auto fetch_rows = [&](int unit, int stage) {
-#pragma unroll
-    for (int first = 0; first < RING_ROWS; first += 2)
-      if (int row = first + lane / 16; row < rows)
-        copy_async(shared_address(ring) + stage * STAGE_BYTES + WEIGHT_BYTES + row * RING_ROW_BYTES + lane % 16 * 16,
-                   input + row * 2 * p.input.stride + unit * 256 + lane % 16 * 16);
+#ifdef AHEAD
+    if (int warps = gridDim.x * TEAMS * SEGMENTS; unit == units - 1)
+      p.ahead.prefetch(lane * warps + (blockIdx.x * TEAMS + team) * SEGMENTS + segment, 32 * warps);
+#endif
   };
   auto read_rows = [&](uint4(&b)[OCTETS][COUPLES], int unit) {
 #pragma unroll
     for (int i = 0; i < OCTETS * COUPLES; i++)
-      if (int row = i % OCTETS * 8 + lane / 4; !RING_ROWS && unit < units && first_row + row < rows)
+      if (int row = i % OCTETS * 8 + lane / 4; unit < units && share.first + row < share.end)
         b[i % OCTETS][i / OCTETS] = *(const uint4*)(input + row * 2 * p.input.stride + unit * 256 + i / OCTETS * 64 + lane % 4 * 16);
   };
 
-  // Each stage is a group of copies of its own, unless rows have yet to join it.
   for (int stage = 0; stage < STAGES; stage++) {
     if (stage < units) fetch_weights(stage, stage);
-    if (!RING_ROWS) commit_copies();
+    commit_copies();
   }
   await_inputs();
   admit_next_kernel();
-  for (int stage = 0; RING_ROWS && stage < STAGES; stage++) {
-    if (stage < units) fetch_rows(stage, stage);
-    commit_copies();
-  }
   uint4 even[OCTETS][COUPLES] = {}, odd[OCTETS][COUPLES] = {};
   read_rows(even, 0);
 
   Outputs outputs;
   auto load_outputs = [&](int fragment) {
-    outputs.load(p, part, first_tile + fragment / OCTETS, first_row + fragment % OCTETS * 8, rows, lane);
+    outputs.load(p, p.parts[part], first_tile + fragment / OCTETS, share, fragment % OCTETS, lane);
   };
   if (OCTETS == 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
 
@@ -79,9 +73,6 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile, int tea
     for (int tile = 0; tile < TILES; tile++) packed[tile].load(data + tile * Format::BYTES, lane);
 #pragma unroll
     for (int step = 0; step < UNIT_STEPS; step++) {
-      if constexpr (RING_ROWS)
-        if (step % 2 == 0)
-          b[0][step / 2] = *(const uint4*)(data + WEIGHT_BYTES + min(lane / 4, rows - 1) * RING_ROW_BYTES + step * 32 + lane % 4 * 16);
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         u32 a[4];
@@ -94,14 +85,14 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile, int tea
       }
     }
     __syncwarp();
-    if (unit + STAGES < units) fetch_weights(unit + STAGES, stage), fetch_rows(unit + STAGES, stage);
+    if (unit + STAGES < units) fetch_weights(unit + STAGES, stage);
     commit_copies();
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   };
 #pragma unroll 1
   for (int unit = 0; unit < units; unit++) {
     add_unit(unit, even, odd);
-    if (!RING_ROWS && ++unit < units) add_unit(unit, odd, even);
+    if (++unit < units) add_unit(unit, odd, even);
   }
 
   // The rings are drained, and now carry the segments' sums.
@@ -126,8 +117,8 @@ INLINE void multiply(const Product& p, const Part& part, int first_tile, int tea
 extern "C" __global__ void __launch_bounds__(32 * SEGMENTS * TEAMS, 1) product_few(const __grid_constant__ Product p) {
   int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), team = TEAMS == 1 ? 0 : warp / SEGMENTS, segment = warp % SEGMENTS;
   int tile = (blockIdx.x * TEAMS + team) * TILES;
-  if (tile < p.parts[0].tiles) return multiply<FORMAT>(p, p.parts[0], tile, team, segment);
+  if (tile < p.parts[0].tiles) return multiply<FORMAT>(p, 0, tile, team, segment);
 #ifdef SECOND_FORMAT
-  if ((tile -= p.parts[0].tiles) < p.parts[1].tiles) multiply<SECOND_FORMAT>(p, p.parts[1], tile, team, segment);
+  if ((tile -= p.parts[0].tiles) < p.parts[1].tiles) multiply<SECOND_FORMAT>(p, 1, tile, team, segment);
 #endif
 }

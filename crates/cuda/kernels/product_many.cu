@@ -44,7 +44,7 @@ INLINE void consume(const Product& p, int rows, int warp, int lane) {
       Outputs outputs[TOGETHER];
 #pragma unroll
       for (int i = 0; i < TOGETHER; i++)
-        outputs[i].load(p, p.parts[patch.part], patch.tile + warp, patch.row + 8 * (first + i), rows, lane);
+        outputs[i].load(p, p.parts[patch.part], patch.tile + warp, patch.share, first + i, lane);
 #pragma unroll
       for (int i = 0; i < TOGETHER; i++) outputs[i].store(p, total[first + i]);
     }
@@ -52,10 +52,15 @@ INLINE void consume(const Product& p, int rows, int warp, int lane) {
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) product_many(const __grid_constant__ Product p) {
-  int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rows = *p.rows;
+  int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   Units::start(1, PATCH_TILES);
   await_inputs();
   admit_next_kernel();
+#ifdef EXPERTS
+  int rows = __ldcg(p.assignment.used);
+#else
+  int rows = *p.rows;
+#endif
   if (warp < 4) {
     keep_few_registers();
     if (warp == 0) produce(p, rows, lane);

@@ -10,14 +10,6 @@ constexpr int KEPT = TAPS - 1;
 constexpr int COLUMNS = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32;
 static_assert(KEPT <= STRETCH && STRETCH <= 32);
 
-// `exact_exp` bounds its argument, which would hide a NaN.
-INLINE float exp_or_nan(float x) { return x == x ? exact_exp(x) : x; }
-
-INLINE float softplus(float x) {
-  float power = exp_or_nan(x), sum = 1.0f + power;
-  return x >= 20.0f ? x : sum == 1.0f ? power : exact_ln(sum) * (power / (sum - 1.0f));
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_constant__ Recurrence p) {
   admit_next_kernel();
   int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + threadIdx.x / 32, value_head = head - 2 * KEY_HEADS;

@@ -50,12 +50,12 @@ struct Rows {
     }
   }
 
- private:
-  INLINE u32 pair(float first, float second) const { return bf16 ? bf16_pair(first, second) : f16_pair(first, second); }
-
   INLINE u8* operand(u32 row, u32 column) const {
     if (form == FRAGMENTS) return data + ((u64)row * stride + column / 32 * 32) * 2 + column % 8 * 8 + column % 32 / 8 * 4;
     u64 block = (u64)(row / BLOCK_ROWS) * (stride / 64) + column / 64;
     return data + block * BLOCK_BYTES + row % BLOCK_ROWS * 128 + (column % 64 / 8 ^ row % 8) * 16 + column % 8 * 2;
   }
+
+ private:
+  INLINE u32 pair(float first, float second) const { return bf16 ? bf16_pair(first, second) : f16_pair(first, second); }
 };

@@ -13,9 +13,10 @@ constexpr int HALF_BYTES = PATCH_ROWS * 128;  // 64 columns of a patch's activat
 using Units = Ring<0, STAGES, STAGE_BYTES>;
 
 struct Patch {
-  int part, tile, row;
+  int part, tile;
+  Share share;
 
-  INLINE Patch(const Product& p, int strip, int band) : tile(strip * PATCH_TILES), row(band * PATCH_ROWS) {
+  INLINE Patch(const Product& p, int strip, int band) : tile(strip * PATCH_TILES), share(p, band, PATCH_ROWS) {
     part = tile >= p.parts[0].tiles;
     if (part) tile -= p.parts[0].tiles;
   }
@@ -37,9 +38,9 @@ struct Copier {
   int lane;
 
   INLINE Copier(const Product& p, const Patch& patch, int lane) : lane(lane) {
-    u64 band = (u64)(patch.row / BLOCK_ROWS) * 2 * p.units() + lane - PATCH_TILES;
-    from = lane < PATCH_TILES ? p.parts[patch.part].weights + (u64)(patch.tile + lane) * p.units() * Format::BYTES
-                              : p.input.data + band * BLOCK_BYTES + patch.row % BLOCK_ROWS * 128;
+    u64 band = (u64)(patch.share.first / BLOCK_ROWS) * 2 * p.units() + lane - PATCH_TILES;
+    from = lane < PATCH_TILES ? p.weights<Format>(patch.part, patch.share.expert, patch.tile + lane)
+                              : p.input.data + band * BLOCK_BYTES + patch.share.first % BLOCK_ROWS * 128;
   }
 
   // Waits for the stage to be free, and starts on its weights.

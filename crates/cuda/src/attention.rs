@@ -55,6 +55,7 @@ pub struct Attention {
     pub turns: Address,
     pub query_norm: Address,
     pub key_norm: Address,
+    pub sinks: Address,
     pub queries: Address,
     pub sums: Address,
     pub weights: Address,
@@ -76,7 +77,8 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
             .define("GROUP", geometry.group)
             .define("PIECE", geometry.piece())
             .define("PAGE_TOKENS", PAGE_TOKENS)
-            .flag("GATED", geometry.gated);
+            .flag("GATED", geometry.gated)
+            .flag("SINKS", parameters.sinks != 0);
         let kernel =
             kernel.mirroring::<FoldRow>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
         Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)

@@ -10,6 +10,7 @@ use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId
 
 use crate::batch::{Stretch, TABLE_BYTES, Written};
 use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
+use crate::experts;
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
 use crate::launch::Bucket;
@@ -54,6 +55,8 @@ pub struct CudaBackend {
     chip: Chip,
     limits: Limits,
     vocabulary: usize,
+    /// Rows in the last forward pass.
+    last_rows: usize,
     /// The tentative windows of the last forward pass.
     tentative: Vec<Stretch>,
     /// What the prediction head would run first. `None` if there is no such head.
@@ -111,6 +114,7 @@ impl CudaBackend {
             vocabulary: plan.vocabulary(),
             tentative: Vec::new(),
             carry: plan.prediction.as_ref().map(|_| List::Carry { own: false }),
+            last_rows: 0,
             arithmetic: format!("cuda {ARITHMETIC_VERSION} sm_{} nvrtc {major}.{minor}", chip.architecture),
             description: format!("{} (sm_{}, NVRTC {major}.{minor})", gpu.name, chip.architecture),
         })
@@ -235,6 +239,7 @@ impl Backend for CudaBackend {
 
     fn forward(&mut self, windows: &[Window<'_>]) -> Result<()> {
         let batch = self.upload(windows, &[])?;
+        self.last_rows = windows.iter().map(|window| window.tokens.len()).sum();
         self.pass([List::Trunk, List::Head], &batch)?;
         (self.tentative, self.carry) = (batch.tentative, self.carry.and(Some(List::Carry { own: false })));
         Ok(())
@@ -277,5 +282,11 @@ impl Backend for CudaBackend {
         let mut logits = vec![0.0; self.vocabulary];
         self.context.read(self.program.logits.plain_row(output), &mut logits)?;
         Ok(logits)
+    }
+
+    fn expert_share(&mut self) -> Result<Option<f32>> {
+        self.context.enter()?;
+        self.stream.finish()?;
+        experts::share(&self.context, &self.program.records, self.last_rows)
     }
 }

@@ -39,7 +39,7 @@ impl Bucket {
 
     /// Whether products take `wgmma`, and so their operands [`Form::Blocks`].
     pub fn is_many(&self, chip: &Chip) -> bool {
-        self.rows > crate::product::knob("FEW", 8) && chip.has_wgmma()
+        self.rows > 8 && chip.has_wgmma()
     }
 }
 
@@ -80,8 +80,12 @@ impl Rows {
 
     /// The same rows, laid out as the products of `bucket` read them.
     pub fn laid_out(self, bucket: Bucket, chip: &Chip) -> Self {
-        let blocks = self.form != Form::Plain as u32 && bucket.is_many(chip);
-        Self { form: if blocks { Form::Blocks as u32 } else { self.form }, ..self }
+        self.in_blocks(bucket.is_many(chip))
+    }
+
+    /// The same rows, as [`Form::Blocks`] if they are operands and `blocks` says so.
+    pub fn in_blocks(self, blocks: bool) -> Self {
+        Self { form: if blocks && self.form != Form::Plain as u32 { Form::Blocks as u32 } else { self.form }, ..self }
     }
 
     pub fn stride(&self) -> usize {

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::Activation;
 
 use crate::driver::{Address, Grid};
+use crate::experts::{Assignment, Grouping};
 use crate::gpu::Chip;
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
@@ -41,6 +42,31 @@ pub struct Part {
     pub unused: u32,
 }
 
+impl Finish {
+    fn define(self, kernel: Kernel) -> Kernel {
+        let (name, activation) = match self {
+            Self::Store => ("STORE", Activation::Silu),
+            Self::Add => ("ADD", Activation::Silu),
+            Self::Gate(activation) => ("GATE", activation),
+            Self::GateOutput(activation) => ("GATE_OUTPUT", activation),
+        };
+        let kernel = kernel.define("FINISH", name).flag("GELU", activation == Activation::Gelu);
+        let Activation::Clamped { slope, limit, shift } = activation else { return kernel };
+        let exact = |value: f32| format!("__uint_as_float({}u)", value.to_bits());
+        kernel.define("SLOPE", exact(slope)).define("LIMIT", exact(limit)).define("SHIFT", exact(shift))
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ahead {
+    weights: Address,
+    runs: u32,
+    run_bytes: u32,
+    bytes: u32,
+    unused: u32,
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Product {
@@ -48,6 +74,8 @@ struct Product {
     input: Rows,
     output: Rows,
     rows: Address,
+    assignment: Assignment,
+    ahead: Ahead,
 }
 
 /// A product with one or two packed stacks that take the same operands.
@@ -58,6 +86,9 @@ pub struct ProductStep {
     /// Where the device finds the number of rows.
     pub rows: Address,
     pub finish: Finish,
+    pub experts: Option<Grouping>,
+    /// The weights of the next product that every row takes.
+    pub next: Option<Ahead>,
 }
 
 impl ProductStep {
@@ -71,8 +102,8 @@ impl ProductStep {
 
     /// Enough segments that a single row keeps a large chip busy, each of at least two units.
     fn segments(&self) -> usize {
-        let wanted =
-            if self.tiles() >= 4096 { 1 } else { 1 << (knob("WARPS", 2048) / self.tiles()).clamp(2, 8).ilog2() };
+        let tiles = self.tiles() * self.experts.map_or(1, |grouping| grouping.mixture.chosen);
+        let wanted = if tiles >= 4096 { 1 } else { 1 << (knob("WARPS", 2048) / tiles).clamp(2, 8).ilog2() };
         wanted.min(self.units() / 2).max(1)
     }
 
@@ -80,70 +111,85 @@ impl ProductStep {
         self.parts.iter().map(|(format, _)| format.unit_bytes()).max().unwrap_or_default()
     }
 
+    /// The weights of its first part, as its warps read them.
+    pub fn runs(&self) -> Ahead {
+        let (format, part) = self.parts[0];
+        let run_bytes = (self.units() * format.unit_bytes() / self.segments() / 16 * 16) as u32;
+        Ahead { weights: part.weights, runs: part.tiles * self.segments() as u32, run_bytes, bytes: 0, unused: 0 }
+    }
+
     pub fn launch(&self, bucket: Bucket, chip: &Chip) -> Launch {
-        let (mut kernel, grid) = if !bucket.is_many(chip) {
-            self.few(bucket, chip)
+        let input = self.input.laid_out(bucket, chip);
+        let mut parameters = Product { input, output: self.output, rows: self.rows, ..Product::zeroed() };
+        let (mut kernel, grid) = if let Some(grouping) = &self.experts {
+            self.grouped(grouping, bucket, chip, &mut parameters)
+        } else if !bucket.is_many(chip) {
+            let octets = bucket.rows.div_ceil(8).min(4);
+            let (kernel, grid) = self.few(octets, bucket.rows.div_ceil(8 * octets), chip);
+            let whole = self.tiles() * self.units() * self.unit_bytes() < 16 << 20;
+            let most = (if whole { knob("AHEAD_SMALL", 24) } else { knob("AHEAD", 8) } << 20) as u32;
+            if let Some(next) = self.next.filter(|_| octets == 1 && most > 0) {
+                parameters.ahead = Ahead { bytes: (most / next.runs).next_multiple_of(16).min(next.run_bytes), ..next };
+            }
+            (kernel.flag("AHEAD", parameters.ahead.runs > 0), grid)
         } else if bucket.rows <= knob("CLUSTER", 64)
             || self.patches(bucket, 8) <= chip.multiprocessors * knob("THIN", 50) / 100
         {
             self.cluster(bucket, chip)
         } else {
-            self.many(bucket, chip)
+            let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
+            self.many(octets, self.patches(bucket, octets), chip)
         };
-        let mut parts = [Part::zeroed(); 2];
-        for (((format, part), to), name) in self.parts.iter().zip(&mut parts).zip(["FORMAT", "SECOND_FORMAT"]) {
+        let names = ["FORMAT", "SECOND_FORMAT"];
+        for (((format, part), to), name) in self.parts.iter().zip(&mut parameters.parts).zip(names) {
             kernel = kernel.define(name, format.reader());
             *to = *part;
         }
-        let finish = match self.finish {
-            Finish::Store => "STORE",
-            Finish::Add => "ADD",
-            Finish::Gate(_) => "GATE",
-            Finish::GateOutput(_) => "GATE_OUTPUT",
-        };
-        let input = self.input.laid_out(bucket, chip);
-        let parameters = Product { parts, input, output: self.output, rows: self.rows };
-        let gelu = matches!(self.finish, Finish::Gate(Activation::Gelu) | Finish::GateOutput(Activation::Gelu));
-        Launch::new(
-            kernel.define("SEGMENTS", self.segments()).define("FINISH", finish).flag("GELU", gelu),
-            grid,
-            &parameters,
-        )
+        Launch::new(self.finish.define(kernel.define("SEGMENTS", self.segments())), grid, &parameters)
     }
 
-    fn few(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
-        const RING_ROW_BYTES: usize = 320;
-        let (octets, segments) = (bucket.rows.div_ceil(8).min(4), self.segments());
-        let bands = bucket.rows.div_ceil(8 * octets);
-        let ring_rows = if bucket.rows <= knob("RING_ROWS", 0) { bucket.rows } else { 0 };
-        let stage_bytes = |tiles: usize| tiles * self.unit_bytes() + ring_rows * RING_ROW_BYTES;
+    fn grouped(&self, grouping: &Grouping, bucket: Bucket, chip: &Chip, parameters: &mut Product) -> (Kernel, Grid) {
+        let dealing = grouping.mixture.dealing(bucket, chip);
+        parameters.assignment = grouping.assignment;
+        parameters.input =
+            grouping.by_row.filter(|_| !dealing.sorted).unwrap_or(self.input.in_blocks(dealing.is_many()));
+        let octets = dealing.band_rows.div_ceil(8);
+        let (kernel, grid) = if dealing.is_many() {
+            self.many(octets, self.tiles() / PATCH_TILES * dealing.bands, chip)
+        } else {
+            self.few(octets, dealing.bands, chip)
+        };
+        let kernel = grouping.mixture.kernel(kernel).define("SORTED", dealing.sorted);
+        (kernel.define("SETTLED", grouping.by_row.is_none()), grid)
+    }
+
+    fn few(&self, octets: usize, bands: usize, chip: &Chip) -> (Kernel, Grid) {
+        let segments = self.segments();
         let room = chip.shared * knob("RING", 66) / 100;
-        let fits = |tiles: usize, teams: usize| 2 * stage_bytes(tiles) * segments * teams <= room;
+        let fits = |tiles: usize, teams: usize| 2 * tiles * self.unit_bytes() * segments * teams <= room;
 
         // One block on each multiprocessor, if it can hold its share of the tiles. Blocks that start early go wherever
         // there is room, so each takes more than half of the shared memory to keep them apart.
         let share = self.tiles().div_ceil(chip.multiprocessors);
-        let mut single =
-            [(1, knob("W1", 16)), (2, 12)].into_iter().filter(|_| octets == 1).filter_map(|(tiles, warps)| {
-                let teams = share.div_ceil(tiles);
-                (teams * segments <= warps && fits(tiles, teams)).then_some((tiles, teams))
-            });
-        let (tiles, teams, budget) = match single.next() {
-            Some((tiles, teams)) => (tiles, teams, room),
-            // Otherwise many small blocks, whose tiles share their activations.
-            None => (if fits(2, 1) { 2 } else { 1 }, 1, chip.shared * segments / 16),
-        };
-        let depth = budget / (stage_bytes(tiles) * segments * teams);
+        let single = [(1, knob("W1", 16)), (2, 12)].into_iter().find_map(|(tiles, warps)| {
+            let teams = share.div_ceil(tiles);
+            (octets * bands == 1 && teams * segments <= warps && fits(tiles, teams)).then_some((tiles, teams, room))
+        });
+        // Otherwise many small blocks, whose tiles share their activations if there are enough to go round.
+        let plenty = self.tiles() * bands * segments >= knob("PLENTY", 32) * chip.multiprocessors || octets > 1;
+        let small = (if plenty && fits(2, 1) { 2 } else { 1 }, 1, chip.shared * segments / knob("SMALL", 16));
+        let (tiles, teams, budget) = single.unwrap_or(small);
+        let stage_bytes = tiles * self.unit_bytes();
+        let depth = budget / (stage_bytes * segments * teams);
         let stages = depth.min(self.units().div_ceil(segments)).clamp(2, knob("STAGES", 8));
-        let warp_bytes = (stages * stage_bytes(tiles)).max(tiles * octets * 32 * 16);
+        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16);
         let kernel = Kernel::new("product_few")
             .define("TILES", tiles)
             .define("TEAMS", teams)
             .define("OCTETS", octets)
-            .define("RING_ROWS", ring_rows)
             .define("STAGES", stages)
             .define("WARP_BYTES", warp_bytes);
-        let least = if budget == room { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
+        let least = if single.is_some() { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
         let (blocks, warps) = ([self.tiles().div_ceil(tiles * teams), bands], segments * teams);
         (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
     }
@@ -170,9 +216,8 @@ impl ProductStep {
         (kernel.define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
     }
 
-    fn many(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
-        let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
+    fn many(&self, octets: usize, patches: usize, chip: &Chip) -> (Kernel, Grid) {
         let (kernel, shared) = self.staged("product_many", octets, chip.shared, 8);
-        (kernel, Grid { blocks: [self.patches(bucket, octets).min(chip.multiprocessors), 1], threads: 384, shared })
+        (kernel, Grid { blocks: [patches.min(chip.multiprocessors), 1], threads: 384, shared })
     }
 }

@@ -5,6 +5,7 @@ use dalsegno_plan::{DeltaLayer, HeadOrder, Write};
 
 use crate::attention::{self, Attention, Geometry};
 use crate::driver::{Address, Grid};
+use crate::experts::{Experts, Mixture, RouteStep, Stage};
 use crate::gpu::Chip;
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
@@ -46,11 +47,30 @@ pub struct Prepare {
     pub epsilon: f32,
 }
 
+impl Prepare {
+    fn launch(&self, write: Write, most_rows: usize, per_row: usize) -> Launch {
+        // The threads fix the order of the norm's sum, so they follow from the width alone.
+        let quads = self.input.stride() / 4;
+        let threads = quads.min(512);
+        let kernel = Kernel::new("prepare")
+            .define("NORM", self.weight != 0)
+            .flag("ADD", write == Write::Add)
+            .define("PER_ROW", per_row)
+            .define("THREADS", threads)
+            .define("ITEMS", quads.div_ceil(threads));
+        Launch::new(kernel, Grid { blocks: [most_rows, 1], threads, shared: 0 }, self)
+    }
+}
+
 pub enum Step {
     Embed(Format, Embed),
     Turns(Turns),
     Prepare(Prepare, Write),
+    /// Over a mixture's slots, whose number lies at this address if they are sorted.
+    PrepareSlots(Mixture, Address, Prepare),
     Product(ProductStep),
+    Route(RouteStep),
+    Experts(Mixture, Stage, Experts),
     Attend(Geometry, Attention),
     Recur(DeltaLayer, HeadOrder, Recurrence),
     /// A recurrence for its state alone.
@@ -67,19 +87,17 @@ impl Step {
             }
             Self::Turns(turns) => Launch::new(Kernel::new("turns"), by_row(turns.pairs.max(1) as usize), turns),
             Self::Prepare(prepare, write) => {
-                // The threads fix the order of the norm's sum, so they follow from the width alone.
-                let quads = prepare.input.stride() / 4;
-                let threads = quads.min(512);
-                let kernel = Kernel::new("prepare")
-                    .define("NORM", prepare.weight != 0)
-                    .flag("ADD", *write == Write::Add)
-                    .define("THREADS", threads)
-                    .define("ITEMS", quads.div_ceil(threads));
-                Launch::new(
-                    kernel,
-                    by_row(threads),
-                    &Prepare { output: prepare.output.laid_out(bucket, chip), ..*prepare },
-                )
+                Prepare { output: prepare.output.laid_out(bucket, chip), ..*prepare }.launch(*write, bucket.rows, 1)
+            }
+            Self::PrepareSlots(mixture, used, prepare) => {
+                let dealing = mixture.dealing(bucket, chip);
+                let (rows, per_row) = if dealing.sorted { (*used, 1) } else { (prepare.rows, mixture.chosen) };
+                let prepare = Prepare { output: prepare.output.in_blocks(dealing.is_many()), rows, ..*prepare };
+                prepare.launch(Write::Store, dealing.bands * dealing.band_rows, per_row)
+            }
+            Self::Route(route) => route.launch(bucket),
+            Self::Experts(mixture, stage, parameters) => {
+                return Vec::from_iter(stage.launch(*mixture, parameters, bucket, chip));
             }
             Self::Product(product) => product.launch(bucket, chip),
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::plans;
+use super::{mixtures, plans};
 use crate::gpu::Chip;
 use crate::kernel::{FILES, Kernel};
 use crate::nvrtc::Nvrtc;
@@ -22,7 +22,7 @@ fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large = ["q4_k_m", "q8_0", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
-    for (name, plan) in plans::odd().iter().chain(&plans::hybrids()).chain(&large) {
+    for (name, plan) in plans::odd().iter().chain(&plans::hybrids()).chain(&mixtures::all()).chain(&large) {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
                 assert!(shared <= chip.shared, "{name}: {kernel:?} on {chip:?}");
@@ -43,10 +43,11 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         for plan in whole.clone().map(|(_, plan)| plan).chain([&large]) {
             all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel));
         }
-        // Of the hybrids, only what the other plans lack.
-        for (_, plan) in &hybrids {
-            let is_new =
-                |kernel: &Kernel| ["recur_", "GATED", "GELU"].iter().any(|word| format!("{kernel:?}").contains(word));
+        // Of the hybrids and mixtures, only what the other plans lack.
+        for (_, plan) in hybrids.iter().chain(&mixtures::all()[1..2]) {
+            let is_new = |kernel: &Kernel| {
+                ["recur_", "GATED", "GELU", "EXPERTS", "SINKS"].iter().any(|word| format!("{kernel:?}").contains(word))
+            };
             all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
         // The embedding is the smallest kernel that unpacks a format.

@@ -2,6 +2,7 @@
 
 mod compile;
 mod forward;
+mod mixtures;
 mod plans;
 mod sampling;
 mod state;

@@ -1,0 +1,186 @@
+//! Launches of the kernels that route rows to experts and add up the results (`kernels/experts.cuh`).
+
+use std::collections::HashSet;
+
+use bytemuck::{Pod, Zeroable};
+use dalsegno_plan::Score;
+
+use crate::driver::{Address, Context, Grid, Result};
+use crate::gpu::Chip;
+use crate::kernel::Kernel;
+use crate::launch::{Bucket, Launch, Rows};
+use crate::product::knob;
+
+/// The tallest band.
+const MOST_BAND_ROWS: usize = 128;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    pub experts: usize,
+    pub chosen: usize,
+}
+
+/// How the slots of a bucket are laid out.
+#[derive(Clone, Copy)]
+pub struct Dealing {
+    pub sorted: bool,
+    pub band_rows: usize,
+    /// The most bands that any routing fills.
+    pub bands: usize,
+}
+
+impl Dealing {
+    /// Whether the experts' products take `wgmma`.
+    pub fn is_many(&self) -> bool {
+        self.band_rows >= 64
+    }
+}
+
+impl Mixture {
+    pub fn dealing(&self, bucket: Bucket, chip: &Chip) -> Dealing {
+        let slots = bucket.rows * self.chosen;
+        // So few rows seldom share an expert, and those that do find it in the L2 cache.
+        if bucket.rows <= 8 {
+            return Dealing { sorted: false, band_rows: 1, bands: slots };
+        }
+        let band_rows = match slots.div_ceil(self.experts) {
+            ..=4 => 8,
+            5..=12 => 16,
+            _ if !chip.has_wgmma() => 32,
+            mean if mean < knob("TALL", MOST_BAND_ROWS) => 64,
+            _ => MOST_BAND_ROWS,
+        };
+        Dealing { sorted: true, band_rows, bands: self.bands(bucket.rows, band_rows) }
+    }
+
+    fn bands(&self, rows: usize, band_rows: usize) -> usize {
+        let slots = rows * self.chosen;
+        (slots + self.experts.min(slots) * (band_rows - 1)) / band_rows
+    }
+
+    /// The most slots that a batch of up to so many rows takes, in whole blocks of operands.
+    pub fn most_slots(&self, rows: usize) -> usize {
+        (self.bands(rows, MOST_BAND_ROWS) + 1) * MOST_BAND_ROWS
+    }
+
+    pub fn kernel(&self, kernel: Kernel) -> Kernel {
+        kernel.define("EXPERTS", self.experts).define("CHOSEN", self.chosen)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Assignment {
+    pub choice: Rows,
+    pub slots: Address,
+    pub bands: Address,
+    pub used: Address,
+}
+
+/// What makes a product one of experts.
+#[derive(Clone, Copy)]
+pub struct Grouping {
+    pub mixture: Mixture,
+    pub assignment: Assignment,
+    /// The operands that its input is gathered from, which unsorted slots read in place.
+    pub by_row: Option<Rows>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Route {
+    pub input: Rows,
+    pub output: Rows,
+    pub rows: Address,
+    pub row: Address,
+    pub correction: Address,
+    pub table: Address,
+    pub factors: Address,
+}
+
+pub struct RouteStep {
+    pub mixture: Mixture,
+    pub score: Score,
+    pub normalize: bool,
+    pub shared_gate: bool,
+    pub parameters: Route,
+}
+
+impl RouteStep {
+    pub fn launch(&self, bucket: Bucket) -> Launch {
+        let score = match self.score {
+            Score::Softmax => "SOFTMAX",
+            Score::Sigmoid => "SIGMOID",
+            Score::SqrtSoftplus => "SQRT_SOFTPLUS",
+        };
+        let kernel = (self.mixture.kernel(Kernel::new("route")).define("SCORE", score))
+            .define("NORMALIZE", self.normalize)
+            .define("SHARED_GATE", self.shared_gate);
+        Launch::new(kernel, Grid { blocks: [bucket.rows, 1], threads: 32, shared: 0 }, &self.parameters)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Experts {
+    pub assignment: Assignment,
+    pub input: Rows,
+    pub gathered: Rows,
+    pub results: Rows,
+    pub shared: Rows,
+    pub output: Rows,
+    pub rows: Address,
+    pub record: Address,
+}
+
+/// The steps around the experts' products.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Sort,
+    Gather,
+    Combine { width: usize, add: bool },
+}
+
+impl Stage {
+    pub fn launch(self, mixture: Mixture, parameters: &Experts, bucket: Bucket, chip: &Chip) -> Option<Launch> {
+        let dealing = mixture.dealing(bucket, chip);
+        let (kernel, blocks, threads) = match self {
+            Self::Sort | Self::Gather if !dealing.sorted => return None,
+            Self::Sort => (Kernel::new("experts_sort").define("BAND_ROWS", dealing.band_rows), [1, 1], 1024),
+            Self::Gather => (Kernel::new("experts_gather"), [bucket.rows, 1], 256),
+            Self::Combine { width, add } => (
+                Kernel::new("experts_combine")
+                    .define("WIDTH", width)
+                    .define("ADD", add)
+                    .define("SORTED", dealing.sorted),
+                [bucket.rows, parameters.output.stride().div_ceil(4 * 128)],
+                128,
+            ),
+        };
+        let (input, gathered) =
+            (parameters.input.laid_out(bucket, chip), parameters.gathered.in_blocks(dealing.is_many()));
+        Some(Launch::new(
+            mixture.kernel(kernel),
+            Grid { blocks, threads, shared: 0 },
+            &Experts { input, gathered, ..*parameters },
+        ))
+    }
+}
+
+/// The experts that each row of the last batch chose in one layer.
+pub struct Record {
+    pub mixture: Mixture,
+    pub address: Address,
+}
+
+/// The share of the recorded layers' experts that a batch of so many rows ran.
+pub fn share(context: &Context, records: &[Record], rows: usize) -> Result<Option<f32>> {
+    let (mut ran, mut all) = (0, 0);
+    for record in records {
+        let mut chosen = vec![0.0; rows * record.mixture.chosen];
+        context.read(record.address, &mut chosen)?;
+        ran += chosen.iter().map(|expert| expert.to_bits()).collect::<HashSet<_>>().len();
+        all += record.mixture.experts;
+    }
+    Ok((all > 0).then(|| ran as f32 / all as f32))
+}

@@ -1,0 +1,149 @@
+//! Lowers a mixture of experts.
+
+use bytemuck::Zeroable;
+use dalsegno_plan::{self as plan, Expert, Routing, Selection, Write};
+
+use super::Lowering;
+use super::products::Input;
+use crate::driver::{Address, Result};
+use crate::experts::{Assignment, Experts, Grouping, Mixture, Record, Route, RouteStep, Stage};
+use crate::launch::Rows;
+use crate::product::{Finish, ProductStep};
+use crate::program::List;
+use crate::step::{Prepare, Step};
+use crate::weights::Stack;
+
+/// Memory that layers of one size share. Rows of f32 carry their width, because their padding must stay zero.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Spare {
+    ByRow(usize),
+    BySlot(usize),
+    Operands,
+    Scales,
+    Slots,
+    Bands,
+    Used,
+}
+
+impl Lowering<'_> {
+    pub(super) fn route(&mut self, op: &Routing, ready: Option<Rows>, output: Rows) -> Result<()> {
+        let (input, experts) = (self.input(op.input, ready)?, op.factors.len());
+        let logits = self.by_row(experts + 1)?;
+        let bias = op.bias.as_ref().map(|bias| [bias.as_slice(), &[0.0]].concat());
+        self.products(input, &self.joined(&op.stack()), bias.as_deref(), logits, Finish::Store)?;
+        let (correction, table) = match &op.selection {
+            Selection::Logits => (None, None),
+            Selection::Corrected(correction) => (Some(correction.clone()), None),
+            Selection::ByToken(table) => (None, Some(table.iter().map(|&expert| expert as f32).collect())),
+        };
+        let parameters = Route {
+            input: logits,
+            output,
+            rows: self.rows(),
+            row: self.program.tables.row(),
+            correction: self.vector(correction)?,
+            table: self.vector(table)?,
+            factors: self.vector(Some(op.factors.clone()))?,
+        };
+        self.push(Step::Route(RouteStep {
+            mixture: Mixture { experts, chosen: op.chosen },
+            score: op.score,
+            normalize: op.normalize,
+            shared_gate: op.shared_gate.is_some(),
+            parameters,
+        }));
+        Ok(())
+    }
+
+    pub(super) fn experts(&mut self, op: &plan::Experts, ready: Option<Rows>, output: Rows) -> Result<()> {
+        let (plan, input, first) = (self.plan, self.input(op.input, ready)?, &op.routed[0]);
+        let mixture = Mixture { experts: op.routed.len(), chosen: plan[op.choice].width / 2 };
+        let (rows, slots) = (self.program.rows, mixture.most_slots(self.program.rows));
+        let (input_width, inner_width, width) =
+            (plan[first.gate].columns, plan[first.gate].rows, plan[op.output].width);
+        let (inner, results) =
+            (self.plain(Spare::BySlot, slots, inner_width)?, self.plain(Spare::BySlot, slots, width)?);
+        let data = self.spare(Spare::Operands, slots * Rows::padded(input_width.max(inner_width)) * 2)?;
+        let scales = self.spare(Spare::Scales, slots * 4)?;
+        let by_slot = |width, stack: &Stack| Rows::operands(data, scales, width, stack.format(plan).is_bf16());
+        let assignment = Assignment {
+            choice: self.buffer(op.choice)?,
+            slots: self.spare(Spare::Slots, rows * mixture.chosen * 4)?,
+            bands: self.spare(Spare::Bands, slots)?,
+            used: self.spare(Spare::Used, 4)?,
+        };
+        let record = (self.allocate)(rows * mixture.chosen * 4)?;
+        let mut parameters = Experts { assignment, results, output, rows: self.rows(), record, ..Experts::zeroed() };
+        self.push(Step::Experts(mixture, Stage::Sort, parameters));
+
+        for (half, (stack, finish, start)) in self.halves([first.gate, first.up], op.activation).iter().enumerate() {
+            let (input, gathered) = (self.operands(input, stack)?, by_slot(input_width, stack));
+            self.push(Step::Experts(mixture, Stage::Gather, Experts { input, gathered, ..parameters }));
+            let of = |expert: &'_ Expert| {
+                let stack = self.halves([expert.gate, expert.up], op.activation).swap_remove(half).0;
+                let bias = expert.inner_bias.as_ref().map(|bias| stack.arrange(plan, &bias[*start..]));
+                (stack, bias)
+            };
+            let grouping = Grouping { mixture, assignment, by_row: Some(input) };
+            self.grouped(op.routed.iter().map(of).collect(), grouping, gathered, inner, *finish)?;
+        }
+
+        let of = |expert: &Expert| {
+            let stack = Stack::Joined(vec![expert.down]);
+            let bias = expert.down_bias.as_ref().map(|bias| stack.arrange(plan, bias));
+            (stack, bias)
+        };
+        let operands = by_slot(inner_width, &of(first).0);
+        let prepare = Prepare { input: inner, output: operands, rows: self.rows(), ..Prepare::zeroed() };
+        self.push(Step::PrepareSlots(mixture, assignment.used, prepare));
+        let grouping = Grouping { mixture, assignment, by_row: None };
+        self.grouped(op.routed.iter().map(of).collect(), grouping, operands, results, Finish::Store)?;
+
+        if let Some(shared) = &op.shared {
+            let (inner, down) = (self.by_row(plan[shared.gate].rows)?, Stack::Joined(vec![shared.down]));
+            parameters.shared = self.by_row(width)?;
+            self.gated(input, [shared.gate, shared.up], shared.inner_bias.as_deref(), op.activation, inner)?;
+            self.products(Input::plain(inner), &[down], shared.down_bias.as_deref(), parameters.shared, Finish::Store)?;
+        }
+        self.push(Step::Experts(mixture, Stage::Combine { width, add: op.write == Write::Add }, parameters));
+        if self.list == List::Trunk {
+            self.program.records.push(Record { mixture, address: record });
+        }
+        Ok(())
+    }
+
+    /// Places each expert's stack and biases one after another, and multiplies each slot by those of its expert.
+    fn grouped(
+        &mut self,
+        experts: Vec<(Stack, Option<Vec<f32>>)>,
+        grouping: Grouping,
+        input: Rows,
+        output: Rows,
+        finish: Finish,
+    ) -> Result<()> {
+        let (stacks, biases): (Vec<_>, Vec<_>) = experts.into_iter().unzip();
+        let bytes = stacks[0].strips(self.plan) * stacks[0].strip_bytes(self.plan);
+        let weights = (self.allocate)(stacks.len() * bytes)?;
+        let bias = biases.into_iter().collect::<Option<Vec<_>>>().map(|biases| biases.concat());
+        let parts = vec![self.part(&stacks[0], weights, bias, 0)?];
+        self.program.stacks.extend(stacks.into_iter().zip((weights..).step_by(bytes)));
+        let (rows, experts) = (self.rows(), Some(grouping));
+        self.push(Step::Product(ProductStep { parts, input, output, rows, finish, experts, next: None }));
+        Ok(())
+    }
+
+    fn by_row(&mut self, width: usize) -> Result<Rows> {
+        self.plain(Spare::ByRow, self.program.rows, width)
+    }
+
+    fn plain(&mut self, kind: fn(usize) -> Spare, rows: usize, width: usize) -> Result<Rows> {
+        Ok(Rows::plain(self.spare(kind(width), rows * Rows::padded(width) * 4)?, width))
+    }
+
+    fn spare(&mut self, kind: Spare, bytes: usize) -> Result<Address> {
+        if !self.spares.contains_key(&(kind, bytes)) {
+            self.spares.insert((kind, bytes), (self.allocate)(bytes)?);
+        }
+        Ok(self.spares[&(kind, bytes)])
+    }
+}

@@ -1,0 +1,102 @@
+//! Lowers the operations that mix positions: attention and recurrence.
+
+use std::f32::consts::LOG2_E;
+
+use dalsegno_plan::{self as plan, Norm, Plan, RopeId, TENTATIVE_ROWS};
+
+use super::Lowering;
+use crate::attention::{Attention, Geometry};
+use crate::driver::{Address, Result};
+use crate::launch::Rows;
+use crate::program::List;
+use crate::recurrence::Recurrence;
+use crate::step::{Step, Turns};
+
+pub(super) fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
+    let kv = plan[attention.kv];
+    let window = kv.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
+    Geometry {
+        kv,
+        pool: plan.kv_place(attention.kv).pool,
+        group: attention.heads / kv.heads,
+        window,
+        gated: attention.gated,
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn attend(&mut self, op: &plan::Attention, output: Rows) -> Result<()> {
+        let geometry = geometry(self.plan, op);
+        let index = self.program.tables.geometries.iter().take_while(|&&other| other != geometry).count();
+        let epsilon = |norm: &Option<Norm>| norm.as_ref().map_or(0.0, |norm| norm.epsilon);
+        let weight = |norm: &Option<Norm>| norm.as_ref().map(|norm| norm.weight.clone());
+        let parameters = Attention {
+            input: self.buffer(op.input)?,
+            output,
+            work: self.program.tables.work(index),
+            turns: self.turns(op.rope)?,
+            query_norm: self.vector(weight(&op.query_norm))?,
+            key_norm: self.vector(weight(&op.key_norm))?,
+            sinks: self.vector(op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect()))?,
+            queries: self.scratch.queries,
+            sums: self.scratch.sums,
+            weights: self.scratch.weights,
+            layer: self.plan.kv_place(op.kv).offset as u64,
+            query_epsilon: epsilon(&op.query_norm),
+            key_epsilon: epsilon(&op.key_norm),
+            scale: op.scale * LOG2_E,
+            pairs: self.plan[op.rope].frequencies.len() as u32,
+            window: geometry.window as u32,
+            unused: 0,
+        };
+        self.push(Step::Attend(geometry, parameters));
+        Ok(())
+    }
+
+    pub(super) fn recur(&mut self, op: &plan::Recurrence, output: Rows) -> Result<()> {
+        let width = self.plan[op.input].width;
+        let journal = (self.allocate)(TENTATIVE_ROWS * Rows::padded(width) * 4)?;
+        let parameters = Recurrence {
+            input: self.buffer(op.input)?,
+            output,
+            work: self.program.tables.recurrent(),
+            rows: self.rows(),
+            convolution: self.vector(Some(op.convolution.clone()))?,
+            rates: self.vector(Some(op.rates.clone()))?,
+            step_bias: self.vector(Some(op.step_bias.clone()))?,
+            norm: self.vector(Some(op.norm.weight.clone()))?,
+            mixed: self.scratch.mixed,
+            journal,
+            layer: self.plan.delta_offset(op.delta) as u64,
+            epsilon: op.norm.epsilon,
+            unused: 0,
+        };
+        self.push(Step::Recur(self.plan[op.delta], op.order, parameters));
+        let replay = Step::Replay(
+            self.plan[op.delta],
+            op.order,
+            Recurrence { input: Rows::plain(journal, width), ..parameters },
+        );
+        self.program.lists.entry(List::Replay).or_default().push(replay);
+        Ok(())
+    }
+
+    /// The rows' turns under a rotation, which are computed ahead of its first use.
+    fn turns(&mut self, id: RopeId) -> Result<Address> {
+        if let Some(&address) = self.turns.get(&id) {
+            return Ok(address);
+        }
+        let rope = &self.plan[id];
+        let turns = Turns {
+            frequencies: self.vector(Some(rope.frequencies.clone()))?,
+            row: self.program.tables.row(),
+            rows: self.rows(),
+            output: (self.allocate)(self.program.rows * rope.frequencies.len().max(1) * 8)?,
+            pairs: rope.frequencies.len() as u32,
+            magnitude: rope.magnitude,
+        };
+        self.push(Step::Turns(turns));
+        self.turns.insert(id, turns.output);
+        Ok(turns.output)
+    }
+}

@@ -1,0 +1,187 @@
+//! Lowers a plan to steps, and lays out the memory that they use.
+//!
+//! Lowering needs no device: it asks a callback for addresses, so a dry run measures a program before it is placed.
+
+mod experts;
+mod mixers;
+mod products;
+
+use std::collections::HashMap;
+
+use dalsegno_plan::{BufferId, Op, Plan, RopeId, Write};
+
+use self::experts::Spare;
+use self::mixers::geometry;
+use crate::attention::Geometry;
+use crate::batch::{TABLE_BYTES, Tables};
+use crate::driver::{Address, Result};
+use crate::launch::Rows;
+use crate::layout::Format;
+use crate::product::Finish;
+use crate::program::{List, Program};
+use crate::recurrence::mixed_width;
+use crate::step::{Embed, Step};
+use crate::weights::Stack;
+
+/// Slots of split attention for each row that a batch may hold.
+const SLOTS_PER_ROW: usize = 4;
+
+impl Program {
+    /// `allocate` gives the address of so many bytes, which must start as zeros.
+    pub fn lower(plan: &Plan, rows: usize, allocate: &mut dyn FnMut(usize) -> Result<Address>) -> Result<Self> {
+        let mut geometries = Vec::new();
+        for op in plan.trunk.iter().chain(plan.prediction.iter().flat_map(|prediction| &prediction.trunk)) {
+            if let Op::Attend(attention) = op
+                && !geometries.contains(&geometry(plan, attention))
+            {
+                geometries.push(geometry(plan, attention));
+            }
+        }
+        let largest = |size: fn(&Geometry) -> usize| geometries.iter().map(size).max().unwrap_or(1);
+        let widest = plan.matrices.iter().map(|matrix| Rows::padded(matrix.columns)).max().unwrap_or(1);
+        let (outputs, slots) = (rows.min(256), rows * SLOTS_PER_ROW);
+        let scratch = Scratch {
+            operands: allocate(rows * widest * 2)?,
+            scales: allocate(rows * 4)?,
+            queries: allocate(rows * largest(|geometry| geometry.heads() * geometry.kv.head_size) * 2)?,
+            sums: allocate(slots * largest(|geometry| geometry.heads() * geometry.padded()) * 4)?,
+            weights: allocate(slots * largest(Geometry::heads) * 8)?,
+            mixed: allocate(rows * plan.delta_layers.iter().map(mixed_width).max().unwrap_or(1) * 4)?,
+        };
+        let logits = Rows::plain(allocate(outputs * Rows::padded(plan.vocabulary()) * 4)?, plan.vocabulary());
+        let tables = Tables { address: allocate(TABLE_BYTES)?, geometries, slots };
+        let (stacks, vectors, records, lists) = Default::default();
+        let mut lowering = Lowering {
+            plan,
+            allocate,
+            program: Self { rows, outputs, tables, logits, stacks, vectors, records, lists },
+            scratch,
+            buffers: HashMap::from([(plan.logits, logits)]),
+            turns: HashMap::new(),
+            spares: HashMap::new(),
+            list: List::Trunk,
+        };
+        lowering.list(List::Trunk, &plan.trunk, plan.hidden)?;
+        lowering.list(List::Head, &plan.head, plan.logits)?;
+        if let Some(prediction) = &plan.prediction {
+            for (own, norm) in [(false, &prediction.after_model), (true, &prediction.after_itself)] {
+                let carry =
+                    Op::Norm { input: plan.hidden, norm: norm.clone(), output: prediction.input, write: Write::Store };
+                lowering.list(List::Carry { own }, &[carry], prediction.input)?;
+            }
+            lowering.list(List::PredictionTrunk, &prediction.trunk, plan.hidden)?;
+            lowering.list(List::PredictionHead, &prediction.head, plan.logits)?;
+        }
+        Ok(lowering.program)
+    }
+}
+
+/// Memory that one step after another reuses.
+struct Scratch {
+    operands: Address,
+    scales: Address,
+    queries: Address,
+    sums: Address,
+    weights: Address,
+    mixed: Address,
+}
+
+struct Lowering<'a> {
+    plan: &'a Plan,
+    allocate: &'a mut dyn FnMut(usize) -> Result<Address>,
+    program: Program,
+    scratch: Scratch,
+    buffers: HashMap<BufferId, Rows>,
+    turns: HashMap<RopeId, Address>,
+    spares: HashMap<(Spare, usize), Address>,
+    list: List,
+}
+
+impl Lowering<'_> {
+    fn list(&mut self, list: List, ops: &[Op], result: BufferId) -> Result<()> {
+        self.list = list;
+        self.turns.clear();
+        // The operands that the previous operation left for this one.
+        let mut ready = None;
+        for (index, op) in ops.iter().enumerate() {
+            let direct = self.direct_operands(op, &ops[index + 1..], result);
+            let output = match direct {
+                Some(operands) => operands,
+                None => self.buffer(op.output())?,
+            };
+            match op {
+                Op::Embed { table, scale, .. } => {
+                    let weights = self.stack(&Stack::Joined(vec![*table]))?;
+                    let (row, rows) = (self.program.tables.row(), self.rows());
+                    let embed = Embed { weights, row, rows, output, scale: *scale, unused: 0 };
+                    self.push(Step::Embed(Format(self.plan[*table].encoding), embed));
+                }
+                Op::Norm { input, norm, write, .. } => {
+                    let input = self.input(*input, None)?;
+                    self.prepare(input, Some(norm), output, *write)?;
+                }
+                Op::Linear { input, weights, bias, write, .. } => {
+                    let (input, stacks) = (self.input(*input, ready)?, self.joined(weights));
+                    let finish = if *write == Write::Add { Finish::Add } else { Finish::Store };
+                    self.products(input, &stacks, bias.as_deref(), output, finish)?;
+                }
+                Op::Gated { input, gate, up, bias, activation, .. } => {
+                    let input = self.input(*input, ready)?;
+                    self.gated(input, [*gate, *up], bias.as_deref(), *activation, output)?;
+                }
+                Op::Route(routing) => self.route(routing, ready, output)?,
+                Op::Experts(experts) => self.experts(experts, ready, output)?,
+                Op::Grouped { .. } | Op::Select(_) | Op::AttendLatent(_) | Op::Hyper(_) => {
+                    let message = "the CUDA back end cannot run latent attention; use `--device cpu`";
+                    return Err(dalsegno_plan::BackendError::Device(message.to_owned()));
+                }
+                Op::Attend(attention) => self.attend(attention, output)?,
+                Op::Recur(recurrence) => self.recur(recurrence, output)?,
+            }
+            ready = if matches!(op, Op::Route(_)) {
+                ready.filter(|_| products::shares_input(op, &ops[index + 1..]))
+            } else {
+                direct
+            };
+        }
+        Ok(())
+    }
+
+    fn steps(&mut self) -> &mut Vec<Step> {
+        self.program.lists.entry(self.list).or_default()
+    }
+
+    fn push(&mut self, step: Step) {
+        self.steps().push(step);
+    }
+
+    /// Where the device finds the number of rows that this list runs over.
+    fn rows(&self) -> Address {
+        if self.list.is_head() { self.program.tables.outputs() } else { self.program.tables.rows() }
+    }
+
+    fn buffer(&mut self, id: BufferId) -> Result<Rows> {
+        if !self.buffers.contains_key(&id) {
+            let width = self.plan[id].width;
+            let address = (self.allocate)(self.program.rows * Rows::padded(width) * 4)?;
+            self.buffers.insert(id, Rows::plain(address, width));
+        }
+        Ok(self.buffers[&id])
+    }
+
+    fn stack(&mut self, stack: &Stack) -> Result<Address> {
+        if !self.program.stacks.contains_key(stack) {
+            let address = (self.allocate)(stack.strips(self.plan) * stack.strip_bytes(self.plan))?;
+            self.program.stacks.insert(stack.clone(), address);
+        }
+        Ok(self.program.stacks[stack])
+    }
+
+    /// Places a vector, padded like a row. An absent one is null.
+    fn vector(&mut self, values: Option<Vec<f32>>) -> Result<Address> {
+        let Some(values) = values else { return Ok(0) };
+        let address = (self.allocate)(Rows::padded(values.len().max(1)) * 4)?;
+        self.program.vectors.push((address, values));
+        Ok(address)
+    }
+}
