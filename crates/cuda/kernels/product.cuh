@@ -37,11 +37,8 @@ struct Ahead {
   int bytes;  // How much of each run to bring into the L2 cache.
   int unused;
 
-  INLINE void prefetch(int first, int step) const {
-#if __CUDA_ARCH__ >= 900
-    for (int run = first; run < runs; run += step)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + (u64)run * run_bytes), "r"(bytes));
-#endif
+  INLINE void fetch(int first, int step) const {
+    for (int run = first; run < runs; run += step) prefetch(weights + (u64)run * run_bytes, bytes);
   }
 };
 

@@ -36,7 +36,7 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
                      weights + tile * tile_bytes + unit * Format::BYTES + at);
 #ifdef AHEAD
     if (int warps = gridDim.x * TEAMS * SEGMENTS; unit == units - 1)
-      p.ahead.prefetch(lane * warps + (blockIdx.x * TEAMS + team) * SEGMENTS + segment, 32 * warps);
+      p.ahead.fetch(lane * warps + (blockIdx.x * TEAMS + team) * SEGMENTS + segment, 32 * warps);
 #endif
   };
   auto read_rows = [&](uint4(&b)[OCTETS][COUPLES], int unit) {
