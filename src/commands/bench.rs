@@ -8,6 +8,7 @@ use anyhow::Context;
 use clap::ValueEnum;
 use dalsegno_engine::bench::{Bench, Case, Stall};
 use dalsegno_engine::{Engine, Options};
+use dalsegno_plan::Op;
 use serde_json::json;
 
 use super::subject::{Subject, SubjectArgs};
@@ -133,6 +134,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let median = rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]);
         let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);
         let Case { streams, prompt, generated } = case;
+        let experts = match kind {
+            Kind::Streams if plan.trunk.iter().any(|op| matches!(op, Op::Experts(_))) => {
+                bench.expert_share(Case { generated: generated.min(16), ..case })?
+            }
+            _ => None,
+        };
         if !args.json {
             let (slowest, fastest) = (rates[0], rates[rates.len() - 1]);
             write!(
@@ -140,6 +147,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 "{label:<8}{streams:>8}{prompt:>8}{generated:>11}{median:>12.1}{slowest:>12.1}{fastest:>12.1}"
             )?;
             writeln!(out, "{}", bandwidth.map(|bandwidth| format!("{bandwidth:>9.1}")).unwrap_or_default())?;
+            if let Some(share) = experts {
+                writeln!(out, "        a step runs {:.1}% of the routed experts", share * 100.0)?;
+            }
             if let Some((gap, slowdown)) = gap.zip(slowdown) {
                 writeln!(
                     out,
@@ -154,6 +164,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         });
         if kind == Kind::Stall {
             (result["longest_gap_seconds"], result["slowdown"]) = (gap.into(), slowdown.into());
+        }
+        if let Some(share) = experts {
+            result["expert_share"] = share.into();
         }
         results.push(result);
     }

@@ -6,6 +6,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -82,6 +83,16 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
+    /// Some of its `count` equal parts.
+    pub fn parts(&self, parts: Range<usize>, count: usize) -> Self {
+        let width = self.len / count as u64;
+        Self {
+            file: self.file.clone(),
+            start: self.start + parts.start as u64 * width,
+            len: parts.len() as u64 * width,
+        }
+    }
+
     pub fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         self.file.handle.read_exact_at(out, self.start + offset as u64)
     }

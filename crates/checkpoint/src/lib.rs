@@ -1,11 +1,12 @@
 //! Internal to Dalsegno: safetensors, MLX and GGUF files as named tensors and a config.
 //!
 //! Whatever the format, a [`Checkpoint`] speaks the language of transformers: its tensor names, its config keys and
-//! its order of rows. Opening one reads only headers, and checks every count and size against the file before it
-//! allocates for them. Weights are read later, a few rows at a time.
+//! its order of rows, with each expert's matrices apart. Opening one reads little more than headers, and checks every
+//! count and size against the file before it allocates for them. Weights are read later, a few rows at a time.
 
 mod checkpoint;
 mod error;
+mod experts;
 mod file;
 mod folder;
 mod generation;
@@ -14,6 +15,7 @@ mod json;
 mod safetensors;
 mod synthetic;
 mod tensor;
+mod transposed;
 mod unpack;
 
 pub use checkpoint::{Checkpoint, Source, Summary};

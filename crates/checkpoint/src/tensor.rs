@@ -8,11 +8,13 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use dalsegno_plan::{Encoding, Float, Matrix, ReadError, RowSource, Rows};
+use dalsegno_plan::scalar::BLOCK;
+use dalsegno_plan::{Encoding, Float, MAX_EXPERTS, Matrix, ReadError, RowSource, Rows, Scales};
 
 use crate::Error;
 use crate::file::Extent;
-use crate::unpack::{Affine, GgmlType, float_name, reset};
+use crate::transposed::Transposed;
+use crate::unpack::{Affine, Fp4, GgmlType, float_name, reset};
 
 /// Tensors by the names that transformers gives them.
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
@@ -23,10 +25,25 @@ pub(crate) struct Tensor {
     pub shape: Vec<usize>,
     pub storage: Storage,
     pub data: Extent,
-    /// Set to the head size if the file interleaves the two halves of each head's rows.
-    pub interleaved: Option<usize>,
+    pub order: Order,
+    /// What multiplies a quantized tensor's scales: nothing, one number, or one for each expert of a stack.
+    pub factors: Vec<f32>,
     /// Set if the file holds a function of a vector's values.
     pub restore: Option<Restore>,
+}
+
+/// Where the file has a tensor's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    Plain,
+    /// The two halves of each head of this size are interleaved.
+    Interleaved(usize),
+    /// Its extents hold `step` tensors whose rows take turns, or else the transpose of that. It is number `first`.
+    Strided {
+        step: usize,
+        first: usize,
+        transposed: bool,
+    },
 }
 
 /// Undoes what a converter worked out beforehand.
@@ -61,6 +78,10 @@ pub(crate) enum Storage {
         scales: Extent,
         biases: Extent,
     },
+    Fp4 {
+        kind: Fp4,
+        scales: Extent,
+    },
     /// Refused only when it is read, so that such a file can be described and an unknown family is named first.
     Unsupported {
         name: String,
@@ -69,11 +90,16 @@ pub(crate) enum Storage {
 }
 
 impl Tensor {
+    pub fn new(shape: Vec<usize>, storage: Storage, data: Extent) -> Self {
+        Self { shape, storage, data, order: Order::Plain, factors: Vec::new(), restore: None }
+    }
+
     pub fn type_name(&self) -> String {
         match &self.storage {
             Storage::Float(float) => float_name(*float).into(),
             Storage::Ggml(kind) => kind.name.into(),
             Storage::Mlx { affine, .. } => format!("{}-bit in groups of {}", affine.bits, affine.group),
+            Storage::Fp4 { kind, .. } => kind.name().into(),
             Storage::Unsupported { name, .. } => name.clone(),
         }
     }
@@ -83,48 +109,102 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> u64 {
-        match &self.storage {
+        let bytes = match &self.storage {
             Storage::Mlx { scales, biases, .. } => self.data.len + scales.len + biases.len,
+            Storage::Fp4 { scales, .. } => self.data.len + scales.len,
             _ => self.data.len,
-        }
-    }
-
-    /// Cuts a GGUF matrix in two before a row. `None` unless both parts have rows.
-    pub fn split(&self, row: usize) -> Option<[Self; 2]> {
-        let &[rows, columns] = self.shape.as_slice() else { return None };
-        let width = self.data.len.checked_div(rows as u64)?;
-        let part = |rows: Range<usize>| {
-            let (start, len) = (self.data.start + rows.start as u64 * width, rows.len() as u64 * width);
-            Self { shape: vec![rows.len(), columns], data: Extent { start, len, ..self.data.clone() }, ..self.clone() }
         };
-        (1..rows).contains(&row).then(|| [part(0..row), part(row..rows)])
+        bytes / self.step() as u64
     }
 
-    /// The tensor, of one or two dimensions, as a matrix. A vector is one column.
-    pub fn matrix(&self, name: &str) -> Result<Matrix, Error> {
-        let encoding = match &self.storage {
-            Storage::Float(float) => Encoding::Float(*float),
-            Storage::Ggml(kind) => Encoding::Quantized(kind.scheme),
-            Storage::Mlx { affine, .. } => Encoding::Quantized(affine.scheme()),
+    /// Tensors that share its extents.
+    fn step(&self) -> usize {
+        if let Order::Strided { step, .. } = self.order { step } else { 1 }
+    }
+
+    /// Some of a tensor in plain order, along its outermost dimension, which is not empty.
+    pub fn slice(&self, outer: Range<usize>) -> Self {
+        let part = |extent: &Extent| extent.parts(outer.clone(), self.shape[0]);
+        let storage = match &self.storage {
+            Storage::Mlx { affine, scales, biases } => {
+                Storage::Mlx { affine: *affine, scales: part(scales), biases: part(biases) }
+            }
+            Storage::Fp4 { kind, scales } => Storage::Fp4 { kind: *kind, scales: part(scales) },
+            storage @ (Storage::Float(_) | Storage::Ggml(_) | Storage::Unsupported { .. }) => storage.clone(),
+        };
+        let factors = if self.factors.len() > 1 { &self.factors[outer.clone()] } else { &self.factors };
+        let shape = [&[outer.len()], &self.shape[1..]].concat();
+        Self { factors: factors.into(), restore: self.restore, ..Self::new(shape, storage, part(&self.data)) }
+    }
+
+    /// Cuts a matrix in two before a row. `None` unless both parts have rows.
+    pub fn split(&self, row: usize) -> Option<[Self; 2]> {
+        let &[rows, _] = self.shape.as_slice() else { return None };
+        (1..rows).contains(&row).then(|| [self.slice(0..row), self.slice(row..rows)])
+    }
+
+    /// Has the values of `factors`, each after `convert`, multiply the scales. False unless this tensor has scales of
+    /// its own, and there is one factor, or one for each expert of a stack.
+    pub fn multiply(&mut self, factors: &Self, convert: fn(f32) -> f32) -> Result<bool, Error> {
+        let has_scales = match self.storage {
+            Storage::Ggml(kind) => kind.scheme.scales != Scales::Nested,
+            _ => matches!(self.storage, Storage::Fp4 { .. }),
+        };
+        let experts = if let [experts @ ..=MAX_EXPERTS, _, _] = self.shape[..] { experts } else { 1 };
+        let (Storage::Float(float), true) = (&factors.storage, has_scales) else { return Ok(false) };
+        if ![1, experts as u64].contains(&factors.parameters()) {
+            return Ok(false);
+        }
+        let bytes = factors.data.file.read(factors.data.start, factors.data.len as usize)?;
+        self.factors = bytes.chunks_exact(float.size()).map(|bytes| convert(float.read(bytes))).collect();
+        Ok(true)
+    }
+
+    fn encoding(&self, name: &str) -> Result<Encoding, Error> {
+        let mut scheme = match &self.storage {
+            Storage::Float(float) => return Ok(Encoding::Float(*float)),
+            Storage::Ggml(kind) => kind.scheme,
+            Storage::Mlx { affine, .. } => affine.scheme(),
+            Storage::Fp4 { kind, .. } => kind.scheme(),
             Storage::Unsupported { name: kind, supported } => {
                 return Err(Error::unsupported(format!("the weight type {kind} of tensor `{name}`"), supported()));
             }
         };
+        if !self.factors.is_empty() {
+            scheme.scales = Scales::Direct(Float::F32);
+        }
+        Ok(Encoding::Quantized(scheme))
+    }
+
+    /// The tensor, of one or two dimensions, as a matrix. A vector is one column.
+    pub fn matrix(&self, name: &str) -> Result<Matrix, Error> {
+        let encoding = self.encoding(name)?;
         let (rows, columns) = (self.shape[0], self.shape.get(1).copied().unwrap_or(1));
         require_whole_blocks(name, columns, &encoding, &self.type_name())?;
-        let source = Arc::new(StoredRows { name: name.into(), tensor: self.clone() });
+        let source: Arc<dyn RowSource> = match (self.order, encoding) {
+            (Order::Strided { step, first, transposed: true }, Encoding::Float(float)) => {
+                let stored = Self::new(vec![columns, rows * step], self.storage.clone(), self.data.clone());
+                Arc::new(Transposed::new(stored.matrix(name)?, float, step, first))
+            }
+            _ => Arc::new(StoredRows { name: name.into(), tensor: self.clone() }),
+        };
         Ok(Matrix { name: name.into(), rows, columns, encoding, source })
     }
 
     /// Replaces `out` with the bytes that `extent` holds for `rows`, in the order of transformers.
     fn gather(&self, extent: &Extent, rows: Range<usize>, out: &mut Vec<u8>) -> io::Result<()> {
-        let width = extent.len as usize / self.shape[0].max(1);
-        let Some(head) = self.interleaved else {
-            out.resize(rows.len() * width, 0);
-            return extent.read(rows.start * width, out);
+        let width = extent.len as usize / self.shape[0].max(1) / self.step();
+        // Each half of such a head is every other row in the file.
+        let (half, offset) = match self.order {
+            Order::Interleaved(head) => (head / 2, 0),
+            Order::Strided { step: 2, first, .. } => (self.shape[0], first * self.shape[0]),
+            _ => {
+                out.resize(rows.len() * width, 0);
+                return extent.read(rows.start * width, out);
+            }
         };
-        // The rows of half a head are every other row in the file: read across them, then close the gaps.
-        let half = head / 2;
+        let (head, rows) = (2 * half, rows.start + offset..rows.end + offset);
+        // Read across the other half's rows, then close the gaps.
         out.clear();
         let mut row = rows.start;
         while row < rows.end {
@@ -161,7 +241,16 @@ impl Tensor {
                     values.extend(packed.chunks_exact(affine.scales.size()).map(|bytes| affine.scales.read(bytes)));
                 }
             }
+            Storage::Fp4 { kind, scales } => {
+                self.gather(&self.data, rows.clone(), packed)?;
+                Fp4::unpack_codes(packed, out);
+                self.gather(scales, rows, packed)?;
+                out.scales.extend(packed.iter().map(|&byte| kind.scale(byte)));
+            }
             Storage::Unsupported { .. } => return Err(io::ErrorKind::Unsupported.into()),
+        }
+        if let [factor] = self.factors[..] {
+            out.scales.iter_mut().chain(&mut out.mins).for_each(|scale| *scale *= factor);
         }
         Ok(())
     }
@@ -174,8 +263,8 @@ pub(crate) fn count(shape: &[usize]) -> u64 {
 
 pub(crate) fn require_whole_blocks(name: &str, columns: usize, encoding: &Encoding, kind: &str) -> Result<(), Error> {
     match encoding {
-        Encoding::Quantized(scheme) if !columns.is_multiple_of(scheme.block()) => {
-            Err(Error::PartialBlock { name: name.into(), columns, kind: kind.into(), block: scheme.block() })
+        Encoding::Quantized(scheme) if !columns.is_multiple_of(scheme.block().max(BLOCK)) => {
+            Err(Error::PartialBlock { name: name.into(), columns, kind: kind.into(), block: scheme.block().max(BLOCK) })
         }
         _ => Ok(()),
     }

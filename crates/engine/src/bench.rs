@@ -145,6 +145,15 @@ impl<'a> Bench<'a> {
         Ok(rate)
     }
 
+    /// Runs a case once, and gives the share of the routed experts that a step of all its streams runs. `None` if the
+    /// model has none, or if the case generates nothing.
+    pub fn expert_share(&mut self, case: Case) -> Result<Option<f32>, TrialError> {
+        self.engine.census.open(case.streams);
+        let result = self.run(case);
+        let share = self.engine.census.close();
+        result.map(|_| share)
+    }
+
     /// Reads a prompt of `prompt` tokens alone, and another beside a stream that is generating.
     pub fn stall(&mut self, prompt: usize) -> Result<Stall, TrialError> {
         self.check(Case { streams: 2, prompt, generated: 0 })?;

@@ -14,6 +14,7 @@ use dalsegno_cache::{Cache, Monitor, Status};
 use dalsegno_plan::{Backend, BackendError, Plan};
 
 use crate::capacity::Capacity;
+use crate::census::Census;
 use crate::pace::Pace;
 use crate::scheduler::Scheduler;
 use crate::stream::Stream;
@@ -70,6 +71,7 @@ pub struct Engine {
     _thread: Joined,
     failure: Arc<OnceLock<EngineError>>,
     pub(crate) capacity: Capacity,
+    pub(crate) census: Census,
     monitor: Monitor,
     device: String,
 }
@@ -95,10 +97,13 @@ impl Engine {
         let report = Arc::clone(&failure);
         let monitor = Monitor::default();
         let (room, reporter) = (capacity.clone(), monitor.clone());
+        let census = Census::default();
+        let counter = census.clone();
         let work = move || {
             let mut scheduler = Scheduler::new(Cache::new(&mut *backend, room.limits.bytes, cache, reporter), room);
             let pace = Pace::new(options.max_stall);
-            let cause = match panic::catch_unwind(AssertUnwindSafe(|| serve(&mut scheduler, pace, &arrivals))) {
+            let cause = match panic::catch_unwind(AssertUnwindSafe(|| serve(&mut scheduler, pace, &arrivals, &counter)))
+            {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => error.to_string(),
                 Err(payload) => panic_message(&*payload).to_owned(),
@@ -110,7 +115,7 @@ impl Engine {
             arrivals.iter().for_each(|mut stream| stream.fail(error.clone()));
         };
         let thread = thread::Builder::new().name("engine".into()).spawn(work).expect("a thread for the engine");
-        Self { queue, _thread: Joined(Some(thread)), failure, capacity, monitor, device }
+        Self { queue, _thread: Joined(Some(thread)), failure, capacity, census, monitor, device }
     }
 
     /// Checks a request and queues it, without waiting for the engine.
@@ -148,7 +153,12 @@ impl Engine {
 }
 
 /// Runs until the queue is closed.
-fn serve(scheduler: &mut Scheduler<'_>, mut pace: Pace, arrivals: &Receiver<Stream>) -> Result<(), BackendError> {
+fn serve(
+    scheduler: &mut Scheduler<'_>,
+    mut pace: Pace,
+    arrivals: &Receiver<Stream>,
+    census: &Census,
+) -> Result<(), BackendError> {
     loop {
         let patience = if scheduler.is_idle() { scheduler.cache.rest()? } else { Some(Duration::ZERO) };
         match arrivals.recv_timeout(patience.unwrap_or(Duration::MAX)) {
@@ -161,6 +171,7 @@ fn serve(scheduler: &mut Scheduler<'_>, mut pace: Pace, arrivals: &Receiver<Stre
             Err(RecvTimeoutError::Timeout) => {
                 let step = scheduler.step(|decoding| pace.prompt_rows(decoding))?;
                 pace.record(step.rows, step.decoded, step.elapsed);
+                census.record(scheduler.cache.backend(), step.rows, step.decoded)?;
                 tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?step.elapsed);
             }
         }

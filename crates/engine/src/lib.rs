@@ -7,6 +7,7 @@
 
 pub mod bench;
 mod capacity;
+mod census;
 mod constraint;
 mod engine;
 mod pace;

@@ -21,6 +21,9 @@ pub enum Error {
     #[error("the checkpoint has a tensor `{name}` for which its config has no place, so its replies would be wrong")]
     UnexpectedTensor { name: String },
 
+    #[error("tensors `{first}` and `{other}` have different weight types, but a layer's experts must be alike")]
+    UnlikeExperts { first: String, other: String },
+
     #[error(transparent)]
     Checkpoint(#[from] dalsegno_checkpoint::Error),
 }

@@ -17,7 +17,7 @@ use families::FAMILIES;
 
 /// The `model_type`s that [`plan`] knows.
 pub fn family_names() -> Vec<&'static str> {
-    FAMILIES.map(|(name, _)| name).into()
+    FAMILIES.iter().map(|&(name, _)| name).collect()
 }
 
 /// Describes the checkpoint's model to back ends. This reads its norms and biases, but not yet its matrices.

@@ -30,6 +30,11 @@ impl Settings {
         self
     }
 
+    pub fn with_default(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.values.entry(key).or_insert(value.into());
+        self
+    }
+
     /// With the values of `other` in place of its own. Messages name the keys as those of `other`.
     pub fn overlaid(mut self, other: Self) -> Self {
         self.values.extend(other.values);
@@ -121,7 +126,8 @@ impl Settings {
         Error::UnknownSetting { key: self.name(key), value: self.quote(key) }
     }
 
-    fn read<'a, T>(
+    /// A value that `convert` accepts, which is what `expected` describes.
+    pub fn read<'a, T>(
         &'a self,
         key: &str,
         expected: &str,

@@ -6,17 +6,16 @@
 use dalsegno_plan::{MAX_HEAD_SIZE, Rows};
 use serde_json::{Value as Json, json};
 
-use super::{Metadata, Value, hybrids};
+use super::{Metadata, Value, hybrids, mixtures};
 use crate::tensor::Tensors;
 use crate::{Config, Error};
 
 /// GGUF's keys, after the architecture's name, and ours.
-const MODEL_KEYS: [(&str, &str); 13] = [
+const MODEL_KEYS: [(&str, &str); 12] = [
     ("block_count", "num_hidden_layers"),
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("feed_forward_length", "intermediate_size"),
-    ("expert_count", "num_local_experts"),
     ("final_logit_softcapping", "final_logit_softcapping"),
     ("attention.head_count", "num_attention_heads"),
     ("attention.head_count_kv", "num_key_value_heads"),
@@ -62,6 +61,7 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
     }
     let architecture = architecture(metadata)?;
     let mut config = carry(metadata, architecture, &MODEL_KEYS);
+    config.extend(carry(metadata, architecture, &mixtures::KEYS));
     config.insert("model_type".into(), architecture.into());
     // Mistral has no architecture of its own: it is a Llama with a window.
     if architecture == "llama"
@@ -87,7 +87,10 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
     let rope = rope(metadata, architecture, config.get("head_dim").and_then(Json::as_i64), tensors)?;
     config.insert("rope_parameters".into(), rope.into());
     match architecture {
-        "qwen35" => hybrids::qwen35(metadata, &mut config),
+        "qwen35" | "qwen35moe" => hybrids::qwen35(metadata, architecture, &mut config),
+        "qwen3moe" => mixtures::qwen3moe(&mut config),
+        "flint" => mixtures::flint(metadata, &mut config),
+        "gpt-oss" => mixtures::gpt_oss(metadata, &mut config),
         "gemma3" => hybrids::gemma3(metadata, &mut config),
         _ => {}
     }

@@ -118,7 +118,7 @@ impl Reader<'_> {
         let len = types::bytes(&storage, &shape)
             .ok_or_else(|| self.file.damaged(format!("tensor `{name}` has the impossible shape {shape:?}")))?;
         let data = Extent { file: self.file.clone(), start: self.u64()?, len };
-        Ok(Tensor { shape, storage, data, interleaved: None, restore: None })
+        Ok(Tensor::new(shape, storage, data))
     }
 
     fn value(&mut self, key: &str) -> Result<Value, Error> {

@@ -26,12 +26,12 @@ const GEMMA3_KEYS: [(&str, &str); 3] = [
 /// knows by its number of layers.
 const GEMMA3_27B_LAYERS: u64 = 62;
 
-pub(super) fn qwen35(metadata: &Metadata, config: &mut Config) {
-    config.extend(carry(metadata, "qwen35", &QWEN35_KEYS));
-    let values = metadata.integer("qwen35.ssm.inner_size").and_then(|size| u64::try_from(size).ok());
+pub(super) fn qwen35(metadata: &Metadata, architecture: &str, config: &mut Config) {
+    config.extend(carry(metadata, architecture, &QWEN35_KEYS));
+    let values = metadata.integer(&format!("{architecture}.ssm.inner_size")).and_then(|size| u64::try_from(size).ok());
     let head_size = values.and_then(|values| values.checked_div(count(config, "linear_num_value_heads")?));
     config.insert("linear_value_head_dim".into(), json!(head_size));
-    config.insert("model_type".into(), "qwen3_5".into());
+    config.insert("model_type".into(), if architecture == "qwen35" { "qwen3_5" } else { "qwen3_5_moe" }.into());
     config.insert("linear_value_heads_tiled".into(), true.into());
 
     // The layers that predict further tokens come last, and count as blocks.
@@ -66,12 +66,12 @@ pub(super) fn gemma3(metadata: &Metadata, config: &mut Config) {
     config.insert("rope_parameters".into(), json!({ "full_attention": full }));
 }
 
-fn count(config: &Config, key: &str) -> Option<u64> {
+pub(super) fn count(config: &Config, key: &str) -> Option<u64> {
     config.get(key)?.as_u64()
 }
 
 /// Turns a flag for each layer into `layer_types`.
-fn name_layers(flags: &mut [Json], flagged: &str) {
+pub(super) fn name_layers(flags: &mut [Json], flagged: &str) {
     for flag in flags {
         *flag = if *flag == 0 { "full_attention" } else { flagged }.into();
     }

@@ -5,6 +5,7 @@ mod generation;
 mod header;
 mod hybrids;
 mod metadata;
+mod mixtures;
 mod names;
 mod types;
 
@@ -14,13 +15,14 @@ use header::Header;
 pub use metadata::{Metadata, Value};
 
 use crate::checkpoint::Origin;
+use crate::experts::{Stacking, unstack};
 use crate::file::PartName;
 use crate::{Checkpoint, Error};
 
 pub(crate) fn open(path: &Path) -> Result<Checkpoint, Error> {
     let Header { metadata, mut tensors } = read_parts(path)?;
     let config = config::translate(&metadata, &mut tensors)?;
-    let tensors = names::translate(&metadata, &config, tensors)?;
+    let tensors = unstack(path, names::translate(&metadata, &config, tensors)?, Stacking::Halves)?;
     let generation = generation::translate(&metadata)?;
     Ok(Checkpoint { origin: Origin::Gguf(metadata), config, generation, tensors })
 }

@@ -1,13 +1,14 @@
 //! GGUF tensors under the names, and with the order of rows, that transformers gives them.
 
 use super::{Metadata, config};
-use crate::tensor::{Restore, Tensor, Tensors};
+use crate::tensor::{Order, Restore, Tensor, Tensors};
+use crate::unpack::Fp4;
 use crate::{Config, Error};
 
 const MODEL_PARTS: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
 
-const LAYER_PARTS: [(&str, &str); 11] = [
+const LAYER_PARTS: [(&str, &str); 20] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -19,6 +20,15 @@ const LAYER_PARTS: [(&str, &str); 11] = [
     ("ffn_gate", "mlp.gate_proj"),
     ("ffn_up", "mlp.up_proj"),
     ("ffn_down", "mlp.down_proj"),
+    ("ffn_gate_inp", "mlp.gate"),
+    ("ffn_gate_exps", "mlp.experts.gate_proj"),
+    ("ffn_up_exps", "mlp.experts.up_proj"),
+    ("ffn_gate_up_exps", "mlp.experts.gate_up_proj"),
+    ("ffn_down_exps", "mlp.experts.down_proj"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
 ];
 
 /// These come before [`LAYER_PARTS`].
@@ -41,12 +51,22 @@ const QWEN35_PARTS: [(&str, &str); 10] = [
     ("ssm_dt.bias", "linear_attn.dt_bias"),
 ];
 
+const FLINT_PARTS: [(&str, &str); 1] = [("attn_sinks.weight", "self_attn.softmax_offset")];
+
+const GPT_OSS_PARTS: [(&str, &str); 3] = [
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("attn_sinks.weight", "self_attn.sinks"),
+    ("ffn_gate_inp", "mlp.router"),
+];
+
 /// A tensor that has no other name keeps its own, and a family then refuses it by that.
-pub(super) fn translate(metadata: &Metadata, config: &Config, tensors: Tensors) -> Result<Tensors, Error> {
+pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tensors) -> Result<Tensors, Error> {
     let architecture = config::architecture(metadata)?;
     let (own_parts, shifts_norms): (&[_], _) = match architecture {
         "gemma3" => (&GEMMA3_PARTS, true),
-        "qwen35" => (&QWEN35_PARTS, true),
+        "qwen35" | "qwen35moe" => (&QWEN35_PARTS, true),
+        "flint" => (&FLINT_PARTS, false),
+        "gpt-oss" => (&GPT_OSS_PARTS, false),
         _ => (&[], false),
     };
     // For this architecture llama.cpp rotates neighbouring elements, so its converter moves the query and key rows
@@ -55,11 +75,15 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, tensors: Tensors) 
     let head = count(config, "head_dim");
     let head = head.filter(|&size| interleaves && size > 0 && size.is_multiple_of(2));
 
+    apply_factors(&mut tensors)?;
     let mut translated = Tensors::new();
     for (name, mut tensor) in tensors.into_iter().flat_map(|(name, tensor)| unmerge(config, name, tensor)) {
         if name.contains(".attn_q.") || name.contains(".attn_k.") {
             // Rows that are not whole heads are left alone: no family will take that shape.
-            tensor.interleaved = head.filter(|&head| tensor.shape.first().is_some_and(|rows| rows % head == 0));
+            let head = head.filter(|&head| tensor.shape.first().is_some_and(|rows| rows % head == 0));
+            tensor.order = head.map_or(Order::Plain, Order::Interleaved);
+        } else if name.contains(".ffn_gate_inp_shexp.") && tensor.shape.len() == 1 {
+            tensor.shape.insert(0, 1);
         }
         let name = rename(config, own_parts, &name).unwrap_or(name);
         if name.ends_with(".A_log") {
@@ -72,6 +96,22 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, tensors: Tensors) 
         }
     }
     Ok(translated)
+}
+
+/// An NVFP4 tensor has its factor beside it, and one for quantizing activations, which we do not.
+fn apply_factors(tensors: &mut Tensors) -> Result<(), Error> {
+    tensors.retain(|name, _| !name.ends_with(".input_scale"));
+    let layers: Vec<_> = tensors.keys().filter_map(|name| name.strip_suffix(".scale")).map(String::from).collect();
+    for layer in layers {
+        let (name, weight) = (format!("{layer}.scale"), format!("{layer}.weight"));
+        let factors = tensors[&name].clone();
+        if let Some(weight) = tensors.get_mut(&weight).filter(|weight| weight.type_name() == Fp4::Nv.name())
+            && weight.multiply(&factors, |factor| factor)?
+        {
+            tensors.remove(&name);
+        }
+    }
+    Ok(())
 }
 
 fn count(config: &Config, key: &str) -> Option<usize> {

@@ -22,7 +22,7 @@ pub(super) fn storage(id: u32) -> Storage {
 pub(super) fn bytes(storage: &Storage, shape: &[usize]) -> Option<u64> {
     let (block, bytes) = match storage {
         Storage::Float(float) => (1, float.size()),
-        Storage::Ggml(kind) => (kind.scheme.block(), kind.bytes),
+        Storage::Ggml(kind) => (kind.weights, kind.bytes),
         _ => return Some(0),
     };
     let weights = count(shape);
@@ -41,7 +41,7 @@ fn unsupported_name(id: u32) -> String {
         (21, &["IQ3_S", "IQ2_S"]),
         (24, &["I8", "I16", "I32", "I64", "F64", "IQ1_M"]),
         (34, &["TQ1_0", "TQ2_0"]),
-        (39, &["MXFP4", "NVFP4", "Q1_0", "Q2_0", "F8_E4M3"]),
+        (41, &["Q1_0", "Q2_0", "F8_E4M3"]),
     ];
     let name = NAMES.iter().find_map(|(first, names)| names.get(id.checked_sub(*first)? as usize));
     name.map_or_else(|| format!("number {id}"), |name| name.to_string())

@@ -41,18 +41,15 @@ fn tensor(file: &Arc<ModelFile>, data_start: u64, entry: &Value) -> Option<Tenso
     let numbers = |key| entry.get(key)?.as_array()?.iter().map(Value::as_u64).collect::<Option<Vec<_>>>();
     let [start, end] = numbers("data_offsets")?.try_into().ok()?;
     let dtype = entry.get("dtype")?.as_str()?;
-    Some(Tensor {
-        shape: numbers("shape")?.into_iter().map(|len| len.try_into().ok()).collect::<Option<_>>()?,
-        storage: match FLOATS.into_iter().find(|&float| float_name(float) == dtype) {
-            Some(float) => Storage::Float(float),
-            None => Storage::Unsupported { name: dtype.into(), supported },
-        },
-        data: Extent { file: file.clone(), start: data_start.checked_add(start)?, len: end.checked_sub(start)? },
-        interleaved: None,
-        restore: None,
-    })
+    let shape = numbers("shape")?.into_iter().map(|len| len.try_into().ok()).collect::<Option<_>>()?;
+    let storage = match FLOATS.into_iter().find(|&float| float_name(float) == dtype) {
+        Some(float) => Storage::Float(float),
+        None => Storage::Unsupported { name: dtype.into(), supported },
+    };
+    let data = Extent { file: file.clone(), start: data_start.checked_add(start)?, len: end.checked_sub(start)? };
+    Some(Tensor::new(shape, storage, data))
 }
 
 fn supported() -> Vec<&'static str> {
-    FLOATS.map(float_name).into_iter().chain(["U32 under an MLX `quantization` in the config"]).collect()
+    FLOATS.map(float_name).into_iter().chain(["packed types under a quantization that the config states"]).collect()
 }

@@ -1,23 +1,27 @@
 //! Folders as transformers and MLX save them: `config.json` beside one or more safetensors files.
 
+mod fp4;
 mod header;
 mod mlx;
+mod quantization;
 mod text_model;
 
 use std::path::Path;
 
 use crate::checkpoint::Origin;
+use crate::experts::{Stacking, unstack};
 use crate::file::ModelFile;
 use crate::folder::Shards;
 use crate::tensor::Tensors;
 use crate::{Checkpoint, Config, Error, Generation, read_json};
 
-pub(crate) use mlx::is_mlx;
+use quantization::Method;
+pub(crate) use quantization::is_mlx;
 
 pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> {
     let config_path = folder.join("config.json");
     let config = read_json(&config_path)?;
-    let quantization = mlx::Quantization::of(&config_path, &config)?;
+    let quantization = Method::of(&config_path, &config)?;
 
     let mut tensors = Tensors::new();
     for shard in &shards.names {
@@ -31,11 +35,11 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> 
             }
         }
     }
-    if let Some(quantization) = quantization {
-        quantization.join(&mut tensors)?;
-    }
+    quantization.join(&config_path, &mut tensors)?;
     let mut generation = generation(&config_path, &config)?;
     let (config, tensors) = (text_model::config(config), text_model::tensors(folder, tensors)?);
+    let is_gpt_oss = config.get("model_type").is_some_and(|family| family == "gpt_oss");
+    let tensors = unstack(folder, tensors, if is_gpt_oss { Stacking::Alternating } else { Stacking::Halves })?;
     generation.add_stop_tokens(&config_path, &config)?;
     Ok(Checkpoint { origin: Origin::Folder(folder.into()), config, generation, tensors })
 }

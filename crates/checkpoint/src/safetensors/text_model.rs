@@ -10,8 +10,16 @@ use crate::{Config, Error};
 /// Where transformers 5, and transformers 4 or MLX, keep the text model, and what each prefix becomes.
 const PREFIXES: [(&str, &str); 3] =
     [("model.language_model.", "model."), ("language_model.", ""), ("model.mtp.", "mtp.")];
-/// The parts that read images, with or without `model.` before them.
-const VISION_PARTS: [&str; 3] = ["visual.", "vision_tower.", "multi_modal_projector."];
+/// The parts that read images and sound, with or without `model.` before them.
+const OTHER_MEDIA: [&str; 7] = [
+    "visual.",
+    "vision_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "vision_embedder.",
+    "audio_tower.",
+    "embed_audio.",
+];
 /// Settings of the whole checkpoint that hold for its text model.
 const OUTER_KEYS: [&str; 3] = ["model_type", "quantization", "quantization_config"];
 
@@ -30,7 +38,7 @@ pub(super) fn tensors(folder: &Path, whole: Tensors) -> Result<Tensors, Error> {
     let mut text = Tensors::new();
     for (name, tensor) in whole {
         let part = name.strip_prefix("model.").unwrap_or(&name);
-        if VISION_PARTS.iter().any(|vision| part.starts_with(vision)) {
+        if OTHER_MEDIA.iter().any(|prefix| part.starts_with(prefix)) {
             continue;
         }
         let renamed = PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", name.strip_prefix(theirs)?)));

@@ -27,6 +27,8 @@ const BIAS_DEVIATION: f32 = 0.1;
 const NORM_DEVIATION: f32 = 0.15;
 /// A delta layer's heads then remember from a few tokens to several hundred.
 const DECAY_RATE_LOG: Spread = Spread { mean: -3.5, deviation: 1.6 };
+/// About as large as the better scores of a head.
+const SINK: Spread = Spread { mean: 2.0, deviation: 1.0 };
 
 #[derive(Debug)]
 pub(crate) struct Synthetic {
@@ -81,6 +83,7 @@ impl Synthetic {
         let around = |mean: f32| Spread { mean, deviation: mean * NORM_DEVIATION };
         let norm = match name.rsplit('.').nth(1) {
             _ if name.ends_with("bias") => return Spread::around_zero(BIAS_DEVIATION),
+            _ if name.ends_with("sinks") || name.ends_with("softmax_offset") => return SINK,
             _ if name.ends_with("A_log") => return DECAY_RATE_LOG,
             _ if name.ends_with("linear_attn.norm.weight") => return around(1.0),
             // The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.

@@ -5,6 +5,9 @@ use dalsegno_plan::{Encoding, Float};
 use crate::Error;
 use crate::unpack::{Affine, FLOATS, GGML_TYPES, GgmlType, float_name};
 
+/// `llama-quantize` leaves these in f32.
+const ROUTERS: [&str; 4] = ["mlp.gate.weight", "mlp.router.weight", "router.proj.weight", "shared_expert_gate.weight"];
+
 /// One weight type.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Kind {
@@ -40,6 +43,8 @@ pub(super) enum Mix {
     Q4_0,
     /// Q4_K, with Q6_K for the head and for the value and down matrices of about half of the layers.
     Q4KM,
+    /// MXFP4 for routed experts and Q8_0 for the rest.
+    Mxfp4,
 }
 
 impl Mix {
@@ -51,6 +56,9 @@ impl Mix {
     pub fn kind(self, name: &str, is_head: bool, layers: usize, columns: usize) -> Kind {
         match self {
             Self::All(kind) => kind,
+            _ if ROUTERS.iter().any(|router| name.ends_with(router)) => Kind::VECTOR,
+            Self::Mxfp4 if name.contains(".experts.") => Kind::fitting(&["MXFP4"], columns),
+            Self::Mxfp4 => Kind::fitting(&["Q8_0"], columns),
             Self::Q4_0 if !is_head => Kind::fitting(&["Q4_0"], columns),
             Self::Q4KM if !is_head && !gets_more_bits(name, layers) => Kind::fitting(&["Q4_K", "Q5_0"], columns),
             Self::Q4_0 | Self::Q4KM => Kind::fitting(&["Q6_K", "Q8_0"], columns),
@@ -75,7 +83,7 @@ pub fn weight_names() -> Vec<String> {
 
 fn mixes() -> Vec<(String, Mix)> {
     let mlx = |bits, group, scales| Mix::All(Kind::plain(Encoding::Quantized(Affine { bits, group, scales }.scheme())));
-    let mut mixes = vec![("q4_k_m".into(), Mix::Q4KM)];
+    let mut mixes = vec![("q4_k_m".into(), Mix::Q4KM), ("mxfp4_moe".into(), Mix::Mxfp4)];
     for float in FLOATS {
         mixes.push((float_name(float).to_lowercase(), Mix::All(Kind::plain(Encoding::Float(float)))));
     }

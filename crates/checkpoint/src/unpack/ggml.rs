@@ -1,20 +1,22 @@
 //! The block quantizations of GGUF files. Each function's comment lists the fields of its block in order, with their
-//! sizes in bytes; a block's scale and minimum are f16.
+//! sizes in bytes; a scale or minimum of two bytes is an f16.
 
 use std::array;
 
 use dalsegno_plan::{Float, Levels, Rows, Scales, Scheme};
 use half::f16;
 
-use super::reset;
+use super::{Fp4, reset};
 
 #[derive(Debug)]
 pub(crate) struct GgmlType {
     /// Its number in a file.
     pub id: u32,
     pub name: &'static str,
-    /// Bytes in one [`Scheme::block`].
+    /// Bytes in one of its blocks.
     pub bytes: usize,
+    /// Weights in one.
+    pub weights: usize,
     pub scheme: Scheme,
     /// The largest multiplier that a group can have under [`Scales::Nested`].
     pub max_sub_scale: i8,
@@ -31,7 +33,7 @@ const fn nested(bits: u8, group: usize, levels: Levels, mins: bool) -> Scheme {
     Scheme { bits, group, levels, scales: Scales::Nested, mins }
 }
 
-pub(crate) static GGML_TYPES: [GgmlType; 12] = {
+pub(crate) static GGML_TYPES: [GgmlType; 14] = {
     use Levels::Offset;
     [
         GgmlType::new(2, "Q4_0", 18, direct(4, Offset(8), false), 0, q4_0),
@@ -46,6 +48,8 @@ pub(crate) static GGML_TYPES: [GgmlType; 12] = {
         GgmlType::new(14, "Q6_K", 210, nested(6, 16, Offset(32), false), 127, q6_k),
         GgmlType::new(20, "IQ4_NL", 18, direct(4, IQ4_LEVELS, false), 0, q4_0),
         GgmlType::new(23, "IQ4_XS", 136, nested(4, 32, IQ4_LEVELS, false), 31, iq4_xs),
+        GgmlType::new(39, Fp4::Mx.name(), 17, Fp4::Mx.scheme(), 0, mxfp4),
+        GgmlType { weights: 64, ..GgmlType::new(40, Fp4::Nv.name(), 36, Fp4::Nv.scheme(), 0, nvfp4) },
     ]
 };
 
@@ -58,12 +62,12 @@ impl GgmlType {
         max_sub_scale: i8,
         blocks: fn(&[u8], &mut Rows),
     ) -> Self {
-        Self { id, name, bytes, scheme, max_sub_scale, blocks }
+        Self { id, name, bytes, weights: scheme.block(), scheme, max_sub_scale, blocks }
     }
 
     /// Replaces the contents of `out` with these whole blocks.
     pub fn unpack(&self, packed: &[u8], out: &mut Rows) {
-        reset(out, packed.len() / self.bytes * self.scheme.block());
+        reset(out, packed.len() / self.bytes * self.weights);
         (self.blocks)(packed, out);
     }
 }
@@ -160,6 +164,18 @@ fn iq4_xs(packed: &[u8], out: &mut Rows) {
         out.sub_scales.extend(multipliers.map(|biased| biased as i8 - 32));
         out.scales.push(half(block, 0));
     }
+}
+
+/// Scale 1, codes 16.
+fn mxfp4(packed: &[u8], out: &mut Rows) {
+    let blocks = codes::<17, 32>(packed, out, |block, codes| spread::<16, 4>(&block[1..], 0, codes));
+    out.scales.extend(blocks.iter().map(|block| Fp4::Mx.scale(block[0])));
+}
+
+/// Four scales 4, codes 32. Here a scale has no sign, and the code of NaN is zero.
+fn nvfp4(packed: &[u8], out: &mut Rows) {
+    let blocks = codes::<36, 64>(packed, out, |block, codes| spread::<8, 4>(&block[4..], 0, codes));
+    out.scales.extend(blocks.iter().flat_map(|block| &block[..4]).map(|&byte| Fp4::Nv.scale(byte & 0x7f).max(0.0)));
 }
 
 /// Cuts `packed` into blocks and has `fill` write each one's codes over zeros.

@@ -62,7 +62,7 @@ fn an_mlx_config_that_is_unsupported_or_at_odds_with_the_shapes_is_refused() {
         ("bits6_group32", json!({"bits": 7}), &["`bits` = 7", "2, 3, 4, 5, 6, 8"]),
         ("bits6_group32", json!({"mode": "mxfp8"}), &["mxfp8", "affine"]),
         ("group_size", json!(16), &["`group_size` = 16", "32, 64, 128"]),
-        ("mode", json!("mxfp4"), &["mxfp4", "affine"]),
+        ("mode", json!("int3"), &["int3", "affine, mxfp4, nvfp4"]),
     ] {
         let mut config = original.clone();
         config["quantization"][key] = value;

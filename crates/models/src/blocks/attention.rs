@@ -1,6 +1,6 @@
 //! The attention layer.
 
-use dalsegno_plan::{Attention, KvLayer, Op};
+use dalsegno_plan::{Attention, KvLayer, Op, Rope, RopeId};
 
 use super::Decoder;
 use super::decoder::Projection;
@@ -21,6 +21,10 @@ pub(crate) struct AttentionParts {
     /// Scores are divided by the root of this instead of the head's size.
     pub scalar: Option<f64>,
     pub window: Option<usize>,
+    /// Queries and keys are not rotated.
+    pub without_positions: bool,
+    /// The name of the vector of its sinks, within the attention.
+    pub sinks: Option<&'static str>,
 }
 
 impl Decoder<'_> {
@@ -47,15 +51,23 @@ impl Decoder<'_> {
             input,
             kv: self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window }),
             heads,
-            rope: if parts.window.is_some() { self.sliding_rope } else { self.rope },
+            rope: self.rotation(&parts),
             scale: (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32,
-            sinks: None,
+            sinks: parts.sinks.map(|part| self.weights.vector(&name(part), heads)).transpose()?,
             gated: parts.gated,
             output,
         };
         self.plan.trunk.push(Op::Attend(attention));
         let post_norm = self.style.post_norms.then(|| format!("model.layers.{layer}.post_attention_layernorm"));
         self.add_to_residual(name("o_proj"), output, parts.output_bias, post_norm)
+    }
+
+    fn rotation(&mut self, parts: &AttentionParts) -> RopeId {
+        if !parts.without_positions {
+            return if parts.window.is_some() { self.sliding_rope } else { self.rope };
+        }
+        let known = self.plan.ropes.iter().position(|rope| rope.frequencies.is_empty());
+        known.map_or_else(|| self.plan.add_rope(Rope { frequencies: Vec::new(), magnitude: 1.0 }), RopeId)
     }
 }
 

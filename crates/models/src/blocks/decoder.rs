@@ -72,7 +72,7 @@ pub(crate) struct Decoder<'a> {
     pub(super) sliding_rope: RopeId,
     tied: bool,
     embedding: MatrixId,
-    normed: BufferId,
+    pub(super) normed: BufferId,
 }
 
 impl<'a> Decoder<'a> {
@@ -110,27 +110,39 @@ impl<'a> Decoder<'a> {
         self.size.layers
     }
 
+    /// Whether the checkpoint's files hold this tensor.
+    pub fn stores(&self, name: &str) -> bool {
+        self.weights.checkpoint.stores(name)
+    }
+
     /// Lets the checkpoint hold tensors whose names start so, although the plan has no use for them.
     pub fn leave_out(&mut self, prefix: &str) {
         self.weights.leave_out(prefix);
     }
 
     pub fn mlp(&mut self, layer: usize, biased: bool) -> Result<(), Error> {
+        let inner = self.gated(layer, self.mlp_width()?, biased)?;
+        let name = |part: &str| format!("model.layers.{layer}.{part}");
+        let post_norm = self.style.post_norms.then(|| name("post_feedforward_layernorm"));
+        self.add_to_residual(name("mlp.down_proj"), inner, biased, post_norm)
+    }
+
+    pub fn mlp_width(&self) -> Result<usize, Error> {
+        self.size.mlp_width.ok_or_else(|| Error::MissingSetting { key: "intermediate_size".into() })
+    }
+
+    /// An MLP up to its down matrix, whose input it gives.
+    pub(super) fn gated(&mut self, layer: usize, width: usize, biased: bool) -> Result<BufferId, Error> {
         let name = |part: &str| format!("model.layers.{layer}.{part}");
         let Style { activation, post_norms, .. } = self.style;
         let before = if post_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         let norm = self.norm_residual(&name(before))?;
-        let stack = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), self.size.mlp_width));
+        let stack = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), width));
         let Projection { matrices, bias } = self.projection(stack, biased)?;
-        let (ids, output) = (self.add_matrices(matrices), self.buffer("gated", self.size.mlp_width));
+        let (ids, output) = (self.add_matrices(matrices), self.buffer("gated", width));
         let gated = Op::Gated { input: self.normed, gate: ids[0], up: ids[1], bias, activation, output };
         self.plan.trunk.extend([norm, gated]);
-        self.add_to_residual(
-            name("mlp.down_proj"),
-            output,
-            biased,
-            post_norms.then(|| name("post_feedforward_layernorm")),
-        )
+        Ok(output)
     }
 
     /// Adds the head, and checks that no tensor is left over.
@@ -168,7 +180,7 @@ impl<'a> Decoder<'a> {
         Ok(Norm { weight, epsilon: self.epsilon })
     }
 
-    fn norm_residual(&mut self, name: &str) -> Result<Op, Error> {
+    pub(super) fn norm_residual(&mut self, name: &str) -> Result<Op, Error> {
         Ok(Op::Norm {
             input: self.plan.hidden,
             norm: self.norm(name, self.size.width)?,
@@ -216,7 +228,7 @@ impl<'a> Decoder<'a> {
         Op::Linear { input, weights: self.add_matrices(projection.matrices), bias: projection.bias, output, write }
     }
 
-    fn add_matrices(&mut self, matrices: Vec<Matrix>) -> Vec<MatrixId> {
+    pub(super) fn add_matrices(&mut self, matrices: Vec<Matrix>) -> Vec<MatrixId> {
         matrices.into_iter().map(|matrix| self.plan.add_matrix(matrix)).collect()
     }
 
@@ -229,7 +241,7 @@ impl<'a> Decoder<'a> {
         self.stack(layers, self.size.width, biased)
     }
 
-    fn stack<const N: usize>(
+    pub(super) fn stack<const N: usize>(
         &mut self,
         layers: [(String, usize); N],
         columns: usize,

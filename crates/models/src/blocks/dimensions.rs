@@ -1,4 +1,4 @@
-//! The sizes of a dense decoder. Each is far above any real model's, yet small enough that no product of them
+//! The sizes of a decoder. Each is far above any real model's, yet small enough that no product of them
 //! overflows and no vector of them is large.
 
 use dalsegno_plan::MAX_HEAD_SIZE;
@@ -8,7 +8,7 @@ use crate::settings::Settings;
 
 const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 16;
-const MAX_MLP_WIDTH: usize = 1 << 18;
+pub(crate) const MAX_MLP_WIDTH: usize = 1 << 18;
 pub(super) const MAX_HEADS: usize = 1024;
 const MAX_VOCABULARY: usize = 1 << 22;
 
@@ -17,7 +17,8 @@ pub(super) struct Dimensions {
     pub vocabulary: usize,
     pub layers: usize,
     pub width: usize,
-    pub mlp_width: usize,
+    /// A model whose every layer has experts need not state it.
+    pub mlp_width: Option<usize>,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -36,7 +37,7 @@ impl Dimensions {
             vocabulary: settings.required_count("vocab_size", 1..=MAX_VOCABULARY)?,
             layers: settings.required_count("num_hidden_layers", 1..=MAX_LAYERS)?,
             width,
-            mlp_width: settings.required_count("intermediate_size", 1..=MAX_MLP_WIDTH)?,
+            mlp_width: settings.count("intermediate_size", 1..=MAX_MLP_WIDTH)?,
             heads,
             kv_heads,
             head_size,

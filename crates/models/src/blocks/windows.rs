@@ -7,17 +7,34 @@ use crate::settings::Settings;
 
 /// Mistral's rule: every layer slides, unless `layer_types` says otherwise.
 pub(crate) fn mistral(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
-    by_layer(settings, layers, size(settings)?, 0)
+    by_layer(settings, layers, size(settings)?, |_| true)
 }
 
 /// Qwen's rule: if `use_sliding_window`, the layers from `max_window_layers` on slide, unless `layer_types` says
 /// otherwise.
 pub(crate) fn qwen(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
     if !settings.is_on("use_sliding_window")? {
-        return by_layer(settings, layers, None, 0);
+        return by_layer(settings, layers, None, |_| false);
     }
     let first = settings.count("max_window_layers", 0..=u32::MAX as usize)?;
-    by_layer(settings, layers, size(settings)?, first.unwrap_or(layers))
+    by_layer(settings, layers, size(settings)?, |layer| layer >= first.unwrap_or(layers))
+}
+
+/// Qwen3-MoE's rule: every layer slides if `use_sliding_window`.
+pub(crate) fn qwen_moe(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
+    let window = if settings.is_on("use_sliding_window")? { size(settings)? } else { None };
+    let kind = if window.is_some() { "sliding_attention" } else { "full_attention" };
+    settings.require_neutral("layer_types", |types| {
+        types.as_array().is_some_and(|types| types.iter().all(|stated| stated == kind))
+    })?;
+    Ok(vec![window; layers])
+}
+
+/// Flint's rule: the first two layers, every fourth after them and the last see all keys, unless `layer_types` says
+/// otherwise.
+pub(crate) fn flint(settings: &Settings, layers: usize) -> Result<Vec<Option<usize>>, Error> {
+    let window = Some(size(settings)?.ok_or_else(|| settings.missing("sliding_window"))?);
+    by_layer(settings, layers, window, |layer| layer >= 2 && layer % 4 != 1 && layer + 1 != layers)
 }
 
 /// Gemma's rule: all layers slide but every `sliding_window_pattern`th, unless `layer_types` says otherwise.
@@ -47,7 +64,7 @@ fn by_layer(
     settings: &Settings,
     layers: usize,
     size: Option<usize>,
-    first: usize,
+    slides: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<usize>>, Error> {
     let items = "of \"full_attention\" or, with a sliding window in use, \"sliding_attention\"";
     let stated = settings.list("layer_types", layers, items, |kind| match kind.as_str()? {
@@ -55,5 +72,5 @@ fn by_layer(
         "sliding_attention" => size.map(Some),
         _ => None,
     })?;
-    Ok(stated.unwrap_or_else(|| (0..layers).map(|layer| size.filter(|_| layer >= first)).collect()))
+    Ok(stated.unwrap_or_else(|| (0..layers).map(|layer| size.filter(|_| slides(layer))).collect()))
 }

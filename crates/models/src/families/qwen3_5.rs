@@ -1,11 +1,12 @@
-//! Dense Qwen3.5, 3.6 and 3.8: most layers are gated delta layers, and the others attend, with a gate on each head and
-//! only a part of it rotated.
+//! Qwen3.5, 3.6 and 3.8: most layers are gated delta layers, and the others attend, with a gate on each head and only a
+//! part of it rotated. Their models with experts have them in every layer, beside a shared one with a gate.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::Plan;
+use dalsegno_plan::{Plan, Score};
 
 use crate::Error;
-use crate::blocks::{AttentionParts, Decoder, DeltaParts, Style, rope, windows};
+use crate::blocks::experts::COUNT_KEYS;
+use crate::blocks::{AttentionParts, Decoder, DeltaParts, ExpertParts, Shared, Style, rope, windows};
 use crate::settings::Settings;
 
 const DEFAULTS: [(&str, usize); 9] = [
@@ -20,10 +21,40 @@ const DEFAULTS: [(&str, usize); 9] = [
     ("linear_num_value_heads", 32),
 ];
 
+/// Before those of the dense models.
+const EXPERT_DEFAULTS: [(&str, usize); 4] = [
+    ("num_key_value_heads", 2),
+    ("num_experts_per_tok", 8),
+    ("moe_intermediate_size", 512),
+    ("shared_expert_intermediate_size", 512),
+];
+const DEFAULT_EXPERTS: usize = 256;
+
 const STYLE: Style = Style { norm_offset: 1.0, rotations: rope::partial, ..Style::LLAMA };
 
 pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
-    let settings = Settings::new(checkpoint.config()).with_defaults(&DEFAULTS);
+    layers(checkpoint, Settings::new(checkpoint.config()), None)
+}
+
+pub(super) fn with_experts(checkpoint: &Checkpoint) -> Result<Plan, Error> {
+    let settings = Settings::new(checkpoint.config()).with_defaults(&EXPERT_DEFAULTS);
+    settings.require_neutral("norm_topk_prob", |value| value == true)?;
+    settings.require_neutral("decoder_sparse_step", |value| value == 1)?;
+    settings.require_neutral("mlp_only_layers", |value| value.as_array().is_some_and(Vec::is_empty))?;
+    let experts = ExpertParts {
+        shared: Some(Shared::read(&settings, true)?),
+        ..ExpertParts::read(
+            &settings,
+            DEFAULT_EXPERTS,
+            ["num_experts_per_tok", "moe_intermediate_size"],
+            Score::Softmax,
+        )?
+    };
+    layers(checkpoint, settings.without(&COUNT_KEYS), Some(experts))
+}
+
+fn layers(checkpoint: &Checkpoint, settings: Settings, experts: Option<ExpertParts>) -> Result<Plan, Error> {
+    let settings = settings.with_defaults(&DEFAULTS);
     settings.require_neutral("attn_output_gate", |value| value == true)?;
     settings.require_neutral("output_gate_type", |value| value == "swish" || value == "silu")?;
     let (delta, bias) = (DeltaParts::read(&settings)?, settings.is_on("attention_bias")?);
@@ -36,7 +67,10 @@ pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
     let full = windows::full_layers(&settings, decoder.layers(), "linear_attention", "full_attention_interval")?;
     for (layer, attends) in full.into_iter().enumerate() {
         if attends { decoder.attention(layer, attention) } else { decoder.delta(layer, delta) }?;
-        decoder.mlp(layer, false)?;
+        match &experts {
+            Some(experts) => decoder.experts(layer, experts)?,
+            None => decoder.mlp(layer, false)?,
+        }
     }
     decoder.finish()
 }

@@ -1,0 +1,78 @@
+//! Experts under the names that they have when stored one by one: `experts.7.gate_proj.weight`.
+//!
+//! Other writers stack all experts of a layer in one tensor, and may fuse the gate with the up matrix. An expert's
+//! tensor is then a view of its part of the stack.
+
+use std::path::Path;
+
+use dalsegno_plan::MAX_EXPERTS;
+
+use crate::Error;
+use crate::tensor::{Order, Storage, Tensor, Tensors};
+
+/// What writers call the module that holds a layer's stacks.
+const HOLDERS: [&str; 3] = [".experts.switch_glu.", ".switch_mlp.", ".experts."];
+const FUSED: &str = "gate_up_proj";
+const PARTS: [&str; 4] = [FUSED, "gate_proj", "up_proj", "down_proj"];
+/// Ten times the largest model's, so that a header cannot make us fill memory with views.
+const MAX_TENSORS: usize = 1 << 20;
+
+/// How a checkpoint lays out its stacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stacking {
+    /// A fused matrix is the gate's rows, then the up matrix's.
+    Halves,
+    /// As in gpt-oss: the gate's rows alternate with the up matrix's, and float matrices are transposed.
+    Alternating,
+}
+
+/// A stack whose shape is not that of one keeps its name, and a family then refuses it.
+pub(crate) fn unstack(path: &Path, stored: Tensors, stacking: Stacking) -> Result<Tensors, Error> {
+    let mut tensors = Tensors::new();
+    for (name, tensor) in stored {
+        for (name, tensor) in views(&name, &tensor, stacking).unwrap_or_else(|| vec![(name, tensor)]) {
+            if tensors.insert(name.clone(), tensor).is_some() {
+                return Err(Error::damaged(path, format!("two of its tensors stand for `{name}`")));
+            }
+        }
+        if tensors.len() > MAX_TENSORS {
+            return Err(Error::not_a_model(path, format!("its experts have more than {MAX_TENSORS} tensors")));
+        }
+    }
+    Ok(tensors)
+}
+
+fn views(name: &str, stack: &Tensor, stacking: Stacking) -> Option<Vec<(String, Tensor)>> {
+    let (layer, rest) = HOLDERS.iter().find_map(|holder| name.split_once(holder)).filter(|_| stack.parameters() > 0)?;
+    let (part, suffix) = PARTS.iter().find_map(|&part| Some((part, rest.strip_prefix(part)?)))?;
+    let (kind, experts) = match (suffix, &stack.shape[..]) {
+        ("" | ".weight", &[experts @ 1..=MAX_EXPERTS, _, _]) => ("weight", experts),
+        ("_bias" | ".bias", &[experts @ 1..=MAX_EXPERTS, _]) => ("bias", experts),
+        _ => return None,
+    };
+    let transposed =
+        stacking == Stacking::Alternating && suffix.is_empty() && matches!(stack.storage, Storage::Float(_));
+    let parts = if part == FUSED { &PARTS[1..3] } else { &[part] };
+    let mut shape = stack.shape[1..].to_vec();
+    if transposed {
+        shape.reverse();
+    }
+    let rows = Some(shape[0] / parts.len()).filter(|rows| rows * parts.len() == shape[0])?;
+
+    let mut views = Vec::new();
+    for number in 0..experts {
+        let whole = Tensor { shape: shape.clone(), ..stack.slice(number..number + 1) };
+        for (first, part) in parts.iter().enumerate() {
+            let view = match stacking {
+                Stacking::Halves => whole.slice(first * rows..(first + 1) * rows),
+                Stacking::Alternating => Tensor {
+                    shape: [&[rows], &shape[1..]].concat(),
+                    order: Order::Strided { step: parts.len(), first, transposed },
+                    ..whole.clone()
+                },
+            };
+            views.push((format!("{layer}.experts.{number}.{part}.{kind}"), view));
+        }
+    }
+    Some(views)
+}
