@@ -46,7 +46,7 @@ pub struct Folder {
 pub struct Holding {
     /// The key of the weights, the back end and all else that the entries depend on.
     pub key: String,
-    /// The name that the model had when it first wrote.
+    /// The name that the model had when it last wrote.
     pub name: String,
     /// Pages and snapshots.
     pub entries: usize,

@@ -90,7 +90,7 @@ impl Shelf {
             return Ok(Outcome::Written);
         }
         let name_file = self.folder.name_file(&self.model.to_string());
-        if !name_file.exists() {
+        if !fs::read(&name_file).is_ok_and(|name| name == self.name.as_bytes()) {
             self.folder.add_note(&name_file, self.name.as_bytes(), self.budget)?;
         }
         let payload = if address.part == Part::Snapshot { self.form.encode(&self.layout.state, state) } else { state };

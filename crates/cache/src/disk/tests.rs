@@ -133,6 +133,16 @@ fn writing_an_entry_again_replaces_a_damaged_copy_that_nobody_has_read() {
 }
 
 #[test]
+fn a_model_is_listed_under_the_name_that_it_last_wrote_with() {
+    let dir = tempdir().unwrap();
+    let renamed = Shelf { name: "renamed".into(), ..shelf(dir.path(), 1, u64::MAX) };
+    store(&shelf(dir.path(), 1, u64::MAX), &prompt(0, 9), 0);
+    store(&renamed, &prompt(100, 9), 1);
+    let [holding] = &renamed.folder.holdings().unwrap()[..] else { panic!("not one model") };
+    assert_eq!((&*holding.name, holding.entries), ("renamed", 2));
+}
+
+#[test]
 fn state_that_is_not_finite_is_never_written() {
     let dir = tempdir().unwrap();
     let shelf = shelf(dir.path(), 1, u64::MAX);
