@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
-use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};
 use dalsegno_engine::Options;
 use dalsegno_engine::verify::{Baseline, Check, Effort, verify};
 use dalsegno_plan::Plan;
@@ -18,7 +18,8 @@ const GPU_EFFORT: Effort = Effort { longest_prompt: 6138, largest_batch: 40 };
 
 /// Thread counts, each with the longest prompt that it runs. Odd counts cut the work unevenly.
 const THREADS: [(usize, usize); 3] = [(1, 512), (3, 512), (7, 64)];
-/// The longest prompt on the portable path, which is many times slower.
+/// The longest prompt on each further instruction set, and on the portable path, which is many times slower.
+const INSTRUCTIONS_PROMPT: usize = 512;
 const PORTABLE_PROMPT: usize = Effort::MIN_LONGEST_PROMPT;
 
 #[derive(clap::Args)]
@@ -77,8 +78,11 @@ fn vary_cpu(baseline: &Baseline, plan: &Plan, report: &mut dyn FnMut(Check)) -> 
         let mut backend = CpuBackend::new(plan, CpuOptions { threads: Some(threads), ..CpuOptions::default() })?;
         report(baseline.equal_on(&format!("--threads {threads}"), &mut backend, longest_prompt)?);
     }
-    let mut backend = CpuBackend::new(plan, CpuOptions { portable: true, ..CpuOptions::default() })?;
-    report(baseline.equal_on("portable instructions", &mut backend, PORTABLE_PROMPT)?);
+    for set in Instructions::available().into_iter().skip(1) {
+        let mut backend = CpuBackend::new(plan, CpuOptions { instructions: Some(set), ..CpuOptions::default() })?;
+        let longest_prompt = if set == Instructions::Portable { PORTABLE_PROMPT } else { INSTRUCTIONS_PROMPT };
+        report(baseline.equal_on(&format!("{set} instructions"), &mut backend, longest_prompt)?);
+    }
     Ok(())
 }
 

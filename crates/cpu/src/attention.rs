@@ -217,10 +217,8 @@ impl<'a, S: Simd> Attend<'a, S> {
         let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())
             .map(|(query, elements)| Query { elements, keys: self.keys(span, query, index) })
             .collect();
-        for (queries, partials) in queries.chunks(TILE_ROWS).zip(partials.chunks_mut(TILE_ROWS)) {
-            // SAFETY: the queries see only used pages, and the writing pass is over.
-            unsafe { piece.attend(self.simd, queries, &mut partials[..queries.len()]) };
-        }
+        // SAFETY: the queries see only used pages, and the writing pass is over.
+        unsafe { piece.attend(self.simd, &queries, &mut partials[..queries.len()]) };
     }
 
     fn merge(&self, unit: usize, piece: usize, partials: &[Partial], merged: &mut [Partial]) {

@@ -143,7 +143,7 @@ fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> R
 impl<S: Simd> Backend for Loaded<S> {
     fn describe(&self) -> String {
         let threads = self.state.pool.threads();
-        format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" })
+        format!("CPU ({}, {threads} thread{})", self.state.simd.instructions(), if threads == 1 { "" } else { "s" })
     }
 
     fn limits(&self) -> Limits {

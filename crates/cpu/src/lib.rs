@@ -24,14 +24,15 @@ use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
+pub use crate::simd::Instructions;
 
 /// How to run on the CPU. No option changes a result.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CpuOptions {
     /// Threads to compute on. The default is the physical cores within the container's limit.
     pub threads: Option<usize>,
-    /// Uses no vector instructions beyond the target's baseline. This is many times slower.
-    pub portable: bool,
+    /// The default is the first of [`Instructions::available`].
+    pub instructions: Option<Instructions>,
     /// Bytes for weights, scratch, pages and state slots together. The default is what the system or container has available.
     pub memory: Option<usize>,
 }
@@ -42,11 +43,19 @@ pub struct CpuBackend(Box<dyn Backend>);
 impl CpuBackend {
     /// Reads and repacks the plan's weights, and starts the threads.
     pub fn new(plan: &Plan, options: CpuOptions) -> Result<Self, BackendError> {
+        let instructions = options.instructions.unwrap_or_else(|| Instructions::available()[0]);
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = simd::Avx2::detect().filter(|_| !options.portable) {
+        if let Some(avx2) = simd::Avx2::detect(instructions) {
             return Ok(Self(Box::new(Loaded::new(avx2, plan, &options)?)));
         }
-        Ok(Self(Box::new(Loaded::new(simd::Portable, plan, &options)?)))
+        #[cfg(target_arch = "aarch64")]
+        if let Some(neon) = simd::Neon::detect(instructions) {
+            return Ok(Self(Box::new(Loaded::new(neon, plan, &options)?)));
+        }
+        match instructions {
+            Instructions::Portable => Ok(Self(Box::new(Loaded::new(simd::Portable, plan, &options)?))),
+            _ => Err(BackendError::Device(format!("this processor does not have {instructions}"))),
+        }
     }
 }
 

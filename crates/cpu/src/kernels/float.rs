@@ -9,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::Float;
 
 use super::Sums;
-use super::tile::{Ahead, BEAT, Grid, TILE_ROWS, accumulate};
-use crate::simd::{LANES, Simd};
+use super::tile::{Ahead, BEAT, Grid, TILE_ROWS, accumulate, tile_rows};
+use crate::simd::{Kernel, LANES, Simd, Wide};
 use crate::weights::{PANELS, Strip};
 
 /// Activations in a [`Chunk`].
@@ -25,34 +25,55 @@ pub struct Chunk(pub [f32; CHUNK]);
 pub fn multiply<S: Simd>(simd: S, float: Float, columns: usize, strip: Strip<'_>, input: &[Chunk], sums: &mut [Sums]) {
     assert_eq!(input.len(), columns.div_ceil(CHUNK) * sums.len());
     assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + columns * LANES * float.size());
-    simd.enter(
-        #[inline(always)]
-        || match float {
-            Float::F32 => multiply_as(simd, Float::F32, columns, strip, input, sums),
-            Float::F16 => multiply_as(simd, Float::F16, columns, strip, input, sums),
-            Float::Bf16 => multiply_as(simd, Float::Bf16, columns, strip, input, sums),
-        },
-    );
+    simd.launch(Multiply { float, columns, strip, input, sums });
 }
 
-#[inline(always)]
-fn multiply_as<S: Simd>(simd: S, float: Float, columns: usize, strip: Strip<'_>, input: &[Chunk], sums: &mut [Sums]) {
-    let along = LANES * float.size();
-    // The tiles share the fetching of the next chunk, so that memory stays busy while all of them compute.
-    let rate = (BEAT * along).div_ceil(sums.len().div_ceil(TILE_ROWS));
-    for (index, chunks) in input.chunks_exact(sums.len()).enumerate() {
-        let start = strip.bytes[index * CHUNK * along..].as_ptr();
-        let grid = Grid { float, start, along, across: strip.stride };
-        let steps = CHUNK.min(columns - index * CHUNK);
-        let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread: strip.stride, rate };
-        for (chunks, sums) in chunks.chunks(TILE_ROWS).zip(sums.chunks_mut(TILE_ROWS)) {
-            // SAFETY: `multiply` checked that each panel has `columns` steps, and these lie among them.
-            unsafe {
-                match sums.len() {
-                    1 => tile::<S, 1>(simd, grid, steps, chunks, sums, &mut ahead),
-                    2 => tile::<S, 2>(simd, grid, steps, chunks, sums, &mut ahead),
-                    _ => tile::<S, TILE_ROWS>(simd, grid, steps, chunks, sums, &mut ahead),
+struct Multiply<'a> {
+    float: Float,
+    columns: usize,
+    strip: Strip<'a>,
+    input: &'a [Chunk],
+    sums: &'a mut [Sums],
+}
+
+impl Kernel for Multiply<'_> {
+    fn run<W: Wide>(self, wide: W) {
+        wide.enter(
+            #[inline(always)]
+            || match self.float {
+                Float::F32 => self.walk(wide, Float::F32),
+                Float::F16 => self.walk(wide, Float::F16),
+                Float::Bf16 => self.walk(wide, Float::Bf16),
+            },
+        );
+    }
+}
+
+impl Multiply<'_> {
+    #[inline(always)]
+    fn walk<W: Wide>(self, wide: W, float: Float) {
+        let Self { columns, strip, input, sums, .. } = self;
+        let (along, rows) = (LANES * float.size(), sums.len());
+        // The tiles share the fetching of the next chunk, so that memory stays busy while all of them compute.
+        let rate = (BEAT * along).div_ceil(rows.div_ceil(tile_rows::<W>(rows)));
+        for (index, chunks) in input.chunks_exact(rows).enumerate() {
+            let start = strip.bytes[index * CHUNK * along..].as_ptr();
+            let grid = Grid { float, start, along, across: strip.stride };
+            let steps = CHUNK.min(columns - index * CHUNK);
+            let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread: strip.stride, rate };
+            let mut done = 0;
+            while done < rows {
+                let (chunks, sums, count) = (&chunks[done..], &mut sums[done..], tile_rows::<W>(rows - done));
+                // SAFETY: `multiply` checked that each panel has `columns` steps, and these lie among them.
+                unsafe {
+                    match count {
+                        1 => tile::<W, 1>(wide, grid, steps, chunks, sums, &mut ahead),
+                        2 => tile::<W, 2>(wide, grid, steps, chunks, sums, &mut ahead),
+                        4.. if W::ROOMY => tile::<W, { 2 * TILE_ROWS }>(wide, grid, steps, chunks, sums, &mut ahead),
+                        _ => tile::<W, TILE_ROWS>(wide, grid, steps, chunks, sums, &mut ahead),
+                    }
                 }
+                done += count;
             }
         }
     }
@@ -61,8 +82,8 @@ fn multiply_as<S: Simd>(simd: S, float: Float, columns: usize, strip: Strip<'_>,
 /// # Safety
 /// The grid must be readable for `steps` steps, at most [`CHUNK`], and there must be `ROWS` sums.
 #[inline(always)]
-unsafe fn tile<S: Simd, const ROWS: usize>(
-    simd: S,
+unsafe fn tile<W: Wide, const ROWS: usize>(
+    wide: W,
     grid: Grid,
     steps: usize,
     chunks: &[Chunk],
@@ -71,6 +92,6 @@ unsafe fn tile<S: Simd, const ROWS: usize>(
 ) {
     let first = sums.as_mut_ptr();
     let (inputs, sums) = (from_fn(|row| chunks[row].0.as_ptr()), from_fn(|row| first.wrapping_add(row).cast()));
-    // SAFETY: a chunk has `CHUNK` steps and a sum has `PANELS` vectors.
-    unsafe { accumulate::<S, PANELS, ROWS>(simd, grid, steps, inputs, sums, ahead) }
+    // SAFETY: a chunk has `CHUNK` steps and a sum has `PANELS` halves.
+    unsafe { accumulate::<W, { PANELS / 2 }, ROWS>(wide, grid, steps, inputs, sums, false, ahead) }
 }

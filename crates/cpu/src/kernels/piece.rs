@@ -7,21 +7,20 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::cast;
 use dalsegno_plan::math::exp;
 use dalsegno_plan::scalar::{PIECE, Partial, add_lanes};
 use dalsegno_plan::{Float, MAX_HEAD_SIZE, PAGE_TOKENS};
 
 pub use super::tile::TILE_ROWS;
-use super::tile::{Ahead, BEAT, Grid, accumulate};
-use crate::simd::{LANES, LINE, Simd};
+use super::tile::{Ahead, BEAT, Grid, accumulate, tile_rows};
+use crate::simd::{Kernel, LANES, LINE, Simd, WIDE, Wide};
 
 /// Pages in a piece.
 pub const PAGES: usize = PIECE / PAGE_TOKENS;
 
 /// Vectors in a tile: the keys of one page, or as many elements of a value.
-const VECTORS: usize = PAGE_TOKENS / LANES;
-const VECTOR_BYTES: usize = LANES * size_of::<u16>();
+const VECTORS: usize = PAGE_TOKENS / WIDE;
+const HALF_BYTES: usize = LANES * size_of::<u16>();
 
 /// One head's part of the pages of a piece.
 pub struct Piece {
@@ -42,33 +41,71 @@ pub struct Query<'a> {
 #[repr(align(64))]
 struct Scores([f32; PIECE]);
 
+/// The arguments of [`Piece::attend`], whose caller vouches for the pages.
+struct Attend<'a> {
+    piece: &'a Piece,
+    queries: &'a [Query<'a>],
+    partials: &'a mut [Partial],
+}
+
+impl Kernel for Attend<'_> {
+    fn run<W: Wide>(self, wide: W) {
+        let Self { piece, queries, partials } = self;
+        let (scores, mut done) = (&mut [const { Scores([0.0; PIECE]) }; 2 * TILE_ROWS], 0);
+        while done < queries.len() {
+            let count = tile_rows::<W>(queries.len() - done);
+            let attend = match count {
+                1 => Piece::attend_rows::<W, 1>,
+                2 => Piece::attend_rows::<W, 2>,
+                4.. if W::ROOMY => Piece::attend_rows::<W, { 2 * TILE_ROWS }>,
+                _ => Piece::attend_rows::<W, TILE_ROWS>,
+            };
+            // SAFETY: only `Piece::attend` makes this kernel, after its checks.
+            unsafe { attend(piece, wide, &queries[done..], scores, &mut partials[done..]) };
+            done += count;
+        }
+    }
+}
+
 impl Piece {
-    /// Replaces `partials` with the results of as many `queries`, at most [`TILE_ROWS`]. Later queries see keys that
-    /// start and end no earlier. The result of one that sees no key means nothing.
+    /// Replaces `partials` with the results of as many `queries`. Later queries see keys that start and end no
+    /// earlier. The result of one that sees no key means nothing.
     ///
     /// # Safety
     /// Every page from the first query's first key to the last query's last must be readable and not being written.
     pub unsafe fn attend<S: Simd>(&self, simd: S, queries: &[Query<'_>], partials: &mut [Partial]) {
         assert!(self.head_size <= MAX_HEAD_SIZE && self.head_size.is_multiple_of(LANES));
         assert!(queries.len() == partials.len() && queries.iter().all(|query| query.elements.len() == self.head_size));
-        // SAFETY: the caller vouches for the pages, and the sizes have just been checked.
-        simd.enter(
-            #[inline(always)]
-            || unsafe {
-                match queries.len() {
-                    1 => self.attend_rows::<S, 1>(simd, queries, partials),
-                    2 => self.attend_rows::<S, 2>(simd, queries, partials),
-                    _ => self.attend_rows::<S, TILE_ROWS>(simd, queries, partials),
-                }
-            },
-        );
+        simd.launch(Attend { piece: self, queries, partials });
     }
 
     /// # Safety
     /// As for [`Self::attend`], whose checks must have passed.
+    unsafe fn attend_rows<W: Wide, const ROWS: usize>(
+        &self,
+        wide: W,
+        queries: &[Query<'_>],
+        scores: &mut [Scores],
+        partials: &mut [Partial],
+    ) {
+        let (queries, scores, partials) = (&queries[..ROWS], &mut scores[..ROWS], &mut partials[..ROWS]);
+        wide.enter(
+            #[inline(always)]
+            // SAFETY: passed on from the caller.
+            || unsafe { self.attend_tile::<W, ROWS>(wide, queries, scores, partials) },
+        );
+    }
+
+    /// # Safety
+    /// As for [`Self::attend_rows`], and each slice must have `ROWS` items.
     #[inline(always)]
-    unsafe fn attend_rows<S: Simd, const ROWS: usize>(&self, simd: S, queries: &[Query<'_>], partials: &mut [Partial]) {
-        let (queries, partials) = (&queries[..ROWS], &mut partials[..ROWS]);
+    unsafe fn attend_tile<W: Wide, const ROWS: usize>(
+        &self,
+        wide: W,
+        queries: &[Query<'_>],
+        scores: &mut [Scores],
+        partials: &mut [Partial],
+    ) {
         let pages = queries[0].keys.start / PAGE_TOKENS..queries[ROWS - 1].keys.end.div_ceil(PAGE_TOKENS);
         let next = |page: usize, half: usize, last: *const u16| Ahead {
             next: if page + 1 < pages.end { self.pages[page + 1][half] } else { last }.cast(),
@@ -76,19 +113,19 @@ impl Piece {
             rate: LINE,
         };
 
-        let mut scores = [const { Scores([0.0; PIECE]) }; ROWS];
+        let first = scores.as_mut_ptr();
         for page in pages.clone() {
             let start = self.pages[page][0].cast();
-            let grid = Grid { float: Float::F16, start, along: VECTORS * VECTOR_BYTES, across: VECTOR_BYTES };
+            let grid = Grid { float: Float::F16, start, along: 2 * VECTORS * HALF_BYTES, across: HALF_BYTES };
             let inputs = from_fn(|row| queries[row].elements.as_ptr());
-            let sums = scores.each_mut().map(|scores| scores.0[page * PAGE_TOKENS..].as_mut_ptr());
+            let sums = from_fn(|row| first.wrapping_add(row).cast::<f32>().wrapping_add(page * PAGE_TOKENS));
             let mut ahead = next(page, 0, self.pages[pages.start][1]);
             // SAFETY: a page has `head_size` steps of keys, and a row of scores has room for each page.
-            unsafe { accumulate::<S, VECTORS, ROWS>(simd, grid, self.head_size, inputs, sums, &mut ahead) };
+            unsafe { accumulate::<W, VECTORS, ROWS>(wide, grid, self.head_size, inputs, sums, true, &mut ahead) };
         }
 
         for ((scores, query), partial) in scores.iter_mut().zip(queries).zip(&mut *partials) {
-            (partial.largest, partial.total) = soften(simd, &mut scores.0, query.keys.clone(), self.scale);
+            (partial.largest, partial.total) = soften(wide, &mut scores.0, query.keys.clone(), self.scale);
             partial.values[..self.head_size].fill(0.0);
         }
 
@@ -105,10 +142,10 @@ impl Piece {
             // SAFETY: the keys lie in this page, and a partial has room for any head.
             unsafe {
                 if seen(0) == seen(ROWS - 1) {
-                    self.weigh(simd, page, seen(0), weights, sums, &mut ahead);
+                    self.weigh(wide, page, seen(0), weights, sums, &mut ahead);
                 } else {
                     for row in 0..ROWS {
-                        self.weigh(simd, page, seen(row), [weights[row]], [sums[row]], &mut ahead);
+                        self.weigh(wide, page, seen(row), [weights[row]], [sums[row]], &mut ahead);
                     }
                 }
             }
@@ -118,11 +155,11 @@ impl Piece {
     /// Adds the values of `keys`, each times its weight, to `sums`.
     ///
     /// # Safety
-    /// The keys must lie in `page`, which must be readable. Each row needs a piece of weights and a head of sums.
+    /// The keys must lie in `page`, which must be readable. Each row needs a piece of weights and a partial's sums.
     #[inline(always)]
-    unsafe fn weigh<S: Simd, const ROWS: usize>(
+    unsafe fn weigh<W: Wide, const ROWS: usize>(
         &self,
-        simd: S,
+        wide: W,
         page: usize,
         keys: Range<usize>,
         weights: [*const f32; ROWS],
@@ -134,16 +171,18 @@ impl Piece {
         let mut element = 0;
         while element < self.head_size {
             let (start, along) = (values.wrapping_add(element).cast(), self.head_size * size_of::<u16>());
-            let grid = Grid { float: Float::F16, start, along, across: VECTOR_BYTES };
-            let sums = sums.map(|sums| sums.wrapping_add(element));
-            // SAFETY: the tile's vectors end inside the head.
+            let (sums, left) = (sums.map(|sums| sums.wrapping_add(element)), self.head_size - element);
+            // A head that ends on half a vector reads that half twice. The spare sums lie past the head and are ignored.
+            let grid = |across| Grid { float: Float::F16, start, along, across };
+            // SAFETY: the reads end inside the head, and the sums inside the largest head.
             unsafe {
-                if element + VECTORS * LANES <= self.head_size {
-                    accumulate::<S, VECTORS, ROWS>(simd, grid, keys.len(), weights, sums, ahead);
-                    element += VECTORS * LANES;
+                if left >= VECTORS * WIDE {
+                    accumulate::<W, VECTORS, ROWS>(wide, grid(HALF_BYTES), keys.len(), weights, sums, false, ahead);
+                    element += VECTORS * WIDE;
                 } else {
-                    accumulate::<S, 1, ROWS>(simd, grid, keys.len(), weights, sums, ahead);
-                    element += LANES;
+                    let grid = grid(if left == LANES { 0 } else { HALF_BYTES });
+                    accumulate::<W, 1, ROWS>(wide, grid, keys.len(), weights, sums, false, ahead);
+                    element += WIDE;
                 }
             }
         }
@@ -152,7 +191,7 @@ impl Piece {
 
 /// Turns the products of `keys` into weights. Returns the largest score and the sum of the weights.
 #[inline(always)]
-fn soften<S: Simd>(simd: S, scores: &mut [f32; PIECE], keys: Range<usize>, scale: f32) -> (f32, f32) {
+fn soften<W: Wide>(wide: W, scores: &mut [f32; PIECE], keys: Range<usize>, scale: f32) -> (f32, f32) {
     let whole = keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end.next_multiple_of(PAGE_TOKENS);
     for score in &mut scores[whole.clone()] {
         *score *= scale;
@@ -161,17 +200,17 @@ fn soften<S: Simd>(simd: S, scores: &mut [f32; PIECE], keys: Range<usize>, scale
     scores[keys.end..whole.end].fill(f32::NEG_INFINITY);
     let scores = &mut scores[whole];
 
-    let mut lanes = simd.splat(f32::NEG_INFINITY);
-    for vector in scores.as_chunks::<LANES>().0 {
-        lanes = simd.max(cast(*vector), lanes);
+    let mut lanes = wide.splat(f32::NEG_INFINITY);
+    for vector in scores.as_chunks().0 {
+        lanes = wide.max(wide.load(*vector), lanes);
     }
-    let largest = cast::<_, [f32; LANES]>(lanes).into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let largest = wide.values(lanes).into_iter().fold(f32::NEG_INFINITY, f32::max);
     for score in &mut *scores {
         *score = exp(*score - largest);
     }
-    let mut lanes = simd.splat(0.0);
-    for vector in scores.as_chunks::<LANES>().0 {
-        lanes = simd.add(lanes, cast(*vector));
+    let mut lanes = [0.0; LANES];
+    for weights in scores.as_chunks::<LANES>().0 {
+        lanes.iter_mut().zip(weights).for_each(|(lane, weight)| *lane += weight);
     }
-    (largest, add_lanes(cast(lanes)))
+    (largest, add_lanes(lanes))
 }

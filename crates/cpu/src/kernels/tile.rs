@@ -5,14 +5,20 @@
 
 use dalsegno_plan::Float;
 
-use crate::simd::{LANES, Simd, read};
+use crate::simd::{WIDE, Wide};
 
-/// The most rows in a tile. With four vectors, their sums and operands fill sixteen registers.
+/// Rows in a tile of two vectors, whose sums and operands fill the registers. [`Wide::ROOMY`] ones hold twice that.
 pub const TILE_ROWS: usize = 3;
 /// Steps between prefetches, and lines in each.
 pub const BEAT: usize = 4;
 
-/// Vectors in memory: vector `v` of step `s` is `s * along + v * across` bytes from the start.
+/// The rows of the next tile, when so many are left: 1, 2, [`TILE_ROWS`] or twice that.
+#[inline(always)]
+pub fn tile_rows<W: Wide>(left: usize) -> usize {
+    if W::ROOMY && left >= 2 * TILE_ROWS { 2 * TILE_ROWS } else { left.min(TILE_ROWS) }
+}
+
+/// Half vectors in memory: half `h` of step `s` is `s * along + h * across` bytes from the start.
 #[derive(Clone, Copy)]
 pub struct Grid {
     pub float: Float,
@@ -30,39 +36,45 @@ pub struct Ahead {
 }
 
 /// For each row, adds `inputs[row][step]` times the grid's `VECTORS` vectors to `sums[row]`, for each of `steps`.
+/// `fresh` sums start from zero.
 ///
 /// # Safety
 /// The grid and each input must be readable for that many steps, and each sum writable for that many vectors.
 #[inline(always)]
-pub unsafe fn accumulate<S: Simd, const VECTORS: usize, const ROWS: usize>(
-    simd: S,
+pub unsafe fn accumulate<W: Wide, const VECTORS: usize, const ROWS: usize>(
+    wide: W,
     grid: Grid,
     steps: usize,
     inputs: [*const f32; ROWS],
     sums: [*mut f32; ROWS],
+    fresh: bool,
     ahead: &mut Ahead,
 ) {
     // SAFETY: every access is to a step below `steps`, a vector below `VECTORS` and a row below `ROWS`.
     unsafe {
-        let mut held = [[simd.splat(0.0); VECTORS]; ROWS];
-        for (held, sum) in held.iter_mut().zip(sums) {
-            *held = read(sum.cast());
+        let mut held = [[wide.splat(0.0); VECTORS]; ROWS];
+        if !fresh {
+            for (held, sum) in held.iter_mut().zip(sums) {
+                for (vector, held) in held.iter_mut().enumerate() {
+                    *held = wide.load(sum.add(vector * WIDE).cast::<[f32; WIDE]>().read());
+                }
+            }
         }
         for beat in 0..steps / BEAT {
             for line in 0..BEAT {
-                simd.prefetch(ahead.next.wrapping_add(line * ahead.spread));
+                wide.prefetch(ahead.next.wrapping_add(line * ahead.spread));
             }
             ahead.next = ahead.next.wrapping_add(ahead.rate);
             for offset in 0..BEAT {
-                advance(simd, grid, beat * BEAT + offset, inputs, &mut held);
+                advance(wide, grid, beat * BEAT + offset, inputs, &mut held);
             }
         }
         for step in steps / BEAT * BEAT..steps {
-            advance(simd, grid, step, inputs, &mut held);
+            advance(wide, grid, step, inputs, &mut held);
         }
         for (held, sum) in held.iter().zip(sums) {
             for (vector, &value) in held.iter().enumerate() {
-                sum.add(vector * LANES).cast::<S::Floats>().write_unaligned(value);
+                sum.add(vector * WIDE).cast::<[f32; WIDE]>().write(wide.values(value));
             }
         }
     }
@@ -71,23 +83,28 @@ pub unsafe fn accumulate<S: Simd, const VECTORS: usize, const ROWS: usize>(
 /// # Safety
 /// The grid and each input must be readable at `step`.
 #[inline(always)]
-unsafe fn advance<S: Simd, const VECTORS: usize, const ROWS: usize>(
-    simd: S,
+unsafe fn advance<W: Wide, const VECTORS: usize, const ROWS: usize>(
+    wide: W,
     grid: Grid,
     step: usize,
     inputs: [*const f32; ROWS],
-    held: &mut [[S::Floats; VECTORS]; ROWS],
+    held: &mut [[W::Floats; VECTORS]; ROWS],
 ) {
-    let mut factors = [simd.splat(0.0); ROWS];
+    let mut factors = [wide.splat(0.0); ROWS];
     for (factor, input) in factors.iter_mut().zip(inputs) {
         // SAFETY: the caller vouches for this step.
-        *factor = simd.splat(unsafe { *input.add(step) });
+        *factor = wide.splat(unsafe { *input.add(step) });
     }
     for vector in 0..VECTORS {
+        let low = grid.start.wrapping_add(step * grid.along + 2 * vector * grid.across);
+        let mut sums = factors;
+        for (sum, held) in sums.iter_mut().zip(&*held) {
+            *sum = held[vector];
+        }
         // SAFETY: likewise.
-        let weights = unsafe { simd.read_floats(grid.float, grid.start.add(step * grid.along + vector * grid.across)) };
-        for (held, factor) in held.iter_mut().zip(factors) {
-            held[vector] = simd.settle(simd.mul_add(weights, factor, held[vector]));
+        sums = unsafe { wide.add_multiples(grid.float, [low, low.add(grid.across)], factors, sums) };
+        for (held, sum) in held.iter_mut().zip(sums) {
+            held[vector] = sum;
         }
     }
 }

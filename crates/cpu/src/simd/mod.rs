@@ -1,40 +1,88 @@
-//! The few vector operations that kernels are written in. An instruction set is one implementation of [`Simd`].
+//! The few vector operations that kernels are written in.
 //!
-//! Every operation is either exact or one IEEE rounding in each lane, so all implementations give the same bits.
+//! Most operations run on the eight lanes of [`Simd`]. Products and attention, where the time goes, run on the sixteen
+//! of [`Wide`]: one register with AVX-512, and a pair of [`Simd`] vectors elsewhere.
+//!
+//! Every operation is either exact or one IEEE rounding in each lane, so all instruction sets give the same bits.
+
+/// Defines methods whose only unsafe steps are one set's intrinsics, none of which touches memory.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists only if the processor has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// A loop of at most eight turns, written out. The compiler would leave it rolled, and a tenth slower.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! unrolled {
+    (for $index:ident below $count:ident $body:block) => { unrolled!($index $count $body 0 1 2 3 4 5 6 7) };
+    ($index:ident $count:ident $body:block $($turn:literal)*) => {$(
+        let $index: usize = $turn;
+        if $index < $count $body
+    )*};
+}
+
+/// Defines a method that runs its argument through one of the functions of [`entry`].
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! enter {
+    ($name:ident, $entry:ident) => {
+        #[inline(always)]
+        fn $name<R>(self, work: impl FnOnce() -> R) -> R {
+            // SAFETY: `self` exists only if the processor has the instructions.
+            unsafe { super::entry::$entry::run(work) }
+        }
+    };
+}
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod entry;
+mod instructions;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+mod wide;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
 use bytemuck::Pod;
 use dalsegno_plan::Float;
 pub use dalsegno_plan::scalar::LANES;
+pub use instructions::Instructions;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
+pub use wide::{Kernel, WIDE, Wide};
 
-/// Bytes that one lane holds of a [`Simd::Bytes`].
+/// Bytes that one lane holds of a [`Wide::Bytes`].
 pub const QUAD: usize = 4;
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
 
 /// An instruction set. Holding a value proves that this processor has it.
 pub trait Simd: Copy + Send + Sync + 'static {
-    /// For people.
-    const NAME: &str;
     /// One f32 in each lane.
     type Floats: Pod;
-    /// [`QUAD`] bytes in each lane.
-    type Bytes: Pod;
+
+    fn instructions(self) -> Instructions;
 
     /// Runs `work` compiled for these instructions. Mark it, and what it calls, `#[inline(always)]`.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    /// Runs a kernel on sixteen lanes.
+    fn launch(self, kernel: impl Kernel);
 
     /// Hints that `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Floats;
-    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
@@ -46,21 +94,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen_i8(self, values: [i8; LANES]) -> Self::Floats;
     /// Rounds to the nearest f16, ties to even.
     fn narrow_f16(self, values: Self::Floats) -> [u16; LANES];
-
-    /// In each byte, moves the `width` bits at bit `from` to bit `to` and clears the others.
-    fn field(self, bytes: Self::Bytes, width: usize, from: usize, to: usize) -> Self::Bytes;
-    fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
-    /// The table's entry for each byte, which is below 16.
-    fn look_up(self, table: [u8; 16], codes: Self::Bytes) -> Self::Bytes;
-
-    /// For each row and each of the two `codes`: in each lane, the exact sum over at most eight `i` of
-    /// `codes[i] · row[i]`. Codes are unsigned and have `bits` bits, at most 7. No entry of a row is -128.
-    fn dots<const ROWS: usize>(
-        self,
-        codes: [&[Self::Bytes]; 2],
-        bits: usize,
-        rows: [&[[i8; QUAD]]; ROWS],
-    ) -> [[Self::Floats; 2]; ROWS];
 
     /// Returns `value`, but makes the compiler finish it before going on. Left alone, it would start later work
     /// early and spill a tile that needs every register.

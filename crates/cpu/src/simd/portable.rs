@@ -4,7 +4,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{LANES, QUAD, Simd};
+use super::wide::{Half, Pair};
+use super::{Instructions, Kernel, LANES, QUAD, Simd};
 
 type Floats = [f32; LANES];
 type Bytes = [u8; LANES * QUAD];
@@ -14,22 +15,24 @@ type Bytes = [u8; LANES * QUAD];
 pub struct Portable;
 
 impl Simd for Portable {
-    const NAME: &str = "portable";
     type Floats = Floats;
-    type Bytes = Bytes;
+
+    fn instructions(self) -> Instructions {
+        Instructions::Portable
+    }
 
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
+    }
+
+    fn launch(self, kernel: impl Kernel) {
+        kernel.run(Pair(self));
     }
 
     fn prefetch(self, _: *const u8) {}
 
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
-    }
-
-    fn add(self, a: Floats, b: Floats) -> Floats {
-        from_fn(|lane| a[lane] + b[lane])
     }
 
     fn mul(self, a: Floats, b: Floats) -> Floats {
@@ -62,12 +65,29 @@ impl Simd for Portable {
     fn narrow_f16(self, values: Floats) -> [u16; LANES] {
         values.map(|value| f16::from_f32(value).to_bits())
     }
+}
 
+impl Half for Portable {
+    const BYTE_DOTS: bool = true;
+    const PLAIN: bool = true;
+    type Simd = Self;
+    type Bytes = Bytes;
+
+    fn simd(self) -> Self {
+        self
+    }
+
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(never)]
     fn field(self, bytes: Bytes, width: usize, from: usize, to: usize) -> Bytes {
         let mask = u64::from_ne_bytes([(1 << width) - 1; 8]);
         bytemuck::cast(bytemuck::cast::<_, [u64; 4]>(bytes).map(|word| (word >> from & mask) << to))
     }
 
+    #[inline(never)]
     fn or(self, a: Bytes, b: Bytes) -> Bytes {
         from_fn(|index| a[index] | b[index])
     }
@@ -77,24 +97,29 @@ impl Simd for Portable {
         codes.map(|code| table[usize::from(code & 15)])
     }
 
+    #[inline(always)]
     fn dots<const ROWS: usize>(
         self,
-        codes: [&[Bytes]; 2],
+        codes: impl Fn(usize) -> [Bytes; 2],
         _: usize,
         rows: [&[[i8; QUAD]]; ROWS],
     ) -> [[Floats; 2]; ROWS] {
-        rows.map(|row| codes.map(|codes| dot(codes, row)))
+        let mut dots = [[[0.0; LANES]; 2]; ROWS];
+        add_dots(&codes, &rows, &mut dots);
+        dots
     }
 }
 
+/// The sums are whole numbers below 2^24, and so exact.
 #[inline(never)]
-fn dot(codes: &[Bytes], row: &[[i8; QUAD]]) -> Floats {
-    let mut sums = [0; LANES * QUAD];
-    for (codes, quad) in codes.iter().zip(row) {
-        let repeated = [*quad; LANES];
-        for ((sum, &code), &level) in sums.iter_mut().zip(codes).zip(repeated.as_flattened()) {
-            *sum += i32::from(i16::from(code) * i16::from(level));
+fn add_dots(codes: &dyn Fn(usize) -> [Bytes; 2], rows: &[&[[i8; QUAD]]], sums: &mut [[Floats; 2]]) {
+    for step in 0..rows[0].len() {
+        let codes = codes(step);
+        for (row, sums) in rows.iter().zip(&mut *sums) {
+            for (sum, codes) in sums.as_flattened_mut().iter_mut().zip(codes.as_flattened().as_chunks::<QUAD>().0) {
+                let products = codes.iter().zip(row[step]).map(|(&code, level)| i32::from(code) * i32::from(level));
+                *sum += products.sum::<i32>() as f32;
+            }
         }
     }
-    from_fn(|lane| sums[lane * QUAD..][..QUAD].iter().sum::<i32>() as f32)
 }

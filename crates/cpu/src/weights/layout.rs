@@ -7,8 +7,8 @@
 //! ```
 //!
 //! Every part is made of vectors, one lane a row. Unpacked, a block's codes are eight *quads*: vectors whose lanes
-//! hold four consecutive codes. They are stored as one or two bit planes. A plane `w` bits wide is `w` vectors, and
-//! quad `q` sits in vector `q % w`, from bit `q / w * w` of each byte.
+//! hold four consecutive codes. They are stored as one or two bit planes. A plane `w` bits wide is `w` vectors, which
+//! the quads fill in order, from the lowest bit of each byte.
 
 use dalsegno_plan::scalar::BLOCK;
 use dalsegno_plan::{Float, Scales, Scheme};
@@ -19,6 +19,12 @@ use crate::simd::{LANES, QUAD};
 pub const fn planes(bits: usize) -> (usize, usize) {
     let low = 1 << bits.ilog2();
     (low, bits - low)
+}
+
+/// The vector of a plane that holds a quad, and the bit of each byte at which it starts.
+#[inline(always)]
+pub const fn place(quad: usize, width: usize) -> (usize, usize) {
+    (quad * width / 8, quad * width % 8)
 }
 
 /// Sizes and offsets are in bytes.

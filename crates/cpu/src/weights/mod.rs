@@ -12,7 +12,7 @@ mod repack;
 use std::sync::OnceLock;
 
 use dalsegno_plan::{BackendError, Encoding, Matrix, MatrixId, Rows};
-pub use layout::{Layout, planes};
+pub use layout::{Layout, place, planes};
 use memmap2::MmapMut;
 
 use crate::machine;

@@ -5,7 +5,7 @@ use dalsegno_plan::{Encoding, Float, Rows, Scheme};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Layout, PANELS, planes};
+use super::{Layout, PANELS, place, planes};
 use crate::simd::{LANES, QUAD};
 
 type Panels<'a> = [&'a mut [u8]; PANELS];
@@ -60,16 +60,18 @@ fn pack_quantized(rows: &Rows, scheme: &Scheme, columns: usize, panels: &mut Pan
 fn pack_codes<const BITS: usize>(codes: &[u8], places: &[usize], lane: &mut [u8]) {
     let (low, high) = const { planes(BITS) };
     let mask = |width: usize| ((1 << width) - 1) * 0x0101_0101_u32;
-    for (block, &place) in codes.as_chunks::<BLOCK>().0.iter().zip(places) {
+    for (block, &start) in codes.as_chunks::<BLOCK>().0.iter().zip(places) {
         let mut words = [0; BITS];
         for (quad, codes) in block.as_chunks().0.iter().enumerate() {
             let codes = u32::from_le_bytes(*codes);
-            words[quad % low] |= (codes & mask(low)) << (quad / low * low);
+            let (vector, bit) = place(quad, low);
+            words[vector] |= (codes & mask(low)) << bit;
             if high > 0 {
-                words[low + quad % high] |= (codes >> low & mask(high)) << (quad / high * high);
+                let (vector, bit) = place(quad, high);
+                words[low + vector] |= (codes >> low & mask(high)) << bit;
             }
         }
-        let vectors = &mut lane[place..place + (BITS - 1) * LANES * QUAD + QUAD];
+        let vectors = &mut lane[start..start + (BITS - 1) * LANES * QUAD + QUAD];
         for (index, word) in words.iter().enumerate() {
             vectors[index * LANES * QUAD..][..QUAD].copy_from_slice(&word.to_le_bytes());
         }
@@ -130,8 +132,8 @@ pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) ->
         rows.data.extend((0..BLOCK).map(|index| {
             let quad = index / QUAD;
             let field = |first: usize, width: usize| {
-                let byte = vectors[(first + quad % width) * LANES * QUAD + index % QUAD];
-                byte >> (quad / width * width) & (u8::MAX >> (8 - width))
+                let (vector, bit) = place(quad, width);
+                vectors[(first + vector) * LANES * QUAD + index % QUAD] >> bit & (u8::MAX >> (8 - width))
             };
             field(0, low) | if high > 0 { field(low, high) << low } else { 0 }
         }));

@@ -2,50 +2,10 @@
 
 use dalsegno_plan::sampling::{Choice, Filters, Pick, pick};
 use dalsegno_plan::scalar::{PIECE, forward};
-use dalsegno_plan::{Backend, Encoding, Float, Levels, MatrixId, Op, Scheme, Token, Write};
+use dalsegno_plan::{Backend, Token};
 
-use crate::models::{F32, Heads, Q4, Seed, TABLE, encodings, float_rows, matrix, product, transformer};
+use crate::models::{Heads, Seed, transformer};
 use crate::{assert_same_bits, hold, load, logits};
-
-#[test]
-fn every_encoding_looks_up_and_multiplies_like_the_statement() {
-    let mut seed = Seed(1);
-    for encoding in encodings() {
-        let (rows, blocks) = (1 + seed.below(70), 1 + seed.below(2));
-        let columns = match encoding {
-            Encoding::Float(_) => 131 * blocks,
-            Encoding::Quantized(scheme) => scheme.block().max(32) * blocks,
-        };
-        let tied = matrix(seed.rows(rows, columns, encoding), rows, columns, encoding);
-        let mut plan = product(tied.clone(), tied);
-        // Both precisions: the last look-up only keeps this product out of the trunk's tail.
-        let (input, output) = (plan.hidden, plan.add_buffer(plan[plan.hidden].clone()));
-        let weights = vec![seed.matrix(&mut plan, columns, columns, encoding)];
-        plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
-        plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input, write: Write::Store });
-        plan.trunk.push(Op::Embed { table: MatrixId(0), scale: 1.0, output });
-        let tokens = seed.tokens(7, &plan);
-        let expected = forward(&plan, &tokens).unwrap();
-        for (threads, portable, chunk) in [(1, false, 1), (2, false, 7), (1, true, 7)] {
-            let case = format!("{encoding:?}, {rows} x {columns}, portable {portable}, chunk {chunk}");
-            assert_same_bits(&logits(&mut load(&plan, threads, portable), &tokens, chunk), &expected, &case);
-        }
-    }
-}
-
-#[test]
-fn the_largest_codes_and_activations_overflow_no_integer_sum() {
-    let (rows, columns) = (2, 32);
-    let inputs = float_rows(&[[127.0; 32], [-127.0; 32]].concat(), Float::F32);
-    for (bits, levels) in [2, 3, 4, 5, 6, 8].map(|bits| (bits, Levels::Offset(0))).into_iter().chain([(4, TABLE)]) {
-        let (encoding, highest) = (Encoding::Quantized(Scheme { bits, levels, ..Q4 }), u8::MAX >> (8 - bits));
-        let mut weights = Seed(0).rows(rows, columns, encoding);
-        (weights.data, weights.scales) = ([[0; 32], [highest; 32]].concat(), vec![1.0; rows]);
-        let plan = product(matrix(inputs.clone(), rows, columns, F32), matrix(weights, rows, columns, encoding));
-        let expected = [127, -127].map(|input| [0, highest].map(|code| (32 * input * levels.of(code)) as f32));
-        assert_eq!(logits(&mut load(&plan, 1, false), &[0, 1], 2), expected, "{encoding:?}");
-    }
-}
 
 #[test]
 fn prefill_and_decode_give_the_statement_across_pieces_on_any_thread_count() {

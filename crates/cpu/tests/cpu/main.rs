@@ -3,15 +3,20 @@
 mod exactness;
 mod experts;
 mod faults;
+mod instructions;
 mod latent;
 mod models;
 mod state;
 
-use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};
 use dalsegno_plan::{Backend, Holding, Plan, Token};
 
 fn load(plan: &Plan, threads: usize, portable: bool) -> CpuBackend {
-    CpuBackend::new(plan, CpuOptions { threads: Some(threads), portable, ..CpuOptions::default() }).unwrap()
+    load_on(plan, threads, portable.then_some(Instructions::Portable))
+}
+
+fn load_on(plan: &Plan, threads: usize, instructions: Option<Instructions>) -> CpuBackend {
+    CpuBackend::new(plan, CpuOptions { threads: Some(threads), instructions, ..CpuOptions::default() }).unwrap()
 }
 
 fn hold(backend: &mut CpuBackend, tokens: usize) -> Holding {

@@ -1,0 +1,187 @@
+//! A strip of quantized weights times rows of int8 activations.
+//!
+//! For each run of weights under one scale, in the order of K, a lane computes
+//!
+//! ```text
+//! sum = fma(fma(scale, -zero, min), Σ x * step, sum)
+//! sum = fma(Σ code · x, scale * step, sum)             both Σ are exact: they stay below 2^24
+//! ```
+//!
+//! Two panels make a wide vector, and a few rows at a time pass over one block of them. Few rows unpack the codes in
+//! registers as they go; for many, the block is unpacked once into the cache.
+
+mod codes;
+
+use std::array::from_fn;
+
+use bytemuck::{Pod, Zeroable, cast};
+use dalsegno_plan::scalar::{BLOCK, quantize};
+use dalsegno_plan::{Levels, Scheme};
+
+use self::codes::{Codes, DIGIT, Format, Packed, QUADS, Unpacked};
+use super::Sums;
+use crate::simd::{Kernel, QUAD, Simd, WIDE, Wide};
+use crate::weights::{PANELS, Strip};
+
+/// Consecutive activations of one row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    quads: [[i8; QUAD]; QUADS],
+    step: f32,
+    /// The step times the sum of the levels: of all, of the first half and of the second.
+    totals: [f32; 3],
+}
+
+impl Block {
+    #[inline(always)]
+    pub fn new(values: &[f32; BLOCK]) -> Self {
+        let (step, levels) = quantize(values);
+        let total = |half: &[i8]| half.iter().map(|&level| i16::from(level)).sum::<i16>();
+        let (first, second) = (total(&levels[..BLOCK / 2]), total(&levels[BLOCK / 2..]));
+        Self { quads: cast(levels), step, totals: [first + second, first, second].map(|sum| f32::from(sum) * step) }
+    }
+}
+
+/// Adds the products to `sums`. `input` is `[block][row]`.
+pub fn multiply<S: Simd>(simd: S, scheme: &Scheme, strip: Strip<'_>, input: &[Block], sums: &mut [Sums]) {
+    simd.launch(Multiply { scheme, strip, input, sums });
+}
+
+struct Multiply<'a> {
+    scheme: &'a Scheme,
+    strip: Strip<'a>,
+    input: &'a [Block],
+    sums: &'a mut [Sums],
+}
+
+impl Kernel for Multiply<'_> {
+    fn run<W: Wide>(self, wide: W) {
+        match (self.scheme.levels, self.scheme.bits) {
+            (Levels::Table(_), _) => self.run_as::<W, 4, 8>(wide),
+            (_, 2) => self.run_as::<W, 2, 2>(wide),
+            (_, 3) => self.run_as::<W, 3, 3>(wide),
+            (_, 4) => self.run_as::<W, 4, 4>(wide),
+            (_, 5) => self.run_as::<W, 5, 5>(wide),
+            (_, 6) => self.run_as::<W, 6, 6>(wide),
+            _ => self.run_as::<W, 8, 8>(wide),
+        }
+    }
+}
+
+impl Multiply<'_> {
+    /// Codes are stored in `STORED` bits and unpack to `BITS`.
+    fn run_as<W: Wide, const STORED: usize, const BITS: usize>(self, wide: W) {
+        match self.scheme.group {
+            ..BLOCK => self.walk::<W, STORED, BITS, 2>(wide),
+            _ => self.walk::<W, STORED, BITS, 1>(wide),
+        }
+    }
+
+    /// A block has `RUNS` scales.
+    fn walk<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize>(self, wide: W) {
+        let Self { scheme, strip, input, sums } = self;
+        let (format, rows) = (Format::<W, STORED, BITS, RUNS>::new(wide, scheme), sums.len());
+        let layout = format.layout;
+        assert!(input.len().is_multiple_of(layout.blocks * rows));
+        assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + layout.panel_bytes(input.len() / rows * BLOCK));
+        wide.enter(
+            #[inline(always)]
+            move || {
+                let (mut header, mut codes, mut left) = (strip.bytes.as_ptr(), strip.bytes.as_ptr(), 0);
+                for blocks in input.chunks_exact(rows) {
+                    if left == 0 {
+                        (header, codes, left) = (codes, codes.wrapping_add(layout.header_bytes), layout.blocks);
+                    }
+                    for pair in 0..PANELS / 2 {
+                        let offset = 2 * pair * strip.stride;
+                        // SAFETY: the strip has a block for each of a row's, and these are its place and its unit's.
+                        let packed = unsafe { format.block(header.add(offset), codes.add(offset), strip.stride) };
+                        multiply_block(wide, &packed, pair, blocks, sums);
+                    }
+                    (codes, left) = (codes.wrapping_add(layout.block_bytes), left - 1);
+                }
+            },
+        );
+    }
+}
+
+/// Passes every row over one block of a pair of panels.
+#[inline(always)]
+fn multiply_block<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize>(
+    wide: W,
+    packed: &Packed<'_, W, STORED, BITS, RUNS>,
+    pair: usize,
+    mut blocks: &[Block],
+    mut sums: &mut [Sums],
+) {
+    // The least code that will do. No file format has groups of 16 with other codes than these.
+    if const { W::PLAIN || RUNS == 2 && !matches!(BITS, 2 | 3 | 6) } {
+        tiles::<W, 1, BITS, RUNS>(wide, &Unpacked::new(packed), pair, blocks, sums);
+        return;
+    }
+    let most = const { tile_rows::<W>(BITS) };
+    if blocks.len() > 2 * most {
+        let unpacked = Unpacked::new(packed);
+        let done = match const { tile_rows::<W>(BITS) } {
+            2 => tiles::<W, 2, BITS, RUNS>(wide, &unpacked, pair, blocks, sums),
+            _ => tiles::<W, 4, BITS, RUNS>(wide, &unpacked, pair, blocks, sums),
+        };
+        (blocks, sums) = (&blocks[done..], &mut sums[done..]);
+    }
+    for (blocks, sums) in blocks.chunks(most).zip(sums.chunks_mut(most)) {
+        match blocks.len() {
+            1 => tile::<W, 1, RUNS, _>(wide, packed, pair, blocks, sums),
+            3 if const { tile_rows::<W>(BITS) > 2 } => tile::<W, 3, RUNS, _>(wide, packed, pair, blocks, sums),
+            4 if const { tile_rows::<W>(BITS) > 2 } => tile::<W, 4, RUNS, _>(wide, packed, pair, blocks, sums),
+            _ => tile::<W, 2, RUNS, _>(wide, packed, pair, blocks, sums),
+        }
+    }
+}
+
+/// The most rows in a tile. Codes of five and six bits that pass through 16-bit sums need two sets of registers.
+const fn tile_rows<W: Wide>(bits: usize) -> usize {
+    if !W::BYTE_DOTS && matches!(bits, 5 | 6) { 2 } else { 4 }
+}
+
+/// Multiplies as many rows as fill whole tiles, and returns their count.
+#[inline(always)]
+fn tiles<W: Wide, const ROWS: usize, const BITS: usize, const RUNS: usize>(
+    wide: W,
+    unpacked: &Unpacked<W, BITS, RUNS>,
+    pair: usize,
+    blocks: &[Block],
+    sums: &mut [Sums],
+) -> usize {
+    for (blocks, sums) in blocks.as_chunks::<ROWS>().0.iter().zip(sums.as_chunks_mut::<ROWS>().0) {
+        tile::<W, ROWS, RUNS, _>(wide, unpacked, pair, blocks, sums);
+    }
+    blocks.len() / ROWS * ROWS
+}
+
+#[inline(always)]
+fn tile<W: Wide, const ROWS: usize, const RUNS: usize, C: Codes<W>>(
+    wide: W,
+    codes: &C,
+    pair: usize,
+    blocks: &[Block],
+    sums: &mut [Sums],
+) {
+    let (blocks, sums) = (&blocks[..ROWS], &mut sums[..ROWS]);
+    for run in 0..RUNS {
+        let first = run * QUADS / RUNS;
+        let rows = from_fn(|row| &blocks[row].quads[first..first + QUADS / RUNS]);
+        let mut dots: [_; ROWS] = codes.dots(wide, 0, first, rows);
+        if C::HAS_DIGITS {
+            for (dot, high) in dots.iter_mut().zip(codes.dots(wide, 1, first, rows)) {
+                *dot = wide.mul_add(high, wide.splat((1 << DIGIT) as f32), *dot);
+            }
+        }
+        let [scale, floor] = codes.factors(run);
+        for ((block, sums), dot) in blocks.iter().zip(&mut *sums).zip(dots) {
+            let (step, total) = (wide.splat(block.step), wide.splat(block.totals[RUNS - 1 + run]));
+            let sum = &mut sums.0.as_chunks_mut::<WIDE>().0[pair];
+            *sum = wide.values(wide.mul_add(dot, wide.mul(scale, step), wide.mul_add(floor, total, wide.load(*sum))));
+        }
+    }
+}

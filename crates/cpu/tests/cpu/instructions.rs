@@ -1,0 +1,86 @@
+//! Every instruction set that this processor has gives the bits of the scalar statement.
+
+use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};
+use dalsegno_plan::scalar::{PIECE, forward};
+use dalsegno_plan::{Backend, Encoding, Float, Levels, MatrixId, Op, Plan, Scheme, Token, Write};
+
+use crate::models::{F32, Heads, Q4, Seed, TABLE, encodings, float_rows, matrix, product, transformer};
+use crate::{assert_same_bits, load_on, logits};
+
+/// Runs the tokens in windows of each length, on each set. The portable one is slow, and takes only the last length.
+#[track_caller]
+fn assert_all_sets_follow_the_statement(plan: &Plan, tokens: &[Token], chunks: &[usize], case: &str) {
+    let expected = forward(plan, tokens).unwrap();
+    for set in Instructions::available() {
+        let mut backend = load_on(plan, 1, Some(set));
+        for &chunk in if set == Instructions::Portable { &chunks[chunks.len() - 1..] } else { chunks } {
+            assert_same_bits(&logits(&mut backend, tokens, chunk), &expected, &format!("{case}, {set}, chunk {chunk}"));
+        }
+    }
+}
+
+/// A run that is meant to cover some sets names them in `DALSEGNO_TEST_INSTRUCTIONS`, with commas between them.
+#[test]
+fn a_set_runs_if_the_processor_has_it_and_is_refused_by_name_if_not() {
+    use Instructions::*;
+    let plan = transformer(&mut Seed(0), Heads { queries: 1, keys: 1, size: 8, window: None });
+    let required = std::env::var("DALSEGNO_TEST_INSTRUCTIONS").unwrap_or_default();
+    let available: Vec<String> = Instructions::available().iter().map(ToString::to_string).collect();
+    assert!(required.split_terminator(',').all(|name| available.contains(&name.into())), "found only {available:?}");
+    for set in [Avx512Vnni, AvxVnni, Avx2, Neon, Portable] {
+        let loaded = CpuBackend::new(&plan, CpuOptions { instructions: Some(set), ..CpuOptions::default() });
+        assert_eq!(loaded.is_ok(), available.contains(&set.to_string()));
+        let said = loaded.map_or_else(|error| error.to_string(), |backend| backend.describe());
+        assert!(said.contains(&set.to_string()), "{said}");
+    }
+}
+
+#[test]
+fn every_encoding_looks_up_and_multiplies_like_the_statement() {
+    let mut seed = Seed(1);
+    for encoding in encodings() {
+        let (rows, blocks) = (1 + seed.below(70), 1 + seed.below(2));
+        let columns = match encoding {
+            Encoding::Float(_) => 131 * blocks,
+            Encoding::Quantized(scheme) => scheme.block().max(32) * blocks,
+        };
+        let tied = matrix(seed.rows(rows, columns, encoding), rows, columns, encoding);
+        let mut plan = product(tied.clone(), tied);
+        // Both precisions: the last look-up only keeps this product out of the trunk's tail.
+        let (input, output) = (plan.hidden, plan.add_buffer(plan[plan.hidden].clone()));
+        let weights = vec![seed.matrix(&mut plan, columns, columns, encoding)];
+        plan.trunk.push(Op::Linear { input, weights, bias: None, output, write: Write::Store });
+        plan.trunk.push(Op::Norm { input: output, norm: seed.norm(columns), output: input, write: Write::Store });
+        plan.trunk.push(Op::Embed { table: MatrixId(0), scale: 1.0, output });
+        // Windows of 1, 2, 3, 4, 7 and 11 rows take every shape of tile, from packed and from unpacked codes.
+        let (tokens, case) = (seed.tokens(11, &plan), format!("{encoding:?}, {rows} x {columns}"));
+        assert_all_sets_follow_the_statement(&plan, &tokens, &[2, 7, 11], &case);
+    }
+}
+
+#[test]
+fn the_largest_codes_and_activations_overflow_no_integer_sum() {
+    let (rows, columns) = (2, 32);
+    let inputs = float_rows(&[[127.0; 32], [-127.0; 32]].concat(), Float::F32);
+    for (bits, levels) in [2, 3, 4, 5, 6, 8].map(|bits| (bits, Levels::Offset(0))).into_iter().chain([(4, TABLE)]) {
+        let (encoding, highest) = (Encoding::Quantized(Scheme { bits, levels, ..Q4 }), u8::MAX >> (8 - bits));
+        let mut weights = Seed(0).rows(rows, columns, encoding);
+        (weights.data, weights.scales) = ([[0; 32], [highest; 32]].concat(), vec![1.0; rows]);
+        let plan = product(matrix(inputs.clone(), rows, columns, F32), matrix(weights, rows, columns, encoding));
+        let expected = [127, -127].map(|input| [0, highest].map(|code| (32 * input * levels.of(code)) as f32));
+        for set in Instructions::available() {
+            assert_eq!(logits(&mut load_on(&plan, 1, Some(set)), &[0, 1], 2), expected, "{encoding:?}, {set}");
+        }
+    }
+}
+
+#[test]
+fn attention_follows_the_statement_for_heads_of_whole_and_half_vectors() {
+    let shapes = [(7, 1, 8, None), (2, 1, 24, Some(40)), (1, 1, 56, None), (3, 1, 64, Some(PIECE - 3))];
+    for (index, (queries, keys, size, window)) in shapes.into_iter().enumerate() {
+        let (mut seed, heads) = (Seed(index as u64), Heads { queries, keys, size, window });
+        let plan = transformer(&mut seed, heads);
+        let tokens = seed.tokens(PIECE + 20, &plan);
+        assert_all_sets_follow_the_statement(&plan, &tokens, &[1, 67], &format!("{heads:?}"));
+    }
+}
