@@ -37,7 +37,7 @@ FORMATS = {
     "gemma-4": "gemma4* diffusion_gemma",
     "deepseek": "deepseekv3_v[56]",
     "deepseek-fenced": "deepseekv3*",
-    "deepseek-dsml": "deepseekv4*",
+    "deepseek-4.1": "deepseekv4_1*",
     "gpt-oss": "gptoss",
 }
 
@@ -139,7 +139,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         cases = Path(folder) / "cases.json"
         cases.write_text(json.dumps(templates), encoding="utf-8")
-        test = ["cargo", "test", "-p", "dalsegno-chat", "--test", "chat", "--", "--ignored", "published_templates"]
+        test = ["cargo", "test", "--workspace", "--test", "chat", "--", "--ignored", "published_templates"]
         status = subprocess.run(test, cwd=ROOT, env={**os.environ, "TEMPLATE_CASES": str(cases)}, check=False)
     prompts = sum(len(template["cases"]) for template in templates)
     formats = sum(template["format"] is not None for template in templates)

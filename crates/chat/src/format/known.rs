@@ -17,7 +17,7 @@ pub(crate) static THINKING: [Thinking; 4] = [
 ];
 
 /// Llama 3 is last, since its calls are bare JSON, which other formats hold too.
-pub(crate) static CALLS: [&Calls; 11] = [
+pub(crate) static CALLS: [&Calls; 13] = [
     &HERMES,
     &QWEN_XML,
     &GLM,
@@ -26,7 +26,9 @@ pub(crate) static CALLS: [&Calls; 11] = [
     &GEMMA_4,
     &DEEPSEEK_FENCED,
     &DEEPSEEK,
-    &DEEPSEEK_DSML,
+    &DEEPSEEK_3_2,
+    &DEEPSEEK_4,
+    &DEEPSEEK_4_1,
     &GPT_OSS,
     &LLAMA_3,
 ];
@@ -132,23 +134,35 @@ static DEEPSEEK: Calls = Calls {
     tails: &[&[Text("<｜tool▁call▁end｜>")]],
 };
 
-static DEEPSEEK_DSML: Calls = Calls {
-    name: "deepseek-dsml",
-    section: ["<｜DSML｜ calls>\n", "\n</｜DSML｜ calls>"],
-    separator: Some("\n"),
-    heads: &[&[Text("<｜DSML｜ invoke name=\""), Name, Text("\">\n")]],
-    loose_heads: &[],
-    arguments: Arguments::Tagged(Tags {
-        keys: &[
-            (&[Text("<｜DSML｜ parameter name=\""), Key, Text(r#"" string="true">"#)], Typing::String),
-            (&[Text("<｜DSML｜ parameter name=\""), Key, Text(r#"" string="false">"#)], Typing::Json),
-        ],
-        pad: "",
-        close: "</｜DSML｜ parameter>\n",
-        end: "\n</｜DSML｜ invoke>",
-    }),
-    tails: &[&[]],
-};
+/// DeepSeek's markup language. Its releases differ in the outer tag, and in what stands before each tag's name.
+macro_rules! dsml {
+    ($name:literal, $prefix:literal, $section:literal) => {
+        Calls {
+            name: $name,
+            section: [concat!("<", $prefix, $section, ">\n"), concat!("\n</", $prefix, $section, ">")],
+            separator: Some("\n"),
+            heads: &[&[Text(concat!("<", $prefix, "invoke name=\"")), Name, Text("\">\n")]],
+            loose_heads: &[],
+            arguments: Arguments::Tagged(Tags {
+                keys: &[
+                    (&[Text(concat!("<", $prefix, "parameter name=\"")), Key, Text(DSML_STRING)], Typing::String),
+                    (&[Text(concat!("<", $prefix, "parameter name=\"")), Key, Text(DSML_JSON)], Typing::Json),
+                ],
+                pad: "",
+                close: concat!("</", $prefix, "parameter>\n"),
+                end: concat!("\n</", $prefix, "invoke>"),
+            }),
+            tails: &[&[]],
+        }
+    };
+}
+
+const DSML_STRING: &str = r#"" string="true">"#;
+const DSML_JSON: &str = r#"" string="false">"#;
+
+static DEEPSEEK_3_2: Calls = dsml!("deepseek-3.2", "｜DSML｜", "function_calls");
+static DEEPSEEK_4: Calls = dsml!("deepseek-4", "｜DSML｜", "tool_calls");
+static DEEPSEEK_4_1: Calls = dsml!("deepseek-4.1", "｜DSML｜ ", "calls");
 
 /// The model names the tool after the channel, and its template before. The turn ends at `<|call|>`, a stop token.
 static GPT_OSS: Calls = Calls {

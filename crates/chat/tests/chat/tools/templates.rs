@@ -7,7 +7,7 @@ pub struct Sample {
     /// What a model of this format has tokens for.
     pub markers: &'static [&'static str],
     pub parallel: bool,
-    /// Writes one call, `f`, of the loop over a turn's calls.
+    /// Writes one call, `f`, of the loop over a turn's calls. `OPEN` and `CLOSE` stand for the ends.
     call: &'static str,
 }
 
@@ -37,7 +37,7 @@ const DEEPSEEK_MARKERS: &[&str] = &[
 ];
 const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
-pub const FORMATS: [Sample; 12] = [
+pub const FORMATS: [Sample; 14] = [
     Sample {
         format: "hermes",
         ends: TAGS,
@@ -103,16 +103,9 @@ pub const FORMATS: [Sample; 12] = [
         call: "{{ '<｜tool▁calls▁begin｜>' if loop.first }}<｜tool▁call▁begin｜>
             {{- f.name + '<｜tool▁sep｜>' + f.arguments }}<｜tool▁call▁end｜>{{ '<｜tool▁calls▁end｜>' if loop.last }}",
     },
-    Sample {
-        format: "deepseek-dsml",
-        ends: ["<｜DSML｜ calls>", "</｜DSML｜ calls>"],
-        markers: &["｜DSML｜"],
-        parallel: true,
-        call: r#"{{ '<｜DSML｜ calls>\n' if loop.first }}<｜DSML｜ invoke name="{{ f.name }}">{{ '\n' }}
-            {%- for k, v in f.arguments | items %}<｜DSML｜ parameter name="{{ k }}" string="{{ plain(v is string) }}">
-            {{- plain(v) }}</｜DSML｜ parameter>{{ '\n' }}{% endfor %}</｜DSML｜ invoke>{{ '\n' }}
-            {{- '</｜DSML｜ calls>' if loop.last }}"#,
-    },
+    dsml("deepseek-3.2", ["<｜DSML｜function_calls>", "</｜DSML｜function_calls>"]),
+    dsml("deepseek-4", ["<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"]),
+    dsml("deepseek-4.1", ["<｜DSML｜ calls>", "</｜DSML｜ calls>"]),
     Sample {
         format: "gpt-oss",
         ends: [" to=functions.", "}"],
@@ -132,6 +125,15 @@ pub const FORMATS: [Sample; 12] = [
     Sample { format: "generic", ends: TAGS, markers: &[], parallel: true, call: "" },
 ];
 
+const fn dsml(format: &'static str, ends: [&'static str; 2]) -> Sample {
+    let call = r#"{% set tag = '｜DSML｜ ' if ' ' in 'OPEN' else '｜DSML｜' %}
+        {{- 'OPEN\n' if loop.first }}<{{ tag }}invoke name="{{ f.name }}">{{ '\n' }}
+        {%- for k, v in f.arguments | items %}<{{ tag }}parameter name="{{ k }}" string="{{ plain(v is string) }}">
+        {{- plain(v) }}</{{ tag }}parameter>{{ '\n' }}{% endfor %}</{{ tag }}invoke>{{ '\n' }}
+        {{- 'CLOSE' if loop.last }}"#;
+    Sample { format, ends, markers: &["｜DSML｜"], parallel: true, call }
+}
+
 pub fn sample(format: &str) -> &'static Sample {
     FORMATS.iter().find(|sample| sample.format == format).unwrap()
 }
@@ -139,6 +141,6 @@ pub fn sample(format: &str) -> &'static Sample {
 impl Sample {
     pub fn template(&self) -> String {
         let frame = if self.call.is_empty() { &FRAME.replace("if tools", "if false") } else { FRAME };
-        frame.replace("CALL", self.call)
+        frame.replace("CALL", &self.call.replace("OPEN", self.ends[0]).replace("CLOSE", self.ends[1]))
     }
 }
