@@ -58,15 +58,42 @@ SCHEMA = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Météo < 5° & 🙂", "parameters": SCHEMA}}]
 
+# What agents' schemas hold, for the templates that write a schema in a notation of their own.
+STOP = {"type": "object", "properties": {"at": {"type": "string"}, "hours": {"type": "number"}}, "required": ["at"]}
+TRIP = {
+    "type": "object",
+    "properties": {
+        "stops": {"type": "array", "items": STOP, "minItems": 1, "description": "In order.\nOne a line."},
+        "home": {**STOP, "additionalProperties": False, "description": 'Where it "ends"'},
+        "seats": {"type": "integer", "minimum": 1, "default": 2},
+        "pace": {"type": "number", "exclusiveMinimum": 1e-07, "default": 1.0},
+        "fast": {"type": "boolean", "default": False},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "size": {"oneOf": [{"type": "string", "description": "A name"}, {"type": "integer", "enum": [1, 2]}]},
+        "tags": {"type": ["array", "null"], "items": {"type": "string", "enum": ["a", "b"]}},
+        "next": {"$ref": "#/$defs/Stop"},
+        "rest": {},
+    },
+    "required": ["stops"],
+    "additionalProperties": False,
+    "$defs": {"Stop": STOP},
+}
+MORE_TOOLS = [
+    [{"type": "function", "function": {"name": "trip", "description": "Plans one.", "parameters": TRIP}}, *TOOLS],
+    [{"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}],
+]
+ARGUMENTS = {"z": 'Orléans "1"\n', "a": [1, 2.5], "m": "°C"}
+MORE_ARGUMENTS = {"z": "Orléans", "stops": [{"at": "l'île", "hours": 1.0}], "fast": True, "note": None, "rest": {}}
+
 
 def say(role: str, content: str, reasoning: str | None = None, **fields: Any) -> Json:
     thoughts = {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else {}
     return {"role": role, "content": content, **thoughts, **fields}
 
 
-def exchange(text: str, count: int) -> list[Json]:
+def exchange(text: str, count: int, arguments: Json = ARGUMENTS) -> list[Json]:
     ids = [f"call0000{index}" for index in range(count)]
-    function = {"name": "weather", "arguments": {"z": 'Orléans "1"\n', "a": [1, 2.5], "m": "°C"}}
+    function = {"name": "weather", "arguments": arguments}
     calls = [{"id": key, "type": "function", "function": function} for key in ids]
     results = [say("tool", '{"ciel": "dégagé"}', name="weather", tool_call_id=key) for key in ids]
     return [say("assistant", text, "Il me faut l'outil.", tool_calls=calls), *results]
@@ -87,8 +114,12 @@ def conversations(with_tools: bool) -> list[Json]:
         [system, question, *exchange("", 1)],
         [question, *exchange("Voyons.", 2)],
         [system, question, *exchange("", 1), answer, question, *exchange("", 1)],
+        [question, *exchange("", 1, MORE_ARGUMENTS)],
     ]
-    return cases + [{"messages": messages, "tools": TOOLS} for messages in histories if with_tools]
+    if with_tools:
+        cases += [{"messages": messages, "tools": TOOLS} for messages in histories]
+        cases += [{"messages": [question], "tools": tools} for tools in MORE_TOOLS]
+    return cases
 
 
 def render(source: str, case: Json) -> str | None:
@@ -109,6 +140,12 @@ def render(source: str, case: Json) -> str | None:
     return str(prompts[0])
 
 
+def is_comparable(case: Json) -> bool:
+    """Where a template refuses a case or drops its calls, Dalsegno mends the history and transformers does not."""
+    has_calls = any("tool_calls" in message for message in case["messages"])
+    return case["prompt"] is not None and (not has_calls or "Orl" in case["prompt"])
+
+
 def matches(name: str, patterns: str) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns.split())
 
@@ -123,7 +160,7 @@ def describe(path: Path) -> Json:
         "source": source,
         "format": next((name for name, patterns in FORMATS.items() if matches(path.stem, patterns)), None),
         "writes_json": path.stem not in PYTHON_OBJECTS,
-        "cases": [case for case in cases if case["prompt"] is not None],
+        "cases": [case for case in cases if is_comparable(case)],
     }
 
 

@@ -6,6 +6,8 @@ use serde_json::Value;
 use crate::format::{Calls, HERMES};
 use crate::{Message, Role};
 
+const RESULT: [&str; 2] = ["<tool_response>", "</tool_response>"];
+
 /// The paragraph that offers `definitions` and shows how to call them.
 pub(crate) fn instructions(definitions: &[Value], calls: &Calls) -> String {
     let tools: String = definitions.iter().map(|definition| spaced(&definition["function"]) + "\n").collect();
@@ -19,7 +21,12 @@ pub(crate) fn instructions(definitions: &[Value], calls: &Calls) -> String {
 }
 
 pub(crate) fn result(content: &str) -> Message {
-    Message::new(Role::User, format!("<tool_response>\n{content}\n</tool_response>"))
+    Message::new(Role::User, RESULT.join(&format!("\n{content}\n")))
+}
+
+/// Whether a user's turn holds only results, which Qwen's templates do not count as a question.
+pub(crate) fn is_result(content: &str) -> bool {
+    content.trim().starts_with(RESULT[0]) && content.trim().ends_with(RESULT[1])
 }
 
 /// Rewrites calls and results as text.

@@ -28,10 +28,11 @@ pub(crate) fn normalize(messages: &[Message], turns: Turns, tools: &ToolStyle, c
         Some(demands) => meet(demands, rest),
         None => generic::flatten(rest),
     };
-    let has_user = rest.iter().any(|message| message.role == Role::User);
+    let has_question = rest.iter().any(|message| message.role == Role::User && !generic::is_result(&message.content))
+        && rest[0].tool_calls.is_empty();
     let starts_with_user = rest.first().is_some_and(|message| message.role == Role::User);
     let wants_user_first = turns.alternates || (turns.no_system && system.is_some());
-    if (wants_user_first && !starts_with_user) || (turns.needs_user && !has_user) {
+    if (wants_user_first && !starts_with_user) || (turns.needs_user && !has_question) {
         rest.insert(0, Message::new(Role::User, ""));
     }
     if turns.alternates {

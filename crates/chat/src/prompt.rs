@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::control::Guarded;
-use crate::style::{Style, ToolStyle};
+use crate::style::{Style, ToolStyle, Turns};
 use crate::template::Template;
 use crate::{Chat, Conversation, Layout, Message, PromptError, Role, ToolChoice, context, history};
 
@@ -63,8 +63,13 @@ impl Chat {
             layout.banned = self.tokenizer.added_tokens().find(|&(_, text)| is_own && text == marker).map(|(id, _)| id);
             offered.retain(|_| layout.banned.is_some());
         }
+        for tool in offered.iter_mut().filter(|_| tools.needs_description) {
+            tool.description.get_or_insert_default();
+        }
+        let needs_user = style.turns.needs_user || (tools.needs_user && !offered.is_empty());
         let listing = (!tools.lists && !offered.is_empty()).then_some(tools.calls);
-        let mut messages = history::normalize(&conversation.messages, style.turns, tools, layout.continues);
+        let turns = Turns { needs_user, ..style.turns };
+        let mut messages = history::normalize(&conversation.messages, turns, tools, layout.continues);
         if listing.is_some()
             && !style.turns.no_system
             && messages.first().is_none_or(|first| first.role != Role::System)

@@ -95,10 +95,13 @@ impl Tool {
         json!({"type": "object", "properties": properties, "required": [INPUT]})
     }
 
-    /// The definition as templates expect it. No key is left out, since some templates fail without one.
+    /// The definition as templates expect it.
     pub(crate) fn definition(&self) -> Value {
-        let description = self.description.as_deref().unwrap_or_default();
-        let function = json!({"name": self.name, "description": description, "parameters": self.parameters()});
+        let mut function = json!({"name": self.name});
+        if let Some(description) = &self.description {
+            function["description"] = description.as_str().into();
+        }
+        function["parameters"] = self.parameters();
         json!({"type": "function", "function": function})
     }
 }

@@ -20,6 +20,7 @@ const ANSWER: &str = "Probe answer";
 const RULES: &str = "Probe rules";
 const RESULT: &str = "Probe result";
 const VALUE: &str = "Probe value";
+const PURPOSE: &str = "Probe purpose";
 const NAME: &str = "probe_tool";
 const IDS: [&str; 2] = ["probe0001", "probe0002"];
 
@@ -41,6 +42,7 @@ pub(crate) struct Turns {
     pub no_late_system: bool,
     /// It wants the user and the assistant by turns.
     pub alternates: bool,
+    /// It wants a question, and wants it before any call.
     pub needs_user: bool,
     pub no_empty_reply: bool,
 }
@@ -50,6 +52,10 @@ pub(crate) struct ToolStyle {
     pub calls: &'static Calls,
     /// Whether the template shows the definitions.
     pub lists: bool,
+    /// It fails on a definition without a description.
+    pub needs_description: bool,
+    /// It writes the definitions into a user's turn, and loses them or the first call if there is none.
+    pub needs_user: bool,
     /// `None` if it does not show calls and results.
     pub history: Option<ToolTurns>,
 }
@@ -69,7 +75,8 @@ pub(crate) struct ToolTurns {
 
 impl ToolStyle {
     /// For a template that knows nothing of tools.
-    pub const GENERIC: Self = Self { calls: &HERMES, lists: false, history: None };
+    pub const GENERIC: Self =
+        Self { calls: &HERMES, lists: false, needs_description: false, needs_user: false, history: None };
 }
 
 impl Style {
@@ -113,7 +120,7 @@ fn system() -> Message {
 fn tool() -> Tool {
     let properties = json!({"key": {"type": "string", "description": "A key."}});
     let schema = json!({"type": "object", "properties": properties, "required": ["key"]});
-    Tool::function(NAME, Some("A tool.".into()), Some(schema))
+    Tool::function(NAME, Some(PURPOSE.into()), Some(schema))
 }
 
 /// A question, a turn with a call for each id, and their results.
@@ -154,9 +161,14 @@ impl Probe<'_> {
 
     fn turns(&self) -> Turns {
         let refuses = |messages: &[Message]| self.text(messages, &[]).is_none();
+        // Some templates take a late system turn after one role and not after another.
+        let round = exchange(&IDS[..1], &json!({"key": VALUE}));
+        let takes_late_system = self.shows(&[user(), assistant(), user(), system()], &[ANSWER, QUESTION, RULES])
+            && self.shows(&[user(), assistant(), system(), user()], &[ANSWER, RULES, QUESTION])
+            && (refuses(&round) || !refuses(&[round, vec![system()]].concat()));
         Turns {
             no_system: !self.shows(&[system(), user()], &[RULES]),
-            no_late_system: !self.shows(&[user(), assistant(), user(), system()], &[ANSWER, QUESTION, RULES]),
+            no_late_system: !takes_late_system,
             alternates: refuses(&[user(), user()]) || refuses(&[assistant(), user()]),
             needs_user: refuses(&[system()]),
             no_empty_reply: refuses(&[user(), Message::new(Role::Assistant, ""), user()]),
@@ -166,12 +178,15 @@ impl Probe<'_> {
     fn tools(&self) -> ToolStyle {
         let tools = [tool()];
         let lists = self.text(&[user()], &tools).is_some_and(|prompt| prompt.contains(NAME));
+        let needs_description = self.text(&[user()], &[Tool { description: None, ..tool() }]).is_none();
         let object = json!({"key": VALUE});
         let written = [object.clone(), object.to_string().into()].into_iter().find_map(|arguments| {
             let prompt = self.text(&exchange(&IDS[..1], &arguments), &tools)?;
             (prompt.contains(VALUE) && prompt.contains(RESULT)).then_some((arguments, prompt))
         });
-        let Some((arguments, prompt)) = written else { return ToolStyle { lists, ..ToolStyle::GENERIC } };
+        let Some((arguments, prompt)) = written else {
+            return ToolStyle { lists, needs_description, ..ToolStyle::GENERIC };
+        };
         let turn = prompt.rsplit_once(QUESTION).map_or(&*prompt, |(_, turn)| turn);
         let calls = match CALLS.into_iter().find(|calls| reads_back(calls, turn, &object)) {
             Some(calls) if lists || calls.is_json() => calls,
@@ -193,7 +208,9 @@ impl Probe<'_> {
             answered: refuses(&[exchange(&IDS[..1], &arguments), vec![user()]].concat())
                 || refuses(&[&exchange(&IDS[..1], &arguments)[..2], &[user()]].concat()),
         };
-        ToolStyle { calls, lists, history: Some(history) }
+        let unasked = self.text(&exchange(&IDS[..1], &arguments)[1..], &tools);
+        let needs_user = lists && !unasked.is_some_and(|prompt| prompt.contains(PURPOSE) && prompt.contains(VALUE));
+        ToolStyle { calls, lists, needs_description, needs_user, history: Some(history) }
     }
 }
 

@@ -13,6 +13,13 @@ const ALTERNATING: &str = "{% for m in messages if m.role in ['user', 'assistant
     {{ raise_exception('take turns') if (m.role == 'user') != (loop.index is odd) }}\
     {{ raise_exception('say something') if m.role == 'assistant' and not m.content }}\
     {% else %}{{ raise_exception('no user') }}{% endfor %}";
+const NO_SYSTEM_AFTER_RESULT: &str = "{% for m in messages %}\
+    {{ raise_exception('not here') if m.role == 'system' and not loop.first and loop.previtem.role == 'tool' }}\
+    {% endfor %}";
+const REAL_QUESTION: &str = "{% for m in messages if m.role == 'user' and not m.content.startswith('<tool_response>') %}\
+    {% else %}{{ raise_exception('no question') }}{% endfor %}";
+/// Takes the first message for a question, whatever it is.
+const TOOLS_WITH_QUESTION: &str = "{% if tools %}{{ messages[0].content }}{% set messages = messages[1:] %}{% endif %}";
 
 fn demanding(format: &str, demands: &str) -> Chat {
     with_template("byte_level", &format!("{demands}{}", sample(format).template()))
@@ -48,7 +55,9 @@ pub fn assert_no_history_is_refused(chat: &Chat, cases: u32) {
 #[test]
 fn no_history_is_refused_and_nothing_in_it_is_dropped() {
     for sample in &FORMATS {
-        for demands in ["", FIRST_SYSTEM_ONLY, &format!("{NO_SYSTEM}{ALTERNATING}")] {
+        let (alternating, fussy) =
+            ([NO_SYSTEM, ALTERNATING].concat(), [NO_SYSTEM_AFTER_RESULT, REAL_QUESTION].concat());
+        for demands in ["", FIRST_SYSTEM_ONLY, &alternating, &fussy] {
             assert_no_history_is_refused(&demanding(sample.format, demands), 40);
         }
     }
@@ -66,6 +75,7 @@ fn with_a_system_turn_each_round_the_prompt_only_grows_at_its_end() {
     for (format, demands, last) in [
         ("qwen-xml", "", "tool: done|system: note 2|"),
         ("qwen-xml", FIRST_SYSTEM_ONLY, "tool: done\n\nnote 2|"),
+        ("mistral", NO_SYSTEM_AFTER_RESULT, "tool: done\n\nnote 2|"),
         ("generic", FIRST_SYSTEM_ONLY, "user: <tool_response>\ndone\n\nnote 2\n</tool_response>|"),
     ] {
         let (chat, mut messages) = (demanding(format, demands), said(&[(System, "rules"), (User, "Q")]).messages);
@@ -101,6 +111,23 @@ fn ids_and_parallel_calls_are_made_to_fit_the_template() {
     );
     let turn = |name, result| format!(r#"assistant: {{"name": "{name}", "parameters": {{}}}}|tool: {result}|"#);
     assert_eq!(render(&model("llama-3"), &messages), format!("user: Q|{}{}user: R|", turn("a", "A"), turn("b", "B")));
+}
+
+#[test]
+fn a_first_call_is_kept_by_a_template_that_expects_a_question_there() {
+    let messages = vec![calling(&[("edit", json!({"text": "kept"}))]), Message::new(Role::Tool, RESULT)];
+    let prompt = demanding("llama-3", TOOLS_WITH_QUESTION).render(&Conversation { messages, ..asking() }).unwrap();
+    assert!(prompt.contains("kept"), "{prompt}");
+}
+
+#[test]
+fn a_tool_gets_an_empty_description_only_where_the_template_needs_one() {
+    let needs =
+        "{% for t in tools or [] if t.function.description is undefined %}{{ raise_exception('no') }}{% endfor %}";
+    for (demands, expected) in [("", r#""edit_all", "parameters""#), (needs, r#""edit_all", "description": "", "#)] {
+        let prompt = demanding("glm", demands).render(&asking()).unwrap();
+        assert!(prompt.contains(expected) && !prompt.contains("TOOL_NAME"), "{prompt}");
+    }
 }
 
 #[test]
