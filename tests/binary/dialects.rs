@@ -3,10 +3,10 @@
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::dialect::Dialect::{Anthropic, Chat, Ollama, Responses};
-use crate::dialect::{DIALECTS, agent, endless, frames, greeter_hub, weather_function, weather_schema};
+use crate::dialect::Dialect::{Chat, Responses};
+use crate::dialect::{DIALECTS, endless, frames, greeter_hub};
 use crate::harness::{Connection, Server, eventually, home, with};
 use crate::models;
 
@@ -31,42 +31,6 @@ fn content_gives_equal_tokens_in_every_form_and_dialect() {
                 );
             }
         }
-    }
-}
-
-#[test]
-fn an_agents_history_gives_equal_tokens_in_every_dialect() {
-    let server = agent(&[]);
-    let (arguments, text) = (json!({"z": "Oslo", "a": 1}), |text| json!({"type": "text", "text": text}));
-    let turn = |role, content: Value| json!({"role": role, "content": content});
-    let (system, question, late) =
-        (turn("system", json!("Be brief.")), turn("user", json!("Cold?")), turn("system", json!("Hurry.")));
-    let chat = json!({"tools": [weather_function()], "messages": [system, question, {
-        "role": "assistant", "content": "Wait.", "reasoning_content": "Hmm.",
-        "tool_calls": [{"id": "c1", "function": {"name": "weather", "arguments": arguments.to_string()}}],
-    }, {"role": "tool", "tool_call_id": "c1", "content": "-3"}, late]});
-    let anthropic = json!({
-        "tools": [{"name": "weather", "description": "<é&", "input_schema": weather_schema()}],
-        "system": [text("Be "), text("brief.")],
-        "messages": [question, turn("assistant", json!([
-            {"type": "thinking", "thinking": "Hmm.", "signature": "any"},
-            text("Wait."),
-            {"type": "tool_use", "id": "c1", "name": "weather", "input": arguments},
-        ])), turn("user", json!([{"type": "tool_result", "tool_use_id": "c1", "content": [text("-3")]}])), late],
-    });
-    let ollama = json!({"tools": [weather_function()], "messages": [system, question, {
-        "role": "assistant", "content": "Wait.", "thinking": "Hmm.",
-        "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}],
-    }, {"role": "tool", "tool_name": "weather", "content": "-3"}, late]});
-
-    let prompt = server.ask("/detokenize", &server.ask("/tokenize", &chat))["prompt"].to_string();
-    for part in ["<é&", r#"\"z\": \"Oslo\", \"a\": 1"#, "Be brief.", "<think>Hmm.</think>Wait.", "-3", "Hurry."] {
-        assert!(prompt.contains(part), "{part} in {prompt}");
-    }
-    let expected = Chat.ask(&server, &Chat.limited(chat, 24));
-    for (dialect, request) in [(Anthropic, anthropic), (Ollama, ollama)] {
-        let got = dialect.ask(&server, &dialect.limited(request, 24));
-        assert_eq!((got.text, got.prompt_tokens), (expected.text.clone(), expected.prompt_tokens), "{dialect:?}");
     }
 }
 

@@ -10,6 +10,7 @@ mod dialects;
 mod exactness;
 mod guards;
 mod harness;
+mod histories;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]
 #[path = "../../crates/hub/tests/hub/mock.rs"]
 mod hub;
