@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 TOKENIZER = Path(__file__).parents[1] / "crates/chat/tests/fixtures/byte_level"
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|turn|>assistant\n"
@@ -45,11 +45,22 @@ PATHS = {
     "anthropic": "/v1/messages",
     "ollama": "/api/chat",
 }
-# Where a frame or a whole reply has its text, its count of generated tokens, and its reason to end.
-TEXT = ["choices.0.delta.content", "choices.0.message.content", "delta", "output.0.content.0.text"]
-TEXT += ["delta.text", "content.0.text", "message.content"]
+# Where a frame or a whole reply has its text and its reasoning: at a path, or under a key in parts of some type.
+TEXT = ["choices.0.delta.content", "choices.0.message.content", "delta.text", "message.content"]
+TEXT_PARTS = {"text": "text", "output_text": "text", "response.output_text.delta": "delta"}
+THOUGHT = ["choices.0.delta.reasoning", "choices.0.message.reasoning", "delta.thinking", "message.thinking"]
+THOUGHT_PARTS = {"thinking": "thinking", "reasoning_text": "text", "response.reasoning_text.delta": "delta"}
+# Where it has its count of generated tokens, and its reason to end.
 COUNT = ["usage.completion_tokens", "usage.output_tokens", "response.usage.output_tokens", "eval_count"]
 REASON = ["choices.0.finish_reason", "response.status", "delta.stop_reason", "done_reason"]
+
+
+class Gist(NamedTuple):
+    """A reply, in no dialect's words."""
+
+    tokens: int
+    reasoning: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -177,16 +188,25 @@ def frames(response: http.client.HTTPResponse) -> Iterator[Any]:
             yield json.loads(data)
 
 
-def gist(reply: list[Any]) -> tuple[str, int]:
-    """A reply's text and its count of tokens."""
+def joined(reply: list[Any], paths: list[str], keys: dict[str, str]) -> str:
+    text = ""
+    for frame in reply:
+        parts = [frame, *(part for item in [frame, *frame.get("output", [])] for part in item.get("content", []))]
+        text += find(frame, paths, str) or "".join(
+            part[keys[part["type"]]] for part in parts if part.get("type") in keys
+        )
+    return text
+
+
+def gist(reply: list[Any]) -> Gist:
     counts = [count for frame in reply if (count := find(frame, COUNT, int)) is not None]
-    return "".join(find(frame, TEXT, str) or "" for frame in reply), counts[-1]
+    return Gist(counts[-1], joined(reply, THOUGHT, THOUGHT_PARTS), joined(reply, TEXT, TEXT_PARTS))
 
 
 class Client:
     """Each public method is one thing that a client may do, and raises if the server answers it wrongly."""
 
-    def __init__(self, port: int, alone: dict[Case, tuple[str, int]], seed: int) -> None:
+    def __init__(self, port: int, alone: dict[Case, Gist], seed: int) -> None:
         self.port, self.alone, self.random = port, alone, random.Random(seed)
 
     @contextmanager
@@ -209,9 +229,10 @@ class Client:
             with self.post(f"/v1/requests/{identity}/cancel", b"") as answer:
                 assert answer.status in (200, 404), answer.status
             reply = [first, *rest]
-        # A reply that is cut may end in half a character.
-        short, long = sorted([gist(reply), self.alone[case]], key=lambda each: each[1])
-        assert long[0].startswith(short[0].rstrip("\ufffd")), f"{short} is not the start of {long}"
+        short, long = sorted([gist(reply), self.alone[case]])
+        # A reply that is cut may end in half a character, or in a line break that a marker would have swallowed.
+        for start, whole in [(short.reasoning, long.reasoning), (short.text, long.text)]:
+            assert whole.startswith(start.rstrip("\ufffd\n")), f"{short} is not the start of {long}"
         cancelled = any(find(frame, REASON, str) == "cancelled" for frame in reply)
         return "cancel" if cancelled else "cancel too late"
 
@@ -252,15 +273,15 @@ class Client:
 
     def run(self, deadline: float, pause: float, outcomes: list[str]) -> None:
         """Acts on a beat that all clients share, so that they come at once and yet leave the machine mostly idle."""
-        actions: list[Callable[[Case, str], str | None]] = [self.finish] * 28 + [self.stall]
-        actions += [self.cancel, self.disconnect, self.misbehave] * 7
+        actions: list[Callable[[Case, str], str | None]] = [self.cancel, self.disconnect, self.misbehave]
+        actions = [*actions * 7, *[self.finish] * 28, self.stall]
         cases = list(self.alone)
         while (now := time.monotonic()) < deadline:
             time.sleep(pause - now % pause)
             action, dialect = self.random.choice(actions), self.random.choice(list(PATHS))
             try:
                 outcomes.append(action(self.random.choice(cases), dialect) or action.__name__)
-            except Exception as error:  # Whatever it is, it must reach the report.
+            except Exception as error:  # noqa: BLE001 (whatever it is, it must reach the report)
                 print(f"{action.__name__} in {dialect}: {error!r:.600}", file=sys.stderr)
                 outcomes.append("FAILED")
 
@@ -284,7 +305,7 @@ def main() -> None:
     os.nice(10)
 
     with serve(options.dalsegno) as (port, process):
-        alone: dict[Case, tuple[str, int]] = {}
+        alone: dict[Case, Gist] = {}
         for case in make_cases(300):
             with Client(port, alone, 0).post(PATHS["chat"], case.body("chat", False, cache_prompt=False)) as response:
                 alone[case] = gist(list(frames(response)))
