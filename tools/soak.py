@@ -34,6 +34,8 @@ VOCABULARY, HIDDEN, CONTEXT = 892, 64, 4096
 CACHE_MIB = 4
 # What the allocator and the sockets may add, beyond the cache's budget.
 SLACK_MIB = 8
+# Seconds. In a shorter run the allocator is still warming up after the first fifth.
+SETTLED = 300
 # Seconds. Only a fault waits this long.
 PATIENCE = 120
 CLIENT_TIMEOUT = 10
@@ -331,7 +333,9 @@ def main() -> None:
     problems = [f"no {name} happened" for name in ["finish", "cancel", "disconnect", "misbehave"] if not counts[name]]
     if counts["FAILED"]:
         problems.append(f"{counts['FAILED']} requests went wrong")
-    if growth > CACHE_MIB + SLACK_MIB:
+    if options.seconds < SETTLED:
+        print(f"memory is judged only in a run of at least {SETTLED} seconds")
+    elif growth > CACHE_MIB + SLACK_MIB:
         problems.append(f"memory grew by more than {CACHE_MIB + SLACK_MIB} MiB")
     print("FAILED: " + "; ".join(problems) if problems else "passed")
     sys.exit(bool(problems))
