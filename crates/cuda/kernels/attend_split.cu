@@ -10,17 +10,6 @@ constexpr int QUERIES = 16, WARPS = 8;
 
 extern __shared__ __align__(128) u8 shared[];
 
-// Only the first EARLY blocks find room beside the previous kernel. They start on the pages of AHEAD later items each.
-INLINE void prefetch_later_items(const Attention& p, int items, int lane) {
-  constexpr int PAGES = PIECE / PAGE_TOKENS;
-  int item = blockIdx.x + (lane / PAGES + 1) * EARLY;
-  if (blockIdx.x >= EARLY || lane >= AHEAD * PAGES || item >= items) return;
-  const Span& span = p.work->split[item / KV_HEADS];
-  int key = span.piece * PIECE + lane % PAGES * PAGE_TOKENS;
-  if (key < span.start && key + PAGE_TOKENS > span.start + span.tokens - p.window)
-    prefetch(p.in_page(span.pages[key / PAGE_TOKENS], item % KV_HEADS, false, 0), PAGE_TOKENS * HEAD_SIZE * 4);
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const __grid_constant__ Attention p) {
   u8 *keys = shared, *values = keys + PIECE_BYTES, *queries = values + PIECE_BYTES;
   u8* weights = queries + QUERIES * PADDED * 2;
@@ -36,7 +25,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
     Keys older{span.pages, kv_head, max(span.start + span.query / GROUP + 1 - p.window, 0), span.start, end};
     older.fetch<32 * WARPS>(p, shared_address(keys), false, first_key);
     older.fetch<32 * WARPS>(p, shared_address(values), true, first_key);
-    if (item == blockIdx.x && warp == WARPS - 1) prefetch_later_items(p, items, lane);
     if (item == blockIdx.x) await_inputs();
 
     int first_new = max(span.start, first_key), fresh = max(min(end, first_key + PIECE) - first_new, 0);

@@ -29,19 +29,6 @@ struct Part {
   int unused;
 };
 
-// The weights of the next product, as runs that its warps will read from their starts.
-struct Ahead {
-  const u8* weights;
-  int runs;
-  int run_bytes;
-  int bytes;  // How much of each run to bring into the L2 cache.
-  int unused;
-
-  INLINE void fetch(int first, int step) const {
-    for (int run = first; run < runs; run += step) prefetch(weights + (u64)run * run_bytes, bytes);
-  }
-};
-
 // With EXPERTS, the rows are slots and the first part is one of that many, which lie one after another. SETTLED says
 // that the assignment was made more than one kernel ago, so that weights can be fetched before the input is ready.
 struct Product {
@@ -50,7 +37,6 @@ struct Product {
   Rows output;
   const int* rows;
   Assignment assignment;
-  Ahead ahead;
 
   INLINE int units() const { return input.stride / UNIT_COLUMNS; }
   INLINE int segment_start(int segment) const { return (u32)(segment * units()) / SEGMENTS; }

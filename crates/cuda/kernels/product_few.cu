@@ -2,8 +2,7 @@
 //
 // A team of SEGMENTS warps takes TILES tiles and 8 * OCTETS rows, and a block is TEAMS teams. A warp streams its
 // weights through its own ring of STAGES units, which it starts to fill before the previous kernel has ended.
-// Activations (FRAGMENTS) go straight into registers, one unit ahead. Once a warp has asked for all its weights, it
-// asks for some of the next product's, so that memory never idles. `product.cuh` gives the order of arithmetic.
+// Activations (FRAGMENTS) go straight into registers, one unit ahead. `product.cuh` gives the order of arithmetic.
 #include "product.cuh"
 
 extern __shared__ __align__(16) u8 shared[];
@@ -34,10 +33,6 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
         if (at + 512 <= Format::BYTES || at + lane * 16 < Format::BYTES)
           copy_async(shared_address(ring) + stage * STAGE_BYTES + tile * Format::BYTES + at + lane * 16,
                      weights + tile * tile_bytes + unit * Format::BYTES + at);
-#ifdef AHEAD
-    if (int warps = gridDim.x * TEAMS * SEGMENTS; unit == units - 1)
-      p.ahead.fetch(lane * warps + (blockIdx.x * TEAMS + team) * SEGMENTS + segment, 32 * warps);
-#endif
   };
   auto read_rows = [&](uint4(&b)[OCTETS][COUPLES], int unit) {
 #pragma unroll

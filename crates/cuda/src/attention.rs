@@ -100,9 +100,7 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
     if bucket.split {
         let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece()) * 2 + 8 * 4);
         let resident = (chip.shared / (shared + 1024)).clamp(1, 3);
-        let ahead = crate::product::knob("KV_AHEAD", 3);
-        let kernel = Kernel::new("attend_split").define("EARLY", chip.multiprocessors).define("AHEAD", ahead);
-        launches.push(launch(kernel, [resident * chip.multiprocessors, 1], 256, shared));
+        launches.push(launch(Kernel::new("attend_split"), [resident * chip.multiprocessors, 1], 256, shared));
         let blocks = geometry.heads() * geometry.padded() / 64;
         launches.push(launch(Kernel::new("attend_merge"), [blocks, bucket.rows.min(32)], 32, 0));
     }

@@ -59,23 +59,12 @@ impl Finish {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Ahead {
-    weights: Address,
-    runs: u32,
-    run_bytes: u32,
-    bytes: u32,
-    unused: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
 struct Product {
     parts: [Part; 2],
     input: Rows,
     output: Rows,
     rows: Address,
     assignment: Assignment,
-    ahead: Ahead,
 }
 
 /// A product with one or two packed stacks that take the same operands.
@@ -87,8 +76,6 @@ pub struct ProductStep {
     pub rows: Address,
     pub finish: Finish,
     pub experts: Option<Grouping>,
-    /// The weights of the next product that every row takes.
-    pub next: Option<Ahead>,
 }
 
 impl ProductStep {
@@ -111,13 +98,6 @@ impl ProductStep {
         self.parts.iter().map(|(format, _)| format.unit_bytes()).max().unwrap_or_default()
     }
 
-    /// The weights of its first part, as its warps read them.
-    pub fn runs(&self) -> Ahead {
-        let (format, part) = self.parts[0];
-        let run_bytes = (self.units() * format.unit_bytes() / self.segments() / 16 * 16) as u32;
-        Ahead { weights: part.weights, runs: part.tiles * self.segments() as u32, run_bytes, bytes: 0, unused: 0 }
-    }
-
     pub fn launch(&self, bucket: Bucket, chip: &Chip) -> Launch {
         let input = self.input.laid_out(bucket, chip);
         let mut parameters = Product { input, output: self.output, rows: self.rows, ..Product::zeroed() };
@@ -125,13 +105,7 @@ impl ProductStep {
             self.grouped(grouping, bucket, chip, &mut parameters)
         } else if !bucket.is_many(chip) {
             let octets = bucket.rows.div_ceil(8).min(4);
-            let (kernel, grid) = self.few(octets, bucket.rows.div_ceil(8 * octets), chip);
-            let whole = self.tiles() * self.units() * self.unit_bytes() < 16 << 20;
-            let most = (if whole { knob("AHEAD_SMALL", 24) } else { knob("AHEAD", 8) } << 20) as u32;
-            if let Some(next) = self.next.filter(|_| octets == 1 && most > 0) {
-                parameters.ahead = Ahead { bytes: (most / next.runs).next_multiple_of(16).min(next.run_bytes), ..next };
-            }
-            (kernel.flag("AHEAD", parameters.ahead.runs > 0), grid)
+            self.few(octets, bucket.rows.div_ceil(8 * octets), chip)
         } else if bucket.rows <= knob("CLUSTER", 64)
             || self.patches(bucket, 8) <= chip.multiprocessors * knob("THIN", 50) / 100
         {
@@ -182,7 +156,7 @@ impl ProductStep {
         let stage_bytes = tiles * self.unit_bytes();
         let depth = budget / (stage_bytes * segments * teams);
         let stages = depth.min(self.units().div_ceil(segments)).clamp(2, knob("STAGES", 8));
-        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16);
+        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16) + 64;
         let kernel = Kernel::new("product_few")
             .define("TILES", tiles)
             .define("TEAMS", teams)
@@ -191,7 +165,14 @@ impl ProductStep {
             .define("WARP_BYTES", warp_bytes);
         let least = if single.is_some() { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
         let (blocks, warps) = ([self.tiles().div_ceil(tiles * teams), bands], segments * teams);
-        (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
+        (
+            kernel,
+            Grid {
+                blocks,
+                threads: 32 * warps,
+                shared: (warp_bytes * warps + knob("EXTRA", 0) * self.input.stride() * 2).max(least),
+            },
+        )
     }
 
     fn patches(&self, bucket: Bucket, octets: usize) -> usize {

@@ -147,12 +147,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn steps(&mut self) -> &mut Vec<Step> {
-        self.program.lists.entry(self.list).or_default()
-    }
-
     fn push(&mut self, step: Step) {
-        self.steps().push(step);
+        self.program.lists.entry(self.list).or_default().push(step);
     }
 
     /// Where the device finds the number of rows that this list runs over.

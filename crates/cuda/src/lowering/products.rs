@@ -156,14 +156,7 @@ impl Lowering<'_> {
                     parts.push(self.part(stack, weights, bias, column)?);
                     column += stack.outputs(plan);
                 }
-                let step = ProductStep { parts, input, output, rows: self.rows(), finish, experts: None, next: None };
-                let earlier = self.steps().iter_mut().rev().find_map(|step| match step {
-                    Step::Product(product) if product.experts.is_none() => Some(product),
-                    _ => None,
-                });
-                if let Some(earlier) = earlier {
-                    earlier.next = Some(step.runs());
-                }
+                let step = ProductStep { parts, input, output, rows: self.rows(), finish, experts: None };
                 self.push(Step::Product(step));
             }
         }
