@@ -27,6 +27,13 @@ INLINE void barrier_wait(u32 barrier, int parity) {
                : "memory");
 }
 
+// True in one lane of the warp.
+INLINE bool elected() {
+  u32 leads;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(leads));
+  return leads;
+}
+
 INLINE void copy_bulk(u32 to, const void* from, int bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier)

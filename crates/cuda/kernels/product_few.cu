@@ -4,15 +4,76 @@
 // weights through its own ring of STAGES units, which it starts to fill before the previous kernel has ended.
 // Activations (FRAGMENTS) go straight into registers, one unit ahead. `product.cuh` gives the order of arithmetic.
 #include "product.cuh"
-
+#ifdef BULK
+#include "hopper.cuh"
+#else
 extern __shared__ __align__(16) u8 shared[];
+#endif
 
 constexpr int FRAGMENTS_PER_WARP = TILES * OCTETS;
 constexpr int COUPLES = UNIT_STEPS / 2;  // A lane reads its activations two steps at a time.
 
+// A warp's ring of weights, filled by Hopper's bulk copies if BULK. A stage holds one unit of each tile.
+template <int UNIT_BYTES>
+struct Feed {
+  u8* ring;
+  const u8* weights;
+  u64 tile_bytes;
+  int units, lane;
+  u64* barriers;  // One for each stage.
+  int stage = 0, parity = 0;
+
+  INLINE void start() {
+#ifdef BULK
+    if (lane < STAGES) barrier_init(shared_address(barriers + lane), 1);
+    fence_async();
+    __syncwarp();
+#endif
+    for (int unit = 0; unit < STAGES; unit++) fetch(unit, unit);
+  }
+
+  // Waits for the next unit.
+  INLINE const u8* take() const {
+#ifdef BULK
+    barrier_wait(shared_address(barriers + stage), parity);
+#else
+    await_copies<STAGES - 1>();
+    __syncwarp();
+#endif
+    return ring + stage * TILES * UNIT_BYTES;
+  }
+
+  INLINE void release(int unit) {
+    __syncwarp();
+    fetch(unit + STAGES, stage);
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  INLINE void fetch(int unit, int into) const {
+    u32 to = shared_address(ring) + into * TILES * UNIT_BYTES;
+    const u8* from = weights + unit * UNIT_BYTES;
+#ifdef BULK
+    if (unit >= units || !elected()) return;
+    barrier_expect(shared_address(barriers + into), TILES * UNIT_BYTES);
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+      copy_bulk(to + tile * UNIT_BYTES, from + tile * tile_bytes, UNIT_BYTES, shared_address(barriers + into));
+#else
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int at = 0; at < UNIT_BYTES; at += 512)
+        if (unit < units && (at + 512 <= UNIT_BYTES || at + lane * 16 < UNIT_BYTES))
+          copy_async(to + tile * UNIT_BYTES + at + lane * 16, from + tile * tile_bytes + at + lane * 16);
+    commit_copies();
+#endif
+  }
+};
+
+__shared__ u64 barriers[TEAMS][SEGMENTS][STAGES];
+
 template <class Format>
 INLINE void multiply(const Product& p, int part, int first_tile, int team, int segment) {
-  constexpr int STAGE_BYTES = TILES * Format::BYTES;
   int lane = threadIdx.x % 32;
   int first_unit = p.segment_start(segment), units = p.segment_start(segment + 1) - first_unit;
 #if defined(EXPERTS) && !SETTLED
@@ -22,18 +83,9 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
   if (share.empty()) return;
 
   u8 *rings = shared + team * SEGMENTS * WARP_BYTES, *ring = rings + segment * WARP_BYTES;
-  u64 tile_bytes = (u64)p.units() * Format::BYTES;
-  const u8* weights = p.weights<Format>(part, share.expert, first_tile) + first_unit * Format::BYTES + lane * 16;
+  const u8* weights = p.weights<Format>(part, share.expert, first_tile) + first_unit * Format::BYTES;
+  Feed<Format::BYTES> feed{ring, weights, (u64)p.units() * Format::BYTES, units, lane, barriers[team][segment]};
   const u8* input = p.input.data + ((u64)(share.first + share.shift) * p.input.stride + first_unit * UNIT_COLUMNS) * 2;
-  auto fetch_weights = [&](int unit, int stage) {
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++)
-#pragma unroll
-      for (int at = 0; at < Format::BYTES; at += 512)
-        if (at + 512 <= Format::BYTES || at + lane * 16 < Format::BYTES)
-          copy_async(shared_address(ring) + stage * STAGE_BYTES + tile * Format::BYTES + at + lane * 16,
-                     weights + tile * tile_bytes + unit * Format::BYTES + at);
-  };
   auto read_rows = [&](uint4(&b)[OCTETS][COUPLES], int unit) {
 #pragma unroll
     for (int i = 0; i < OCTETS * COUPLES; i++)
@@ -41,10 +93,7 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
         b[i % OCTETS][i / OCTETS] = *(const uint4*)(input + row * 2 * p.input.stride + unit * 256 + i / OCTETS * 64 + lane % 4 * 16);
   };
 
-  for (int stage = 0; stage < STAGES; stage++) {
-    if (stage < units) fetch_weights(stage, stage);
-    commit_copies();
-  }
+  feed.start();
   await_inputs();
   admit_next_kernel();
   uint4 even[OCTETS][COUPLES] = {}, odd[OCTETS][COUPLES] = {};
@@ -57,12 +106,9 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
   if (OCTETS == 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
 
   float sum[TILES][OCTETS][4] = {};
-  int stage = 0;
   auto add_unit = [&](int unit, uint4(&b)[OCTETS][COUPLES], uint4(&next)[OCTETS][COUPLES]) {
     read_rows(next, unit + 1);
-    await_copies<STAGES - 1>();
-    __syncwarp();
-    const u8* data = ring + stage * STAGE_BYTES;
+    const u8* data = feed.take();
     Format packed[TILES];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) packed[tile].load(data + tile * Format::BYTES, lane);
@@ -79,10 +125,7 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
         }
       }
     }
-    __syncwarp();
-    if (unit + STAGES < units) fetch_weights(unit + STAGES, stage);
-    commit_copies();
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    feed.release(unit);
   };
 #pragma unroll 1
   for (int unit = 0; unit < units; unit++) {

@@ -9,7 +9,6 @@ use crate::driver::{Address, Context, Grid, Result};
 use crate::gpu::Chip;
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
-use crate::product::knob;
 
 /// The tallest band.
 const MOST_BAND_ROWS: usize = 128;
@@ -47,7 +46,7 @@ impl Mixture {
             ..=4 => 8,
             5..=12 => 16,
             _ if !chip.has_wgmma() => 32,
-            mean if mean < knob("TALL", MOST_BAND_ROWS) => 64,
+            ..MOST_BAND_ROWS => 64,
             _ => MOST_BAND_ROWS,
         };
         Dealing { sorted: true, band_rows, bands: self.bands(bucket.rows, band_rows) }

@@ -90,7 +90,7 @@ impl ProductStep {
     /// Enough segments that a single row keeps a large chip busy, each of at least two units.
     fn segments(&self) -> usize {
         let tiles = self.tiles() * self.experts.map_or(1, |grouping| grouping.mixture.chosen);
-        let wanted = if tiles >= 4096 { 1 } else { 1 << (knob("WARPS", 2048) / tiles).clamp(2, 8).ilog2() };
+        let wanted = if tiles >= 4096 { 1 } else { 1 << (2048 / tiles).clamp(2, 8).ilog2() };
         wanted.min(self.units() / 2).max(1)
     }
 
@@ -106,9 +106,7 @@ impl ProductStep {
         } else if !bucket.is_many(chip) {
             let octets = bucket.rows.div_ceil(8).min(4);
             self.few(octets, bucket.rows.div_ceil(8 * octets), chip)
-        } else if bucket.rows <= knob("CLUSTER", 64)
-            || self.patches(bucket, 8) <= chip.multiprocessors * knob("THIN", 50) / 100
-        {
+        } else if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors / 2 {
             self.cluster(bucket, chip)
         } else {
             let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
@@ -139,40 +137,38 @@ impl ProductStep {
 
     fn few(&self, octets: usize, bands: usize, chip: &Chip) -> (Kernel, Grid) {
         let segments = self.segments();
-        let room = chip.shared * knob("RING", 66) / 100;
-        let fits = |tiles: usize, teams: usize| 2 * tiles * self.unit_bytes() * segments * teams <= room;
+        let fits = |tiles: usize, teams: usize| 2 * tiles * self.unit_bytes() * segments * teams <= chip.shared * 2 / 3;
 
-        // One block on each multiprocessor, if it can hold its share of the tiles. Blocks that start early go wherever
-        // there is room, so each takes more than half of the shared memory to keep them apart.
+        // One block on each multiprocessor, if it can hold its share of the tiles. Its rings are shallow, because the
+        // activations, and all that the kernel before still has to read, queue behind the weights that are on their way.
         let share = self.tiles().div_ceil(chip.multiprocessors);
-        let single = [(1, knob("W1", 16)), (2, 12)].into_iter().find_map(|(tiles, warps)| {
+        let single = [(1, 16), (2, 12)].into_iter().find_map(|(tiles, warps)| {
             let teams = share.div_ceil(tiles);
-            (octets * bands == 1 && teams * segments <= warps && fits(tiles, teams)).then_some((tiles, teams, room))
+            (octets * bands == 1 && teams * segments <= warps && fits(tiles, teams)).then_some((
+                tiles,
+                teams,
+                knob("STAGES", 2),
+            ))
         });
         // Otherwise many small blocks, whose tiles share their activations if there are enough to go round.
-        let plenty = self.tiles() * bands * segments >= knob("PLENTY", 32) * chip.multiprocessors || octets > 1;
-        let small = (if plenty && fits(2, 1) { 2 } else { 1 }, 1, chip.shared * segments / knob("SMALL", 16));
-        let (tiles, teams, budget) = single.unwrap_or(small);
-        let stage_bytes = tiles * self.unit_bytes();
-        let depth = budget / (stage_bytes * segments * teams);
-        let stages = depth.min(self.units().div_ceil(segments)).clamp(2, knob("STAGES", 8));
-        let warp_bytes = (stages * stage_bytes).max(tiles * octets * 32 * 16) + 64;
+        let (tiles, teams, stages) = single.unwrap_or_else(|| {
+            let plenty = self.tiles() * bands * segments >= 32 * chip.multiprocessors || octets > 1;
+            let tiles = if plenty && fits(2, 1) { 2 } else { 1 };
+            let depth = chip.shared / knob("SMALL", 24) / (tiles * self.unit_bytes());
+            (tiles, 1, depth.min(self.units().div_ceil(segments)).clamp(2, knob("DEPTH", 8)))
+        });
+        let warp_bytes = (stages * tiles * self.unit_bytes()).max(tiles * octets * 32 * 16);
         let kernel = Kernel::new("product_few")
+            .flag("BULK", chip.has_wgmma() && knob("BULK", 1) == 1)
             .define("TILES", tiles)
             .define("TEAMS", teams)
             .define("OCTETS", octets)
             .define("STAGES", stages)
             .define("WARP_BYTES", warp_bytes);
+        // Blocks that start early go wherever there is room, so single ones take over half of it to keep them apart.
         let least = if single.is_some() { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
         let (blocks, warps) = ([self.tiles().div_ceil(tiles * teams), bands], segments * teams);
-        (
-            kernel,
-            Grid {
-                blocks,
-                threads: 32 * warps,
-                shared: (warp_bytes * warps + knob("EXTRA", 0) * self.input.stride() * 2).max(least),
-            },
-        )
+        (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
     }
 
     fn patches(&self, bucket: Bucket, octets: usize) -> usize {
@@ -191,7 +187,7 @@ impl ProductStep {
     fn cluster(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
         let (octets, segments) = (bucket.rows.div_ceil(8).min(8), self.segments());
         let resident = if octets <= 4 { knob("RESIDENT", 3) } else { 2 };
-        let most = self.units().div_ceil(segments).min(knob("STAGES", 8));
+        let most = self.units().div_ceil(segments).min(knob("CSTAGES", 8));
         let (kernel, shared) = self.staged("product_cluster", octets, chip.shared / resident - 1024, most);
         let blocks = [self.tiles() / PATCH_TILES * segments, bucket.rows.div_ceil(8 * octets)];
         (kernel.define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
