@@ -27,7 +27,7 @@ enum Command {
     Run(commands::run::Args),
     /// Serve models over an OpenAI-compatible HTTP API
     Serve(commands::serve::Args),
-    /// Describe a model without loading its weights
+    /// Describe a model and say whether it fits, without loading its weights
     Show(commands::show::Args),
     /// Download a model from the hub, or bring it up to date
     Pull(commands::pull::Args),
@@ -35,6 +35,10 @@ enum Command {
     List(commands::list::Args),
     /// Remove models from the hub cache
     Rm(commands::rm::Args),
+    /// List the models that a running server has loaded, and its memory
+    Ps(commands::ps::Args),
+    /// List, start or cancel a server's downloads, quantizations and benchmarks
+    Jobs(commands::jobs::Args),
     /// Show or clear the computed prompts that servers keep on disk
     Cache(commands::cache::Args),
     /// Measure tokens a second
@@ -46,6 +50,7 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     start_log(&cli);
+    commands::job::follow_server();
     let result = match cli.command {
         Command::Run(args) => commands::run::run(args),
         Command::Serve(args) => commands::serve::run(args),
@@ -53,6 +58,8 @@ fn main() -> ExitCode {
         Command::Pull(args) => commands::pull::run(args),
         Command::List(args) => commands::list::run(args),
         Command::Rm(args) => commands::rm::run(args),
+        Command::Ps(args) => commands::ps::run(args),
+        Command::Jobs(args) => commands::jobs::run(args),
         Command::Cache(args) => commands::cache::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Verify(args) => commands::verify::run(args),

@@ -121,7 +121,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         writeln!(out, "case     streams  prompt  generated    tokens/s     slowest     fastest     GB/s")?;
     }
     let mut results = Vec::new();
+    let total = cases.len() as u64;
     for (kind, label, case) in cases {
+        super::job::progress(results.len() as u64, total);
         let stalls =
             if kind == Kind::Stall { stalls(&mut bench, case.prompt, args.repeats.get(), on_cpu)? } else { Vec::new() };
         let mut rates = match kind {

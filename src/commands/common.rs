@@ -27,6 +27,10 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     /// The choice, with defaults filled in.
     pub fn options(&self) -> DeviceOptions {
-        DeviceOptions { device: self.device.unwrap_or_default(), threads: self.threads.map(NonZeroUsize::get) }
+        DeviceOptions {
+            device: self.device.unwrap_or_default(),
+            threads: self.threads.map(NonZeroUsize::get),
+            limits: None,
+        }
     }
 }

@@ -3,12 +3,18 @@
 pub mod bench;
 pub mod cache;
 pub mod common;
+pub mod job;
+pub mod jobs;
 pub mod list;
+mod memory;
+pub mod ps;
 pub mod pull;
+mod remote;
 pub mod rm;
 pub mod run;
 pub mod serve;
 pub mod show;
 mod size;
 mod subject;
+mod table;
 pub mod verify;

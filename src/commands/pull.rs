@@ -34,6 +34,7 @@ fn download_bar(id: &ModelId) -> impl FnMut(Progress) {
             ProgressBar::new(progress.total).with_style(style.clone())
         });
         bar.set_position(progress.done);
+        super::job::progress(progress.done, progress.total);
         if progress.waiting {
             let _ = bar.suspend(|| writeln!(io::stderr(), "Waiting for another download of {}", progress.file));
         } else if shown != progress.file {

@@ -1,4 +1,4 @@
-//! `dalsegno show`: what a model's headers and tokenizer say. It reads no matrix and downloads nothing.
+//! `dalsegno show`: what a model's headers and tokenizer say, and whether it fits. It reads no matrix and downloads nothing.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -7,8 +7,16 @@ use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation};
 use dalsegno_hub::{Hub, ModelId};
 use dalsegno_plan::{PAGE_TOKENS, Token};
+use dalsegno_runtime::{CacheOptions, Device, Fit, Guard, LoadOptions, Located, Memory};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
+
+use super::memory::MemoryArgs;
+use super::serve::cache::cache_dir;
+use super::serve::settings::Settings;
+
+/// A key, its JSON, and its words.
+type Fact = (&'static str, Value, String);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +26,13 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+
+    /// Where it would run [default: auto]
+    #[arg(long, env = "DALSEGNO_DEVICE", value_name = "auto|cpu|cuda")]
+    device: Option<Device>,
+
+    #[command(flatten)]
+    memory: MemoryArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -45,8 +60,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let text = |key, text: String| (key, json!(text), text);
     let count = |key, count: u64| (key, json!(count), HumanCount(count).to_string());
     let size = |key, bytes: u64| (key, json!(bytes), HumanBytes(bytes).to_string());
-    // Each fact with its key, its JSON, and its words.
-    let facts = [
+    let fit = fit(&args, &located)?;
+    let mut facts: Vec<Fact> = vec![
         text("name", located.name),
         text("path", located.path.display().to_string()),
         text("family", summary.family.clone().unwrap_or_default()),
@@ -64,12 +79,38 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("defaults", json!(defaults), list(default_texts)),
         ("chat_template", json!(chat.has_template()), if chat.has_template() { "yes" } else { "no" }.into()),
     ];
+    facts.extend(fit);
 
     let mut out = io::stdout().lock();
     if args.json {
         return Ok(writeln!(out, "{:#}", facts.into_iter().map(|(key, value, _)| (key, value)).collect::<Value>())?);
     }
     Ok(facts.iter().try_for_each(|(key, _, words)| writeln!(out, "{:<19}{words}", key.replace('_', " ")))?)
+}
+
+/// What a server with the same limits and settings would make of the model.
+fn fit(args: &Args, located: &Located) -> anyhow::Result<[Fact; 3]> {
+    let file = Settings::find()?;
+    let guard = Guard::new(args.memory.options(&file), args.device.or(file.device).unwrap_or_default())?;
+    let mut cache = CacheOptions { dir: cache_dir(None, &file), ..CacheOptions::default() };
+    cache.disk = file.cache_disk.map_or(cache.disk, |size| size.0);
+    let fit = Fit::new(located, &LoadOptions { cache, ..LoadOptions::default() }, &guard)?;
+    let (memory, context, checked) = (fit.memory, fit.context(), fit.check(&guard));
+    let verdict = match &checked {
+        Ok(()) => format!("yes, on the {}", if memory == Memory::Host { "CPU" } else { "GPU" }),
+        Err(error) => format!("no: {error}"),
+    };
+    let context = if checked.is_ok() { context as u64 } else { 0 };
+    let terms = fit.terms(0).into_iter().chain([("state", fit.stream(context as usize))]).chain(guard.base());
+    let terms: Vec<_> = terms.map(|(name, bytes)| (name, bytes[memory] as u64)).filter(|term| term.1 > 0).collect();
+    let (needed, limit) = (terms.iter().map(|term| term.1).sum(), guard.limit()[memory] as u64);
+    let parts = list(terms.iter().map(|&(name, bytes)| format!("{} {}", name.replace('_', " "), HumanBytes(bytes))));
+    let sizes = json!({"kind": memory.name(), "terms": Value::from_iter(terms), "needed": needed, "limit": limit});
+    Ok([
+        ("fits", json!(checked.is_ok()), verdict),
+        ("fitting_context", json!(context), HumanCount(context).to_string()),
+        ("memory", sizes, format!("{} of {} ({parts})", HumanBytes(needed), HumanBytes(limit))),
+    ])
 }
 
 fn cached(id: &ModelId) -> anyhow::Result<PathBuf> {

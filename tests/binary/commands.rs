@@ -92,7 +92,7 @@ fn mistakes_on_the_command_line_say_what_to_do() {
         (&["run", "greeter", "Hi", "--device", "tpu"], "auto, cpu and cuda"),
         (&["run", "greeter", "Hi", "--threads", "0"], "--threads"),
         (&["show", "org/repo"], "dalsegno pull org/repo"),
-        (&["serve"], "name a model"),
+        (&["serve", "--model-dir", "absent", "--port", "0"], "cannot read the model folder"),
     ];
     for (args, hint) in cases {
         let message = failure(dalsegno(home.path()).args(args));
@@ -116,14 +116,15 @@ fn without_a_gpu_auto_takes_the_cpu_and_cuda_fails() {
 fn show_describes_a_model_by_any_path_to_it() {
     let home = home();
     let show = |args: &[&str]| stdout(dalsegno(&home.path().join("greeter")).arg("show").args(args).output().unwrap());
-    let facts: Value = serde_json::from_str(&show(&[".", "--json"])).unwrap();
+    let mut facts: Value = serde_json::from_str(&show(&[".", "--json", "--memory", "1G"])).unwrap();
+    assert_eq!(facts["memory"].take()["terms"]["state"], CONTEXT * 2 * 2 * HIDDEN * 2);
     let parameters = 2 * VOCABULARY * HIDDEN + 2 * 7 * HIDDEN * HIDDEN + 5 * HIDDEN;
     let expected = json!({
         "name": "greeter", "path": ".", "family": "llama", "format": "safetensors", "parameters": parameters,
         "size": 4 * parameters, "weight_types": {"F32": parameters}, "layers": 2, "hidden_size": HIDDEN,
         "vocabulary": VOCABULARY, "context": CONTEXT, "kv_size_per_token": 2 * 2 * HIDDEN * 2, "fixed_state_size": 0,
         "stop_tokens": [END],
-        "defaults": {"temperature": 0}, "chat_template": true,
+        "defaults": {"temperature": 0}, "chat_template": true, "fits": true, "fitting_context": CONTEXT, "memory": null,
     });
     assert_eq!(facts, expected);
     assert!(show(&["../greeter"]).contains("257 <|im_end|>"));

@@ -14,11 +14,14 @@ mod histories;
 #[allow(dead_code, reason = "the hub's own tests use the rest")]
 #[path = "../../crates/hub/tests/hub/mock.rs"]
 mod hub;
+mod jobs;
 mod library;
 mod lifecycle;
 mod limits;
+mod memory;
 mod models;
 mod ollama;
+mod pool;
 mod real_model;
 mod replies;
 mod requests;

@@ -28,7 +28,13 @@ fn options_win_over_variables_and_variables_over_the_file() {
 fn a_mistake_in_the_file_is_reported_with_its_line_and_without_the_key() {
     let home = home();
     let cases = [
-        ("prot = 1", "prot"),
+        ("prot = 1", "no key `prot` here; the nearest is `port`"),
+        ("Max-Stream = 1", "the nearest is `max_streams`"),
+        ("[modle.x]", "the nearest is `model`"),
+        ("model.x.pinned = true", "the nearest is `pin`"),
+        ("profile.x.temprature = 1", "the nearest is `temperature`"),
+        ("profile.x.top_p = 1.5", "1.5 is not from 0 to 1"),
+        ("memory = '8 gigs'", "512M or 8G"),
         ("port = 70000", "70000"),
         ("context = 0", "nonzero"),
         ("device = 'tpu'", "auto, cpu and cuda"),

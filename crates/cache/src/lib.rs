@@ -14,6 +14,7 @@ mod lease;
 mod points;
 mod report;
 mod resume;
+mod room;
 mod route;
 mod tiers;
 mod tree;

@@ -16,9 +16,6 @@ use crate::route::{Offer, route};
 use crate::tree::{EntryId, Place};
 use crate::{Cache, Caching, Lease, points};
 
-/// More reads are started while those under way for a stream are for fewer bytes than this.
-const READ_AHEAD_BYTES: usize = 96 << 20;
-
 pub(crate) struct Search {
     caching: Caching,
     listing: Option<Pending<Vec<Address>>>,
@@ -113,6 +110,7 @@ impl Cache<'_> {
 
     /// Lets go of what a restore holds.
     pub(crate) fn abandon(&mut self, restore: Restore) {
+        self.read_bytes -= restore.read_bytes;
         restore.needs.into_iter().filter_map(|offer| offer.entry).for_each(|id| self.let_go(id));
     }
 
@@ -193,12 +191,13 @@ impl Cache<'_> {
             let offer = &mut restore.needs[restore.placed];
             let is_placed = match (offer.entry, restore.reads.front().filter(|_| offer.entry.is_none())) {
                 (Some(id), _) => self.promote(id)?,
-                (None, read) => match read.map_or(Poll::Ready(None), Pending::poll) {
+                (None, read) => match read.map_or(Poll::Pending, Pending::poll) {
                     Poll::Pending => return Ok(Progress::Waiting),
                     Poll::Ready(None) => return Ok(Progress::Lost(offer.address.clone())),
                     Poll::Ready(Some(state)) => {
                         restore.reads.pop_front();
                         restore.read_bytes -= state.len();
+                        self.read_bytes -= state.len();
                         offer.entry = self.load(offer.address.clone(), &state, lease.stamp())?;
                         offer.entry.is_some()
                     }
@@ -215,13 +214,14 @@ impl Cache<'_> {
         Ok(Progress::Placed)
     }
 
-    fn read_ahead(&self, restore: &mut Restore) {
-        while restore.read_bytes < READ_AHEAD_BYTES
-            && let (Some(disk), Some(offer)) = (&self.disk, restore.needs.get(restore.asked))
+    fn read_ahead(&mut self, restore: &mut Restore) {
+        while let (Some(disk), Some(offer)) = (&self.disk, restore.needs.get(restore.asked))
+            && self.read_bytes < disk.transit
         {
             restore.asked += 1;
             if offer.entry.is_none() {
-                restore.read_bytes += offer.address.part.bytes(&self.layout);
+                let bytes = offer.address.part.bytes(&self.layout);
+                (restore.read_bytes, self.read_bytes) = (restore.read_bytes + bytes, self.read_bytes + bytes);
                 restore.reads.push_back(disk.read(offer.address.clone()));
             }
         }

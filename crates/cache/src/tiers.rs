@@ -38,9 +38,11 @@ pub struct Cache<'a> {
     pub(crate) disk: Option<Disk>,
     pub(crate) monitor: Monitor,
     /// The back end's memory.
-    capacity: usize,
+    pub(crate) capacity: usize,
     device_bytes: usize,
-    host_bytes: usize,
+    pub(crate) host_bytes: usize,
+    /// Bytes that all streams together are reading from the disk.
+    pub(crate) read_bytes: usize,
     /// The bytes that the resume points of one prompt may take.
     pub(crate) point_bytes: usize,
     /// The time spent on saving, less the share that it has earned.
@@ -69,6 +71,7 @@ impl<'a> Cache<'a> {
             capacity,
             device_bytes,
             host_bytes,
+            read_bytes: 0,
             point_bytes: memory.max(disk_bytes.min(capacity)) / 2,
             save_debt: Duration::ZERO,
             clock: SystemTime::UNIX_EPOCH,
@@ -257,7 +260,7 @@ impl<'a> Cache<'a> {
     }
 
     /// Takes an idle entry off the device, into host memory if that has room for it.
-    fn evict(&mut self, id: EntryId) -> Result<(), BackendError> {
+    pub(crate) fn evict(&mut self, id: EntryId) -> Result<(), BackendError> {
         if self.tree[id].bytes > self.host_bytes {
             return self.drop_from_memory(id);
         }
@@ -271,7 +274,7 @@ impl<'a> Cache<'a> {
         Ok(())
     }
 
-    fn drop_from_memory(&mut self, id: EntryId) -> Result<(), BackendError> {
+    pub(crate) fn drop_from_memory(&mut self, id: EntryId) -> Result<(), BackendError> {
         if self.tree[id].saved.is_none() {
             self.save(id)?;
         }

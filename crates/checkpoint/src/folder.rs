@@ -60,7 +60,7 @@ pub(crate) fn find(path: &Path) -> Result<Found, Error> {
 }
 
 /// The folder's names in order, without hidden ones such as the `._*` files that macOS leaves.
-fn list(folder: &Path) -> Result<Vec<String>, Error> {
+pub(crate) fn list(folder: &Path) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
     for entry in fs::read_dir(folder).map_err(|cause| Error::io(folder, cause))? {
         let name = entry.map_err(|cause| Error::io(folder, cause))?.file_name();
@@ -71,7 +71,7 @@ fn list(folder: &Path) -> Result<Vec<String>, Error> {
 }
 
 /// The shards of a folder without an index. Numbered names also tell of those that are missing.
-fn loose_shards(names: &[String]) -> Vec<String> {
+pub(crate) fn loose_shards(names: &[String]) -> Vec<String> {
     let is_shard = |name: &&String| {
         name.ends_with(".safetensors") && !name.starts_with("adapter") && !name.starts_with("consolidated")
     };
@@ -82,7 +82,7 @@ fn loose_shards(names: &[String]) -> Vec<String> {
 }
 
 /// One file of each GGUF model. Vision projectors and importance matrices are GGUF files too, but not models.
-fn gguf_models(names: &[String]) -> Vec<&str> {
+pub(crate) fn gguf_models(names: &[String]) -> Vec<&str> {
     let is_model = |name: &&str| {
         let name = name.to_ascii_lowercase();
         name.strip_suffix(".gguf").is_some_and(|stem| !stem.contains("mmproj") && !stem.ends_with("imatrix"))

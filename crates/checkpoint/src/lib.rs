@@ -5,6 +5,7 @@
 //! count and size against the file before it allocates for them. Weights are read later, a few rows at a time.
 
 mod checkpoint;
+mod discover;
 mod error;
 mod experts;
 mod file;
@@ -19,6 +20,7 @@ mod transposed;
 mod unpack;
 
 pub use checkpoint::{Checkpoint, Source, Summary};
+pub use discover::discover;
 pub use error::Error;
 pub use generation::Generation;
 pub use json::{Config, read_json};

@@ -11,8 +11,9 @@ use dalsegno_plan::{
     Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, TENTATIVE_ROWS, Token, Window, Write,
 };
 
-use crate::attention::{Attend, MAX_PARTIALS};
+use crate::attention::Attend;
 use crate::experts::{Mixture, Tools};
+use crate::footprint::{available_limits, buffer_lengths};
 use crate::journal::Journal;
 use crate::latent::Latent;
 use crate::linear::Activations;
@@ -23,11 +24,6 @@ use crate::store::{Store, are_apart};
 use crate::weights::Weights;
 use crate::{CpuOptions, grouped, machine};
 
-/// Rows in a batch. A strip's sums for this many rows fill half of a first-level cache, and more would be no faster.
-const MAX_ROWS: usize = 128;
-/// The logits of a batch take at most this many bytes, unless that leaves fewer rows than [`MIN_OUTPUTS`].
-const LOGIT_BYTES: usize = 16 << 20;
-const MIN_OUTPUTS: usize = 32;
 /// More threads than this is a slip of the keyboard.
 const MAX_THREADS: usize = 1024;
 
@@ -66,11 +62,7 @@ impl<S: Simd> Loaded<S> {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(BackendError::Device(format!("cannot run on {threads} threads: use 1 to {MAX_THREADS}")));
         }
-        let outputs = (LOGIT_BYTES / size_of::<f32>() / plan.vocabulary().max(1)).clamp(MIN_OUTPUTS, MAX_ROWS);
-        let lengths: Vec<usize> = (plan.buffers.iter().enumerate())
-            .map(|(index, buffer)| buffer.width * if index == plan.logits.0 { outputs } else { MAX_ROWS })
-            .collect();
-        let limits = Limits { rows: MAX_ROWS, outputs, bytes: state_room(plan, &lengths, options.memory)? };
+        let limits = options.limits.map_or_else(|| available_limits(plan), Ok)?;
 
         let mut pool = Pool::new(threads)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} threads: {error}")))?;
@@ -79,7 +71,7 @@ impl<S: Simd> Loaded<S> {
             weights: Weights::load(&plan.matrices, &mut pool)?,
             pool,
             store: Store::new(plan, limits.bytes),
-            buffers: lengths.into_iter().map(|length| vec![0.0; length]).collect(),
+            buffers: buffer_lengths(plan, limits.rows, limits.outputs).map(|length| vec![0.0; length]).collect(),
             turns: vec![Vec::new(); plan.ropes.len()],
             activations: Activations::default(),
             partials: Vec::new(),
@@ -119,27 +111,6 @@ impl<S: Simd> Loaded<S> {
     }
 }
 
-/// How many bytes of pages and state slots fit beside the weights and the scratch.
-fn state_room(plan: &Plan, buffer_lengths: &[usize], budget: Option<usize>) -> Result<usize, BackendError> {
-    let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
-    let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
-    let floats =
-        buffer_lengths.iter().sum::<usize>() + MAX_ROWS * (2 * widest_input + channels) + Journal::floats(plan);
-    let scratch = (floats + Mixture::floats(plan, MAX_ROWS)) * size_of::<f32>() + MAX_PARTIALS * size_of::<Partial>();
-    let (fixed, layout) = (Weights::bytes(&plan.matrices).saturating_add(scratch), plan.layout());
-    let least = (layout.page_bytes() + layout.state_bytes()).max(1);
-    let available = budget.unwrap_or_else(machine::available_memory);
-    // Part of what is left stays free for the rest of the process.
-    match available.saturating_sub(fixed) / 8 * 7 {
-        room if room >= least => Ok(room),
-        _ => Err(BackendError::Memory(format!(
-            "the model needs {} MiB and {} MiB are available; free some memory, or use a smaller model or quantization",
-            fixed.saturating_add(2 * least).div_ceil(1 << 20),
-            available >> 20
-        ))),
-    }
-}
-
 impl<S: Simd> Backend for Loaded<S> {
     fn describe(&self) -> String {
         let threads = self.state.pool.threads();
@@ -156,6 +127,11 @@ impl<S: Simd> Backend for Loaded<S> {
 
     fn layout(&self) -> &Layout {
         &self.state.store.layout
+    }
+
+    fn confine(&mut self, bytes: usize) -> usize {
+        self.state.store.confine(bytes);
+        0
     }
 
     fn take_page(&mut self, pool: usize) -> Option<PageId> {

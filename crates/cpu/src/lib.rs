@@ -8,6 +8,7 @@
 mod attention;
 mod backend;
 mod experts;
+mod footprint;
 mod grouped;
 mod journal;
 mod kernels;
@@ -15,6 +16,7 @@ mod latent;
 mod linear;
 mod machine;
 mod pool;
+mod process;
 mod recurrence;
 mod simd;
 mod store;
@@ -24,6 +26,9 @@ use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
+pub use crate::footprint::footprints;
+pub use crate::machine::available_memory;
+pub use crate::process::{Resident, free_promptly, resident, trim_heap};
 pub use crate::simd::Instructions;
 
 /// How to run on the CPU. No option changes a result.
@@ -33,8 +38,8 @@ pub struct CpuOptions {
     pub threads: Option<usize>,
     /// The default is the first of [`Instructions::available`].
     pub instructions: Option<Instructions>,
-    /// Bytes for weights, scratch, pages and state slots together. The default is what the system or container has available.
-    pub memory: Option<usize>,
+    /// Those of one of the plan's [`footprints`]. The default is what the system or container has available.
+    pub limits: Option<Limits>,
 }
 
 /// A plan loaded into main memory.
@@ -74,6 +79,10 @@ impl Backend for CpuBackend {
 
     fn layout(&self) -> &Layout {
         self.0.layout()
+    }
+
+    fn confine(&mut self, bytes: usize) -> usize {
+        self.0.confine(bytes)
     }
 
     fn take_page(&mut self, pool: usize) -> Option<PageId> {

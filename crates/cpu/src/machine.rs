@@ -79,7 +79,7 @@ impl Cgroup {
 }
 
 /// The word after `key`, on the line that starts with it.
-fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().map(str::split_whitespace).find_map(|mut words| (words.next()? == key).then(|| words.next())?)
 }
 

@@ -28,8 +28,9 @@ pub struct Store {
     pub layout: Layout,
     layers: Vec<(KvLayer, KvPlace)>,
     entry_layers: Vec<(EntryLayer, KvPlace)>,
-    /// Bytes that can still be taken.
-    room: usize,
+    /// Bytes that what is taken and the reserve may have between them.
+    limit: usize,
+    taken_bytes: usize,
     taken: Vec<Option<Entry>>,
     vacant: Vec<u32>,
     reserve: Vec<MmapRaw>,
@@ -37,18 +38,28 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(plan: &Plan, room: usize) -> Self {
+    pub fn new(plan: &Plan, limit: usize) -> Self {
         let layers = plan.kv_layers.iter().enumerate().map(|(kv, &layer)| (layer, plan.kv_place(KvId(kv)))).collect();
         let entry_layers =
             (0..plan.entry_layers.len()).map(EntryId).map(|id| (plan[id], plan.entry_place(id))).collect();
         let (taken, vacant, reserve) = Default::default();
-        Self { layout: plan.layout(), layers, entry_layers, room, taken, vacant, reserve, reserve_bytes: 0 }
+        Self {
+            layout: plan.layout(),
+            layers,
+            entry_layers,
+            limit,
+            taken_bytes: 0,
+            taken,
+            vacant,
+            reserve,
+            reserve_bytes: 0,
+        }
     }
 
     /// Zeroed memory for a page of a pool, or else for a state slot.
     pub fn take(&mut self, pool: Option<usize>) -> Option<u32> {
         let bytes = pool.map_or(self.layout.state_bytes(), |pool| self.layout.pools[pool].page_bytes);
-        let room = self.room.checked_sub(bytes).filter(|_| bytes > 0)?;
+        let taken_bytes = Some(self.taken_bytes + bytes).filter(|&sum| bytes > 0 && sum <= self.limit)?;
         let memory = match self.reserve.iter().rposition(|memory| memory.len() == bytes) {
             Some(index) => {
                 let memory = self.reserve.swap_remove(index);
@@ -63,14 +74,23 @@ impl Store {
             self.taken.push(None);
             self.taken.len() as u32 - 1
         });
-        (self.room, self.taken[number as usize]) = (room, Some(Entry { pool, memory }));
+        (self.taken_bytes, self.taken[number as usize]) = (taken_bytes, Some(Entry { pool, memory }));
+        self.confine(self.limit);
         Some(number)
+    }
+
+    /// Moves the limit, and unmaps as much of the reserve as lies beyond it.
+    pub fn confine(&mut self, limit: usize) {
+        self.limit = limit;
+        while let Some(memory) = self.reserve.pop_if(|_| self.taken_bytes + self.reserve_bytes > limit) {
+            self.reserve_bytes -= memory.len();
+        }
     }
 
     pub fn free(&mut self, number: u32) {
         if let Some(Entry { memory, .. }) = self.taken.get_mut(number as usize).and_then(Option::take) {
             self.vacant.push(number);
-            self.room += memory.len();
+            self.taken_bytes -= memory.len();
             if self.reserve_bytes + memory.len() <= RESERVE_BYTES {
                 self.reserve_bytes += memory.len();
                 self.reserve.push(memory);

@@ -11,6 +11,7 @@ use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId
 use crate::batch::{Stretch, TABLE_BYTES, Written};
 use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
 use crate::experts;
+use crate::footprint::available_limits;
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
 use crate::launch::Bucket;
@@ -23,12 +24,6 @@ use crate::weights::Packer;
 
 /// Rises with every change to a kernel that changes a bit, or to the order of a page.
 const ARITHMETIC_VERSION: u32 = 2;
-/// Sizes of the largest batch, in order of preference.
-const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
-/// Device memory left for graphs, the driver and whatever else uses the card.
-const RESERVE_BYTES: usize = 384 << 20;
-/// As many pages as a batch's tables can list.
-const MOST_PAGES: usize = 1 << 20;
 
 /// How to run on a GPU. None of it changes a result.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +32,8 @@ pub struct CudaOptions {
     pub kernel_cache: Option<PathBuf>,
     /// Uses only the instructions and the shared memory that every supported card has.
     pub portable: bool,
+    /// Those of one of the plan's [`footprints`](crate::footprints). The default is what the card has free.
+    pub limits: Option<Limits>,
 }
 
 /// A plan on an NVIDIA GPU.
@@ -70,9 +67,9 @@ impl CudaBackend {
     pub fn new(plan: &Plan, gpu: &Gpu, options: CudaOptions) -> Result<Self> {
         let chip = if options.portable { gpu.chip.portable() } else { gpu.chip };
         let context = Context::open(gpu.device)?;
-        let rows = batch_rows(plan, context.free_memory()?)?;
+        let limits = options.limits.map_or_else(|| available_limits(plan, context.free_memory()?), Ok)?;
         let mut memory = Vec::new();
-        let mut program = Program::lower(plan, rows, &mut |bytes| {
+        let mut program = Program::lower(plan, limits.rows, &mut |bytes| {
             memory.push(Memory::zeroed(&context, bytes)?);
             Ok(memory[memory.len() - 1].address)
         })?;
@@ -94,9 +91,6 @@ impl CudaBackend {
         }
         context.finish_writes()?;
 
-        let layout = plan.layout();
-        let most = layout.page_bytes().max(1 << 12) * MOST_PAGES;
-        let bytes = context.free_memory()?.saturating_sub(RESERVE_BYTES).min(most);
         let (major, minor) = gpu.nvrtc.version;
         Ok(Self {
             stream: Stream::new(&context)?,
@@ -104,9 +98,9 @@ impl CudaBackend {
             functions: functions.into_iter().collect(),
             tables: HostMemory::new(&context, TABLE_BYTES)?,
             sampler: Sampler::new(&context, program.logits, plan.vocabulary(), program.outputs)?,
-            store: Store::new(&context, layout, bytes),
+            store: Store::new(&context, plan.layout(), limits.bytes),
             transfer: Transfer::new(&context)?,
-            limits: Limits { rows, outputs: program.outputs, bytes },
+            limits,
             program,
             _memory: memory,
             context,
@@ -152,34 +146,6 @@ impl CudaBackend {
     }
 }
 
-/// The largest batch whose scratch leaves most of the spare memory to pages.
-fn batch_rows(plan: &Plan, free: usize) -> Result<usize> {
-    let size = |rows| {
-        let mut total = 0;
-        Program::lower(plan, rows, &mut |bytes| {
-            total += bytes;
-            Ok(1)
-        })?;
-        Ok::<_, BackendError>(total)
-    };
-    let fewest = BATCH_ROWS[BATCH_ROWS.len() - 1];
-    let least = size(fewest)?;
-    let needed = least + plan.layout().page_bytes() + plan.layout().state_bytes() + RESERVE_BYTES;
-    let spare = free.checked_sub(needed).ok_or_else(|| {
-        BackendError::Memory(format!(
-            "the model needs {} MiB on the GPU, and {} MiB are free",
-            needed >> 20,
-            free >> 20
-        ))
-    })?;
-    for rows in BATCH_ROWS {
-        if size(rows)? - least <= spare / 8 {
-            return Ok(rows);
-        }
-    }
-    Ok(fewest)
-}
-
 impl Backend for CudaBackend {
     fn describe(&self) -> String {
         self.description.clone()
@@ -195,6 +161,10 @@ impl Backend for CudaBackend {
 
     fn layout(&self) -> &Layout {
         &self.store.layout
+    }
+
+    fn confine(&mut self, bytes: usize) -> usize {
+        self.store.confine(bytes, &self.stream)
     }
 
     fn take_page(&mut self, pool: usize) -> Option<PageId> {

@@ -12,11 +12,13 @@ mod backend;
 mod batch;
 mod driver;
 mod experts;
+mod footprint;
 mod gpu;
 mod kernel;
 mod launch;
 mod layout;
 mod lowering;
+mod meter;
 mod nvrtc;
 mod parallel;
 mod product;
@@ -29,7 +31,9 @@ mod transfer;
 mod weights;
 
 pub use backend::{CudaBackend, CudaOptions};
+pub use footprint::{RESERVE_BYTES, addressable_bytes, footprints};
 pub use gpu::{Gpu, Unavailable};
+pub use meter::Meter;
 
 #[cfg(test)]
 mod tests;

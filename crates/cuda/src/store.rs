@@ -1,7 +1,7 @@
 //! Pages and state slots in device memory, allocated a slab at a time as streams need them.
 //!
 //! A slab holds entries of one kind. The lowest vacancy is filled first, so that late slabs empty, and an empty slab
-//! goes back to the driver when another kind needs its room.
+//! goes back to the driver when another kind or another model needs its room.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -28,8 +28,9 @@ pub struct Store {
     pub layout: Layout,
     context: Arc<Context>,
     slab_bytes: usize,
-    /// Bytes that further slabs may take.
-    room: usize,
+    /// Bytes that slabs may take, and those that they do.
+    limit: usize,
+    slab_total: usize,
     slabs: Vec<Option<Slab>>,
     /// By kind.
     entry_bytes: Vec<usize>,
@@ -41,7 +42,21 @@ impl Store {
         let entry_bytes: Vec<_> =
             layout.pools.iter().map(|pool| pool.page_bytes).chain([layout.state_bytes()]).collect();
         let (vacant, slab_bytes) = (vec![BTreeSet::new(); entry_bytes.len()], SLAB_BYTES.min(room / 32));
-        Self { layout, context: context.clone(), slab_bytes, room, slabs: Vec::new(), entry_bytes, vacant }
+        let (context, limit) = (context.clone(), room + Self::slack(&layout));
+        Self { layout, context, slab_bytes, limit, slab_total: 0, slabs: Vec::new(), entry_bytes, vacant }
+    }
+
+    /// What slabs may take beyond the room for entries: the last slab of each kind is partly empty.
+    pub fn slack(layout: &Layout) -> usize {
+        (layout.pools.len() + usize::from(!layout.state.is_empty())) * SLAB_BYTES
+    }
+
+    /// See [`Backend::confine`](dalsegno_plan::Backend::confine).
+    pub fn confine(&mut self, room: usize, stream: &Stream) -> usize {
+        let slack = Self::slack(&self.layout);
+        self.limit = room + slack;
+        while self.slab_total > self.limit && self.drop_empty_slab(stream).is_some() {}
+        self.slab_total.saturating_sub(slack)
     }
 
     /// Memory for a page of a pool, or else for a state slot, which `stream` zeroes.
@@ -61,14 +76,10 @@ impl Store {
     fn add_slab(&mut self, kind: usize, stream: &Stream) -> Option<()> {
         let bytes = self.entry_bytes[kind];
         let count = self.slab_bytes.checked_div(bytes)?.clamp(1, 1 << INDEX_BITS);
-        while self.room < bytes {
-            let index = self.slabs.iter().rposition(|slab| slab.as_ref().is_some_and(|slab| slab.taken == 0))?;
-            stream.finish().ok()?;
-            let slab = self.slabs[index].take()?;
-            self.vacant[slab.kind].retain(|number| (number >> INDEX_BITS) as usize != index);
-            self.room += slab.count * self.entry_bytes[slab.kind];
+        while self.slab_total + bytes > self.limit {
+            self.drop_empty_slab(stream)?;
         }
-        let count = count.min(self.room / bytes);
+        let count = count.min((self.limit - self.slab_total) / bytes);
         let memory = Memory::new(&self.context, count * bytes).ok()?;
         let index = self.slabs.iter().position(Option::is_none).unwrap_or_else(|| {
             self.slabs.push(None);
@@ -76,7 +87,16 @@ impl Store {
         });
         self.slabs[index] = Some(Slab { memory, kind, count, taken: 0 });
         self.vacant[kind].extend((0..count).map(|entry| (index << INDEX_BITS | entry) as u32));
-        self.room -= count * bytes;
+        self.slab_total += count * bytes;
+        Some(())
+    }
+
+    fn drop_empty_slab(&mut self, stream: &Stream) -> Option<()> {
+        let index = self.slabs.iter().rposition(|slab| slab.as_ref().is_some_and(|slab| slab.taken == 0))?;
+        self.context.enter().and_then(|()| stream.finish()).ok()?;
+        let slab = self.slabs[index].take()?;
+        self.vacant[slab.kind].retain(|number| (number >> INDEX_BITS) as usize != index);
+        self.slab_total -= slab.count * self.entry_bytes[slab.kind];
         Some(())
     }
 

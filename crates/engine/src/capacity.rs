@@ -4,11 +4,12 @@ use dalsegno_plan::{Backend, Layout, Limits, PAGE_TOKENS};
 
 use crate::Options;
 
+/// The streams and tokens that fit within some limits.
 #[derive(Clone, Debug)]
-pub(crate) struct Capacity {
+pub struct Capacity {
     pub(crate) vocabulary: usize,
     /// Tokens in one stream. They always fit in the back end's memory.
-    pub(crate) context: usize,
+    pub context: usize,
     /// Streams that run at once. One row of each always fits in a batch.
     pub(crate) streams: usize,
     pub(crate) limits: Limits,
@@ -17,20 +18,26 @@ pub(crate) struct Capacity {
 
 impl Capacity {
     pub(crate) fn new(options: &Options, backend: &dyn Backend) -> Self {
-        let (limits, layout) = (backend.limits(), backend.layout().clone());
+        Self::planned(options, backend.limits(), backend.layout().clone())
+    }
+
+    /// That of a back end which need not exist yet.
+    pub fn planned(options: &Options, limits: Limits, layout: Layout) -> Self {
         let streams = options.max_streams.min(limits.rows).min(limits.outputs).max(1);
         let mut capacity = Self { vocabulary: options.vocabulary, context: 0, streams, limits, layout };
-        for bit in (0..u32::BITS).rev() {
-            let longer = (capacity.context + (1 << bit)).min(options.context);
-            if capacity.bytes(longer) <= limits.bytes {
-                capacity.context = longer;
-            }
-        }
+        capacity.context = capacity.tokens_within(limits.bytes).min(options.context);
         capacity
     }
 
+    /// The most positions that a stream can come to in `bytes`.
+    pub fn tokens_within(&self, bytes: usize) -> usize {
+        let longer =
+            |tokens: usize, bit: u32| Some(tokens + (1usize << bit)).filter(|&longer| self.bytes(longer) <= bytes);
+        (0..u32::BITS).rev().fold(0, |tokens, bit| longer(tokens, bit).unwrap_or(tokens))
+    }
+
     /// The most memory that a stream takes on its way to `tokens` positions.
-    pub(crate) fn bytes(&self, tokens: usize) -> usize {
+    pub fn bytes(&self, tokens: usize) -> usize {
         let pools = self.layout.pools.iter().map(|pool| {
             // A sliding layer holds its window and one batch, which may start late in a page.
             let seen = pool.window.map_or(tokens, |window| window.saturating_add(self.limits.rows + PAGE_TOKENS));

@@ -5,7 +5,7 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -15,6 +15,7 @@ use dalsegno_plan::{Backend, BackendError, Plan};
 
 use crate::capacity::Capacity;
 use crate::census::Census;
+use crate::guard::{Tenancy, Tenant};
 use crate::pace::Pace;
 use crate::scheduler::Scheduler;
 use crate::stream::Stream;
@@ -22,6 +23,8 @@ use crate::{EngineError, Reply, Request, RequestError};
 
 /// How long a dropped engine waits for the disk to take what is left in the cache.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
+/// How often an engine whose streams wait for other models' memory looks again.
+const MEMORY_POLL: Duration = Duration::from_millis(5);
 
 /// How an [`Engine`] runs a model. None of it changes a token.
 #[derive(Clone, Copy, Debug)]
@@ -66,9 +69,9 @@ pub enum SubmitError {
 /// and for the cache to reach the disk.
 #[derive(Debug)]
 pub struct Engine {
-    /// Declared before `_thread`: closing the queue is what ends the thread.
+    /// Declared before `thread`: closing the queue is what ends the thread.
     queue: mpsc::Sender<Stream>,
-    _thread: Joined,
+    thread: Joined,
     failure: Arc<OnceLock<EngineError>>,
     pub(crate) capacity: Capacity,
     pub(crate) census: Census,
@@ -82,11 +85,21 @@ impl Engine {
         Self::with_cache(backend, options, dalsegno_cache::Options::default())
     }
 
+    /// [`Engine::sharing`], with the device to itself.
+    pub fn with_cache(backend: Box<dyn Backend>, options: Options, cache: dalsegno_cache::Options) -> Self {
+        Self::sharing(backend, options, cache, None)
+    }
+
     /// Moves the back end to a new thread.
     ///
     /// # Panics
     /// If the system has no thread to give.
-    pub fn with_cache(mut backend: Box<dyn Backend>, options: Options, cache: dalsegno_cache::Options) -> Self {
+    pub fn sharing(
+        mut backend: Box<dyn Backend>,
+        options: Options,
+        cache: dalsegno_cache::Options,
+        tenancy: Option<Tenancy>,
+    ) -> Self {
         let capacity = Capacity::new(&options, backend.as_ref());
         let device = backend.describe();
         if capacity.context < options.context {
@@ -101,9 +114,8 @@ impl Engine {
         let counter = census.clone();
         let work = move || {
             let mut scheduler = Scheduler::new(Cache::new(&mut *backend, room.limits.bytes, cache, reporter), room);
-            let pace = Pace::new(options.max_stall);
-            let cause = match panic::catch_unwind(AssertUnwindSafe(|| serve(&mut scheduler, pace, &arrivals, &counter)))
-            {
+            let serve = || serve(&mut scheduler, options.max_stall, tenancy, &arrivals, &counter);
+            let cause = match panic::catch_unwind(AssertUnwindSafe(serve)) {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => error.to_string(),
                 Err(payload) => panic_message(&*payload).to_owned(),
@@ -115,7 +127,7 @@ impl Engine {
             arrivals.iter().for_each(|mut stream| stream.fail(error.clone()));
         };
         let thread = thread::Builder::new().name("engine".into()).spawn(work).expect("a thread for the engine");
-        Self { queue, _thread: Joined(Some(thread)), failure, capacity, census, monitor, device }
+        Self { queue, thread: Joined(Some(thread)), failure, capacity, census, monitor, device }
     }
 
     /// Checks a request and queues it, without waiting for the engine.
@@ -123,6 +135,7 @@ impl Engine {
         self.health()?;
         let (stream, reply) = Stream::open(request, &self.capacity)?;
         self.queue.send(stream).map_err(|_| EngineError::Stopped)?;
+        self.thread.wake();
         Ok(reply)
     }
 
@@ -155,23 +168,36 @@ impl Engine {
 /// Runs until the queue is closed.
 fn serve(
     scheduler: &mut Scheduler<'_>,
-    mut pace: Pace,
+    max_stall: Duration,
+    tenancy: Option<Tenancy>,
     arrivals: &Receiver<Stream>,
     census: &Census,
 ) -> Result<(), BackendError> {
+    let mut pace = Pace::new(max_stall);
+    let mut tenant = tenancy.map(|tenancy| Tenant::new(tenancy, scheduler, max_stall));
     loop {
-        let patience = if scheduler.is_idle() { scheduler.cache.rest()? } else { Some(Duration::ZERO) };
-        match arrivals.recv_timeout(patience.unwrap_or(Duration::MAX)) {
+        match arrivals.try_recv() {
             Ok(stream) => scheduler.add(stream),
-            Err(RecvTimeoutError::Disconnected) => {
+            Err(TryRecvError::Disconnected) => {
+                drop(tenant);
                 scheduler.stop();
                 return scheduler.cache.flush(FLUSH_PATIENCE);
             }
-            Err(RecvTimeoutError::Timeout) if scheduler.is_idle() => {}
-            Err(RecvTimeoutError::Timeout) => {
+            Err(TryRecvError::Empty) => {
+                let patience = if scheduler.is_idle() { scheduler.cache.rest()? } else { Some(MEMORY_POLL) };
+                let models = match &mut tenant {
+                    Some(tenant) => tenant.prepare(scheduler)?,
+                    None => (!scheduler.is_idle()).then_some(1),
+                };
+                let Some(models) = models else {
+                    thread::park_timeout(patience.unwrap_or(Duration::MAX));
+                    continue;
+                };
+                pace.models = models as u32;
                 let step = scheduler.step(|decoding| pace.prompt_rows(decoding))?;
                 pace.record(step.rows, step.decoded, step.elapsed);
                 census.record(scheduler.cache.backend(), step.rows, step.decoded)?;
+                tenant.iter_mut().for_each(|tenant| tenant.record(&step));
                 tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?step.elapsed);
             }
         }
@@ -187,8 +213,15 @@ fn panic_message(payload: &(dyn Any + Send)) -> &str {
 #[derive(Debug)]
 struct Joined(Option<JoinHandle<()>>);
 
+impl Joined {
+    fn wake(&self) {
+        self.0.iter().for_each(|handle| handle.thread().unpark());
+    }
+}
+
 impl Drop for Joined {
     fn drop(&mut self) {
+        self.wake();
         if self.0.take().is_some_and(|thread| thread.join().is_err()) {
             tracing::error!("the back end panicked while it was being unloaded");
         }

@@ -10,6 +10,7 @@ mod capacity;
 mod census;
 mod constraint;
 mod engine;
+pub mod guard;
 mod pace;
 mod penalties;
 mod reply;
@@ -22,6 +23,7 @@ mod tests;
 mod trial;
 pub mod verify;
 
+pub use capacity::Capacity;
 pub use constraint::{Constraint, Cursor};
 pub use dalsegno_cache::Caching;
 pub use dalsegno_plan::Token;

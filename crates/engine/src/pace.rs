@@ -20,11 +20,13 @@ pub(crate) struct Pace {
     row_time: Duration,
     /// See [`Options::max_stall`](crate::Options::max_stall).
     max_stall: Duration,
+    /// Busy models on the device. Each gets its part of a stall.
+    pub(crate) models: u32,
 }
 
 impl Pace {
     pub(crate) fn new(max_stall: Duration) -> Self {
-        Self { row_time: FIRST_ROW_TIME, max_stall }
+        Self { row_time: FIRST_ROW_TIME, max_stall, models: 1 }
     }
 
     /// The rows that prompts may add to those of `decoding` streams. The sum is a power of two where it can be,
@@ -46,7 +48,8 @@ impl Pace {
     }
 
     fn target(&self, decoding: usize) -> Duration {
-        if decoding == 0 { ALONE } else { (self.row_time * EFFICIENT_ROWS).max(BRISK).min(self.max_stall) }
+        let beside = (self.row_time * EFFICIENT_ROWS).max(BRISK).min(self.max_stall / self.models);
+        if decoding == 0 && self.models == 1 { ALONE } else { beside }
     }
 }
 

@@ -42,13 +42,13 @@ pub(crate) struct Step {
 
 pub(crate) struct Scheduler<'a> {
     pub(crate) cache: Cache<'a>,
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
     /// Oldest first.
-    running: Vec<Stream>,
+    pub(crate) running: Vec<Stream>,
     /// Oldest first, so paused streams lead.
-    waiting: VecDeque<Stream>,
+    pub(crate) waiting: VecDeque<Stream>,
     /// From when memory runs out until a stream ends. Nothing starts meanwhile, or it would be paused over and over.
-    crowded: bool,
+    pub(crate) crowded: bool,
     admitted: u64,
     steps: u64,
 }
@@ -103,7 +103,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Drops the streams that have ended or been cancelled.
-    fn retire(&mut self) {
+    pub(crate) fn retire(&mut self) {
         self.waiting.retain(|stream| !stream.is_over());
         for mut stream in self.running.extract_if(.., |stream| stream.is_over()) {
             stream.vacate(&mut self.cache);

@@ -40,7 +40,7 @@ pub(crate) struct Stream {
     prompt_logprobs: Vec<Logprobs>,
     sender: Sender,
     usage: Usage,
-    submitted: Instant,
+    pub(crate) submitted: Instant,
     ended: bool,
 }
 
@@ -104,6 +104,11 @@ impl Stream {
     /// The rows whose tokens are known. If nothing is to be generated, the last token is never read.
     pub(crate) fn known_rows(&self) -> usize {
         self.tokens.len() - usize::from(self.request.max_tokens == 0)
+    }
+
+    /// The most positions that it can come to.
+    pub(crate) fn horizon(&self) -> usize {
+        self.usage.prompt_tokens + self.request.max_tokens
     }
 
     /// Rows that are known but not computed.

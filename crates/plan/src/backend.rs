@@ -97,6 +97,12 @@ pub trait Backend: Send {
     /// The pools and the shape of a state slot. It never changes.
     fn layout(&self) -> &Layout;
 
+    /// Keeps the memory behind pages and state slots within `bytes` from now on, and gives what is spare beyond that
+    /// back to the system. Returns the bytes that stay occupied, if gaps make them more than what is handed out.
+    fn confine(&mut self, _bytes: usize) -> usize {
+        0
+    }
+
     /// Hands out a page of zeros, whose memory is allocated no earlier than this. `None` if there is no room, which
     /// can happen short of [`Limits::bytes`].
     fn take_page(&mut self, pool: usize) -> Option<PageId>;

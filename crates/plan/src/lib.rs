@@ -6,6 +6,7 @@
 
 mod backend;
 mod experts;
+mod footprint;
 mod hyper;
 mod latent;
 pub mod math;
@@ -19,6 +20,7 @@ mod state;
 
 pub use backend::{Backend, BackendError, Limits, TENTATIVE_ROWS, Window};
 pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
+pub use footprint::Footprint;
 pub use hyper::{Gates, Hyper, HyperStep, MAX_STRANDS};
 pub use latent::{
     Columns, EntryLayer, Indexer, LatentAttention, MAX_ENTRY_WIDTH, MAX_SELECTED, Memory, Pooling, Record, Shaping,

@@ -33,9 +33,13 @@ impl Default for CacheOptions {
 }
 
 impl CacheOptions {
+    pub(crate) fn has_disk(&self) -> bool {
+        self.dir.is_some() && self.disk > 0
+    }
+
     /// The disk tier, if there is to be one. It notes the files' revisions, so call it before the weights are read.
     pub(crate) fn disk(&self, name: &str, checkpoint: &Checkpoint) -> Option<DiskOptions> {
-        let dir = self.dir.clone().filter(|_| self.disk > 0)?;
+        let dir = self.dir.clone().filter(|_| self.has_disk())?;
         let identity = identity(name, checkpoint)
             .inspect_err(|error| tracing::warn!("{name} is cached in memory only: {error}"))
             .ok()?;

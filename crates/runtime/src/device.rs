@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use dalsegno_cpu::{CpuBackend, CpuOptions};
 use dalsegno_cuda::{CudaBackend, CudaOptions, Gpu, Unavailable};
-use dalsegno_plan::{Backend, BackendError, Plan};
+use dalsegno_plan::{Backend, BackendError, Limits, Plan};
 
 use crate::Home;
 
@@ -40,6 +40,8 @@ pub struct DeviceOptions {
     pub device: Device,
     /// Threads of the CPU back end. `None` leaves the count to it.
     pub threads: Option<usize>,
+    /// What a guard has planned for the device. `None` takes what that has free.
+    pub limits: Option<Limits>,
 }
 
 /// Why a plan could not be put on a device.
@@ -56,23 +58,27 @@ pub enum DeviceError {
 /// Compiles `plan` for the chosen device, which loads its weights.
 pub fn backend(plan: &Plan, options: DeviceOptions) -> Result<Box<dyn Backend>, DeviceError> {
     let cpu = || -> Result<Box<dyn Backend>, DeviceError> {
-        Ok(Box::new(CpuBackend::new(plan, CpuOptions { threads: options.threads, ..CpuOptions::default() })?))
+        Ok(Box::new(CpuBackend::new(
+            plan,
+            CpuOptions { threads: options.threads, limits: options.limits, ..CpuOptions::default() },
+        )?))
     };
     match options.device {
         Device::Cpu => cpu(),
-        Device::Cuda => cuda(plan),
-        Device::Auto => cuda(plan).or_else(|error| fall_back(error).and_then(|()| cpu())),
+        Device::Cuda => cuda(plan, options.limits),
+        Device::Auto => cuda(plan, options.limits).or_else(|error| fall_back(error).and_then(|()| cpu())),
     }
 }
 
-fn cuda(plan: &Plan) -> Result<Box<dyn Backend>, DeviceError> {
+fn cuda(plan: &Plan, limits: Option<Limits>) -> Result<Box<dyn Backend>, DeviceError> {
     let gpu = Gpu::probe().map_err(DeviceError::NoCuda)?;
-    let options = CudaOptions { kernel_cache: Home::find().map(|home| home.kernel_cache()), ..CudaOptions::default() };
+    let options =
+        CudaOptions { kernel_cache: Home::find().map(|home| home.kernel_cache()), limits, ..CudaOptions::default() };
     Ok(Box::new(CudaBackend::new(plan, &gpu, options)?))
 }
 
 /// Says why the GPU is passed over, or hands the error back if the CPU would meet it too.
-fn fall_back(error: DeviceError) -> Result<(), DeviceError> {
+pub(crate) fn fall_back(error: DeviceError) -> Result<(), DeviceError> {
     match error {
         DeviceError::Backend(BackendError::Read(_)) => return Err(error),
         DeviceError::Backend(reason) => tracing::warn!("using the CPU, not the GPU: {reason}"),

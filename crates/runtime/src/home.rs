@@ -32,6 +32,16 @@ impl Home {
         self.data.join("responses.sqlite3")
     }
 
+    /// The record of jobs.
+    pub fn jobs_file(&self) -> PathBuf {
+        self.data.join("jobs.sqlite3")
+    }
+
+    /// The models that jobs make. A server always looks here.
+    pub fn models_dir(&self) -> PathBuf {
+        self.data.join("models")
+    }
+
     /// What can be computed again.
     pub fn cache_dir(&self) -> &Path {
         &self.cache

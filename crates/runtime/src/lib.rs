@@ -10,6 +10,7 @@ mod event;
 mod home;
 mod locate;
 mod marks;
+mod memory;
 mod model;
 mod output;
 mod reply;
@@ -21,13 +22,15 @@ pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
 pub use dalsegno_checkpoint::Summary;
+pub use dalsegno_engine::guard::Statement;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
 pub use dalsegno_grammar::Format;
 pub use device::{Device, DeviceError, DeviceOptions, backend};
 pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;
-pub use locate::{LocateError, Located, locate};
-pub use model::{LoadError, LoadOptions, Model};
+pub use locate::{LocateError, Located, discover, locate};
+pub use memory::{Bytes, Fit, Guard, Memory, MemoryError, MemoryOptions, Reservation, Seat, Term};
+pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};
 pub use reply::Reply;
 pub use request::{Job, Options, Prompt, RequestError, draw_seed};

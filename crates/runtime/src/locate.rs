@@ -53,6 +53,11 @@ pub fn locate<E: Display>(
     }
 }
 
+/// The models in and below a folder.
+pub fn discover(folder: &Path) -> Vec<Located> {
+    dalsegno_checkpoint::discover(folder).into_iter().map(|path| Located { name: name_of(&path), path }).collect()
+}
+
 /// Links are followed only where the path has no name of its own, such as `..`: a link is often named with care.
 fn name_of(path: &Path) -> String {
     let named = path::absolute(path).ok().filter(|path| path.file_name().is_some());

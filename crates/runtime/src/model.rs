@@ -7,8 +7,9 @@ use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Engine, EngineError, Token};
 use dalsegno_grammar::Compiler;
+use dalsegno_plan::Plan;
 
-use crate::{CacheOptions, DeviceError, DeviceOptions, Located, backend};
+use crate::{CacheOptions, DeviceError, DeviceOptions, Located, Memory, Seat, Statement, backend};
 
 /// How to run a model. None of it changes the tokens of a reply on one back end.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +22,44 @@ pub struct LoadOptions {
     pub max_streams: Option<usize>,
     /// What it keeps for later requests, and where.
     pub cache: CacheOptions,
+}
+
+impl LoadOptions {
+    /// The plan that these options run. A [`Fit`](crate::Fit) is computed from the same one.
+    pub(crate) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan, LoadError> {
+        let mut plan = dalsegno_models::plan(checkpoint)?;
+        plan.context = self.context.unwrap_or(usize::MAX).min(plan.context);
+        Ok(plan)
+    }
+
+    pub(crate) fn engine(&self, plan: &Plan) -> dalsegno_engine::Options {
+        let mut engine = dalsegno_engine::Options::new(plan);
+        engine.context = self.context.unwrap_or(usize::MAX).min(engine.context);
+        engine.max_streams = self.max_streams.unwrap_or(engine.max_streams);
+        engine
+    }
+}
+
+/// What a model's template allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    /// It can take a conversation.
+    pub has_template: bool,
+    /// It knows reasoning.
+    pub can_reason: bool,
+}
+
+impl Abilities {
+    /// Reads the tokenizer and the template, and no weights.
+    pub fn read(located: &Located) -> Result<Self, LoadError> {
+        let abilities = Self::of(&Chat::load(&Checkpoint::open(&located.path)?)?);
+        dalsegno_cpu::trim_heap();
+        Ok(abilities)
+    }
+
+    fn of(chat: &Chat) -> Self {
+        Self { has_template: chat.has_template(), can_reason: chat.can_reason() }
+    }
 }
 
 /// Why a model could not be loaded.
@@ -51,21 +90,30 @@ pub struct Model {
     pub(crate) longest_token: usize,
     pub(crate) compiler: OnceLock<Result<Compiler, dalsegno_grammar::Error>>,
     pub(crate) engine: Engine,
+    /// Last, so that its memory is free before anyone else is given it.
+    seat: Option<Seat>,
 }
 
 impl Model {
-    /// Loads the tokenizer and the weights side by side.
+    /// Loads a model that has its device to itself.
     pub fn load(located: &Located, options: LoadOptions) -> Result<Self, LoadError> {
+        Self::open(None, located, options)
+    }
+
+    /// Loads a model into a seat, which was planned for the same files and options.
+    pub fn load_in(seat: Seat, located: &Located, options: LoadOptions) -> Result<Self, LoadError> {
+        Self::open(Some(seat), located, options)
+    }
+
+    /// Loads the tokenizer and the weights side by side.
+    fn open(seat: Option<Seat>, located: &Located, mut options: LoadOptions) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(&located.path)?;
         let disk = options.cache.disk(&located.name, &checkpoint);
-        let mut plan = dalsegno_models::plan(&checkpoint)?;
-        match options.context {
-            Some(context) if context > plan.context => {
-                tracing::warn!("{} has a context of {} tokens, not {context}", located.name, plan.context);
-            }
-            Some(context) => plan.context = context,
-            None => {}
+        let plan = options.plan(&checkpoint)?;
+        if let Some(context) = options.context.filter(|&context| context > plan.context) {
+            tracing::warn!("{} has a context of {} tokens, not {context}", located.name, plan.context);
         }
+        seat.iter().for_each(|seat| seat.confine(&mut options));
         let (chat, backend) = thread::scope(|scope| {
             let chat = scope.spawn(|| Chat::load(&checkpoint));
             let backend = backend(&plan, options.device);
@@ -74,8 +122,7 @@ impl Model {
         let (chat, backend) = (chat?, backend?);
 
         let cache = options.cache.tiers(backend.describe().starts_with("CPU"), disk);
-        let mut engine = dalsegno_engine::Options::new(&plan);
-        engine.max_streams = options.max_streams.unwrap_or(engine.max_streams);
+        let tenancy = seat.as_ref().map(|seat| seat.move_in(cache.host_bytes));
         let defaults = checkpoint.generation().clone();
         let tokenizer = chat.tokenizer();
         // Some folders name the end of a turn only in the tokenizer's settings.
@@ -90,7 +137,8 @@ impl Model {
             defaults,
             stop_tokens,
             compiler: OnceLock::new(),
-            engine: Engine::with_cache(backend, engine, cache),
+            engine: Engine::sharing(backend, options.engine(&plan), cache, tenancy),
+            seat,
         })
     }
 
@@ -119,9 +167,14 @@ impl Model {
         self.chat.has_template()
     }
 
-    /// Whether its template knows reasoning.
-    pub fn can_reason(&self) -> bool {
-        self.chat.can_reason()
+    /// What its template allows.
+    pub fn abilities(&self) -> Abilities {
+        Abilities::of(&self.chat)
+    }
+
+    /// What its state takes of one kind of memory. Only a model that has a seat keeps count.
+    pub fn statement(&self, memory: Memory) -> Statement {
+        self.seat.as_ref().map(|seat| seat.statement(memory)).unwrap_or_default()
     }
 
     /// What the checkpoint says about sampling.

@@ -135,9 +135,25 @@ impl Job {
         self.request.prompt.len()
     }
 
+    /// Shortens the reply to a `context` that may be less than the model's. Returns the tokens that it may come to.
+    pub fn confine(&mut self, context: usize) -> Result<usize, RequestError> {
+        let (tokens, max_tokens) = (self.prompt_tokens(), &mut self.request.max_tokens);
+        check_length(tokens, *max_tokens, context)?;
+        *max_tokens = (*max_tokens).min(context - tokens);
+        Ok(tokens + *max_tokens)
+    }
+
     /// The seed that was given or drawn.
     pub fn seed(&self) -> u64 {
         self.request.seed
+    }
+}
+
+fn check_length(tokens: usize, max_tokens: usize, context: usize) -> Result<(), RequestError> {
+    if tokens + max_tokens.min(1) > context {
+        Err(RequestError::TooLong { tokens, exact: true, context })
+    } else {
+        Ok(())
     }
 }
 
@@ -156,9 +172,7 @@ impl Model {
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         let (tokens, layout) = self.encode(prompt)?;
         let layout = layout.with_verbatim_answer(options.format.is_some());
-        if tokens.len() + max_tokens.min(1) > self.context() {
-            return Err(RequestError::TooLong { tokens: tokens.len(), exact: true, context: self.context() });
-        }
+        check_length(tokens.len(), max_tokens, self.context())?;
         let echo = options.echo.then(|| self.echo(prompt, &tokens));
         let defaults = &self.defaults;
         let (decoder, budget) = match prompt {

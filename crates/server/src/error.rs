@@ -5,7 +5,7 @@
 use axum::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use dalsegno_runtime::{EngineError, RequestError};
+use dalsegno_runtime::{EngineError, MemoryError, RequestError};
 
 /// A refusal or a failure, as the client should hear of it.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct ApiError {
     pub message: String,
     /// Set for a prompt that is too long, which each dialect has its own words for.
     pub overflow: Option<Overflow>,
+    /// Set if the limit on memory is the cause.
+    pub memory: Option<Box<MemoryError>>,
 }
 
 /// Lengths in tokens.
@@ -38,12 +40,21 @@ impl Overflow {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into(), overflow: None }
+        Self { status, code, param: None, message: message.into(), overflow: None, memory: None }
     }
 
     /// A fault of the server's own.
     pub fn internal() -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log")
+    }
+
+    /// `what` can never fit. The status is one that clients do not retry.
+    pub fn too_large(what: &str, error: MemoryError) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "insufficient_memory", format!("{what} does not fit")).with_memory(error)
+    }
+
+    pub fn with_memory(self, error: MemoryError) -> Self {
+        Self { message: format!("{}: {error}", self.message), memory: Some(error.into()), ..self }
     }
 
     pub fn with_param(self, param: impl Into<String>) -> Self {

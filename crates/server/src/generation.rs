@@ -14,7 +14,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::json::Field;
-use crate::running::{SharedReply, Ticket};
+use crate::pool::{KeepAlive, Lease};
+use crate::running::Ticket;
+use crate::start::{self, Started};
 
 /// Choices in one request, over all of its prompts.
 pub const MAX_CHOICES: usize = 128;
@@ -29,13 +31,22 @@ pub struct Ask {
     pub options: Options,
     /// The field that the options' format came from, if that is not `response_format`.
     pub format_param: Option<&'static str>,
+    /// How long the model stays loaded afterwards, if the request says.
+    pub keep_alive: Option<KeepAlive>,
 }
 
 impl Ask {
     /// One reply to a prompt from the field `param`, by the model that `body` names.
     pub fn one(body: &Field, param: &str, prompt: Prompt, options: Options) -> Result<Self, ApiError> {
         let model = body.get("model")?.string()?.map(String::from);
-        Ok(Self { model, prompts: vec![(param.into(), prompt)], choices: 1, options, format_param: None })
+        Ok(Self {
+            model,
+            prompts: vec![(param.into(), prompt)],
+            choices: 1,
+            options,
+            format_param: None,
+            keep_alive: None,
+        })
     }
 }
 
@@ -54,7 +65,6 @@ type Choice = Pin<Box<dyn Stream<Item = Result<(usize, Event), ApiError>> + Send
 
 /// The running choices of one request, numbered prompt by prompt.
 pub struct Generation {
-    model: Arc<Model>,
     events: SelectAll<Choice>,
     choices_per_prompt: usize,
     choices: usize,
@@ -65,6 +75,8 @@ pub struct Generation {
     call: Call,
     _ticket: Ticket,
     _place: OwnedSemaphorePermit,
+    /// After `events`, so that the model outlasts its replies.
+    lease: Lease,
 }
 
 impl Generation {
@@ -72,25 +84,27 @@ impl Generation {
     pub async fn start(call: Call, id: String, mut ask: Ask) -> Result<Self, ApiError> {
         ask.options.cache.owner = call.caller.scope();
         let ticket = call.state.running.register(id);
-        let served = call.state.model(ask.model.as_deref()).await?;
+        let target = call.state.model(ask.model.as_deref()).await?;
         let choices = ask.prompts.len() * ask.choices;
-        let place = served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
+        let place = target.served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
             let limit = call.state.limits.queue;
             let message = format!("this model's queue of {limit} replies has no room for {choices}; try again shortly");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })?;
 
-        let model = served.load().await?;
-        let starter = model.clone();
+        target.fill_options(&mut ask.options);
+        ask.prompts.iter_mut().for_each(|(_, prompt)| target.fill_prompt(prompt));
         let choices_per_prompt = ask.choices;
-        let (replies, prompt_tokens) = blocking(move || start_all(&starter, &ask)).await??;
+        let lease = call.state.lease(&target).await?;
+        let Started { lease, replies, prompt_tokens } =
+            start::all(lease, ask, call.caller.check_admin().is_ok()).await?;
         ticket.attach(replies.clone());
         let events = stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
             let events = stream::poll_fn(move |context| reply.poll_next(context));
             Box::pin(events.map(move |event| Ok((index, event?)))) as Choice
         }));
         Ok(Self {
-            model,
+            lease,
             events,
             choices_per_prompt,
             choices,
@@ -105,7 +119,7 @@ impl Generation {
     }
 
     pub fn model(&self) -> &Arc<Model> {
-        &self.model
+        self.lease.model()
     }
 
     /// Whether every choice has ended.
@@ -165,23 +179,6 @@ impl Generation {
     }
 }
 
-/// The replies, and the tokens in their prompts.
-fn start_all(model: &Model, ask: &Ask) -> Result<(Vec<SharedReply>, usize), ApiError> {
-    let (mut replies, mut prompt_tokens) = (Vec::new(), 0);
-    for (param, prompt) in &ask.prompts {
-        let refused = |error| match (ApiError::refused(error, param), ask.format_param) {
-            (error, Some(own)) if error.param.as_deref() == Some("response_format") => error.with_param(own),
-            (error, _) => error,
-        };
-        let job = model.prepare(prompt, &ask.options).map_err(refused)?;
-        prompt_tokens += job.prompt_tokens();
-        for choice in 0..ask.choices as u32 {
-            replies.push(SharedReply::new(model.start(&job, choice).map_err(refused)?));
-        }
-    }
-    Ok((replies, prompt_tokens))
-}
-
 impl Drop for Generation {
     fn drop(&mut self) {
         let outcome = match self.failure {
@@ -192,6 +189,6 @@ impl Drop for Generation {
                 format!("prompt={prompt_tokens} completion={completion_tokens} cached={cached_tokens}")
             }
         };
-        self.call.log.outcome(format!("model={} {outcome}", self.model.name()));
+        self.call.log.outcome(format!("model={} {outcome}", self.model().name()));
     }
 }

@@ -4,14 +4,16 @@
 //! Everything else is shared by dialects: the guards, the limits, cancelling, and the log.
 
 mod access;
+mod admin;
 mod anthropic;
-mod cache;
 mod call;
 mod connection;
+mod database;
 mod error;
 mod format;
 mod generation;
 mod history;
+mod jobs;
 mod json;
 mod limits;
 mod log;
@@ -22,11 +24,14 @@ mod pool;
 mod routes;
 mod running;
 mod server;
+mod start;
 mod state;
 mod stream;
 mod tokens;
 
 pub use access::{Access, AccessError, Keys};
+pub use database::StoreError;
+pub use jobs::{JOB_VARIABLE, JobStore};
 pub use limits::Limits;
-pub use pool::Loaded;
+pub use pool::{Defaults, ModelSettings, PoolOptions};
 pub use server::{Config, ServeError, Server};

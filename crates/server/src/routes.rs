@@ -18,9 +18,8 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::log::RequestLog;
-use crate::pool::Served;
 use crate::state::State;
-use crate::{anthropic, cache, ollama, openai, running, tokens};
+use crate::{admin, anthropic, ollama, openai, running, tokens};
 
 type Shared = extract::State<Arc<State>>;
 
@@ -30,8 +29,8 @@ pub fn router(state: Arc<State>) -> Router {
         .merge(anthropic::routes())
         .merge(ollama::routes())
         .merge(tokens::routes())
+        .merge(admin::routes())
         .route("/requests/{id}/cancel", post(running::cancel))
-        .route("/admin/cache", get(cache::status))
         .route("/health", get(health));
     // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
     Router::new()
@@ -97,7 +96,14 @@ fn render(error: &ApiError, shape: fn(&ApiError) -> Value) -> Response {
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
         _ => None,
     };
-    (error.status, advice, Json(shape(error))).into_response()
+    let mut body = shape(error);
+    if let (Some(memory), Some(fields)) = (&error.memory, body["error"].as_object_mut()) {
+        let terms: Value = memory.terms.iter().copied().collect();
+        let memory =
+            json!({"kind": memory.memory.name(), "terms": terms, "needed": memory.needed(), "limit": memory.limit});
+        fields.insert("memory".into(), memory);
+    }
+    (error.status, advice, Json(body)).into_response()
 }
 
 fn allow_preflight(request: &HeaderMap) -> Response {
@@ -110,11 +116,9 @@ fn allow_preflight(request: &HeaderMap) -> Response {
 }
 
 async fn health(extract::State(state): Shared) -> Response {
-    let (code, status) = match state.models.get() {
+    let (code, status) = match state.pool.get() {
         None => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-        Some(models) if models.iter().filter_map(Served::loaded).all(|model| model.health().is_ok()) => {
-            (StatusCode::OK, "ok")
-        }
+        Some(pool) if pool.is_healthy() => (StatusCode::OK, "ok"),
         Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "failed"),
     };
     (code, Json(json!({"status": status}))).into_response()

@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dalsegno_runtime::Guard;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::openai::Store;
-use crate::pool::{Loaded, Served};
+use crate::pool::{Pool, PoolOptions};
 use crate::state::State;
-use crate::{Access, Limits, connection, routes};
+use crate::{Access, JobStore, Limits, connection, routes};
 
 /// How long running replies may go on after Ctrl-C, when a person is waiting.
 const BRIEF_DRAIN: Duration = Duration::from_secs(5);
@@ -35,6 +37,8 @@ pub struct Config {
     pub limits: Limits,
     /// Where responses are stored. With `None` they are not.
     pub responses_file: Option<PathBuf>,
+    /// Where jobs are recorded. With `None` they are refused.
+    pub jobs_file: Option<PathBuf>,
 }
 
 /// Why the server could not start.
@@ -49,6 +53,9 @@ pub enum ServeError {
     /// The address could not be resolved or bound.
     #[error("cannot listen on {0}: {1}")]
     Listen(String, io::Error),
+    /// None of the models that were named can be served.
+    #[error("{0}")]
+    Models(String),
     /// The system refused a thread, a signal handler or a socket option.
     #[error("cannot start the server: {0}")]
     System(#[from] io::Error),
@@ -64,7 +71,7 @@ pub struct Server {
 impl Server {
     /// Takes the port, so that a conflict shows before any model loads.
     pub fn bind(config: Config) -> Result<Self, ServeError> {
-        let Config { host, port, access, allow_no_key, limits, responses_file } = config;
+        let Config { host, port, access, allow_no_key, limits, responses_file, jobs_file } = config;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => ServeError::PortInUse(port),
             _ => ServeError::Listen(format!("{host}:{port}"), error),
@@ -78,7 +85,7 @@ impl Server {
         let preferred = addresses.iter().find(|address| address.is_ipv4()).map_or(&addresses[..], std::slice::from_ref);
         let listener = TcpListener::bind(preferred).map_err(failed)?;
         listener.set_nonblocking(true)?;
-        let state = State::new(access, limits, Store::new(responses_file));
+        let state = State::new(access, limits, Store::new(responses_file), JobStore::new(jobs_file));
         Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state) })
     }
 
@@ -87,11 +94,11 @@ impl Server {
         self.address
     }
 
-    /// Serves until SIGINT or SIGTERM. `load` runs on a thread of its own, and requests wait for it; then `ready`
-    /// is called.
+    /// Serves until SIGINT or SIGTERM. `load` runs on a thread of its own. Requests wait for it and for the models
+    /// that it names; then `ready` is called.
     pub fn run<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<Vec<Loaded>, E> + Send + 'static,
+        load: impl FnOnce() -> Result<(PoolOptions, Guard), E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         // The cores belong to the back end. Two threads are plenty for sockets, and tokenizing has its own few.
@@ -112,7 +119,7 @@ impl Server {
 
     async fn serve<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<Vec<Loaded>, E> + Send + 'static,
+        load: impl FnOnce() -> Result<(PoolOptions, Guard), E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         let mut signals = Signals::new().map_err(ServeError::System)?;
@@ -122,11 +129,14 @@ impl Server {
         let router = routes::router(self.state.clone());
         let mut http = tokio::spawn(connection::serve_all(listener, router, limits.client_timeout, draining));
 
-        let models = tokio::select! {
-            loaded = tokio::task::spawn_blocking(load) => loaded.map_err(|panic| ServeError::System(panic.into()))??,
+        let start = async {
+            let (options, guard) = spawn_blocking(load).await.map_err(|panic| ServeError::System(panic.into()))??;
+            Ok::<_, E>(Pool::start(options, guard, limits.queue).await?)
+        };
+        tokio::select! {
+            pool = start => drop(self.state.pool.set(pool?)),
             _ = signals.next() => return Ok(()),
         };
-        drop(self.state.models.set(models.into_iter().map(|model| Served::new(model, limits.queue)).collect()));
         ready();
 
         let patience = match signals.next().await {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use axum::http::StatusCode;
 use chrono::{DateTime, SecondsFormat};
 use tokio::sync::{Semaphore, SetOnce};
 
 use crate::error::ApiError;
+use crate::jobs::{JobStore, Jobs};
 use crate::openai::Store;
-use crate::pool::Served;
+use crate::pool::{Lease, Pool, Target};
 use crate::running::Running;
 use crate::{Access, Limits};
 
@@ -17,45 +17,43 @@ pub struct State {
     pub access: Access,
     pub limits: Limits,
     pub running: Running,
+    pub jobs: Jobs,
     pub responses: Arc<Store>,
     /// One permit for each byte that large bodies may hold between them.
     pub body_bytes: Semaphore,
-    /// Set once every model can serve.
-    pub models: SetOnce<Vec<Served>>,
+    /// Set once the models that were named at the start can serve.
+    pub pool: SetOnce<Arc<Pool>>,
     /// Set when replies that are still running must end.
     pub stopping: SetOnce<()>,
 }
 
 impl State {
-    pub fn new(access: Access, limits: Limits, responses: Store) -> Self {
+    pub fn new(access: Access, limits: Limits, responses: Store, jobs: JobStore) -> Self {
         Self {
             access,
             limits,
             running: Running::default(),
+            jobs: Jobs::new(jobs),
             responses: Arc::new(responses),
             body_bytes: Semaphore::new(crate::limits::ALL_BODIES),
-            models: SetOnce::new(),
+            pool: SetOnce::new(),
             stopping: SetOnce::new(),
         }
     }
 
-    /// Looks a name up among the models; it never reaches the file system. No name means the only model.
-    pub async fn model(&self, name: Option<&str>) -> Result<&Served, ApiError> {
-        let models = self.models.wait().await;
-        let names = || models.iter().map(|served| format!("`{}`", served.name)).collect::<Vec<_>>().join(", ");
-        let named = |name: &str| models.iter().find(|served| served.name == name);
-        match (name.filter(|name| !name.is_empty()), models.as_slice()) {
-            (None, [only]) => Ok(only),
-            (None, _) => {
-                let problem = format!("is required; this server has {}", names());
-                Err(ApiError::field("missing_required_parameter", "model", problem))
-            }
-            // Ollama's clients add the tag.
-            (Some(name), _) => named(name).or_else(|| named(name.strip_suffix(":latest")?)).ok_or_else(|| {
-                let message = format!("there is no model `{name:.200}`; this server has {}", names());
-                ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model")
-            }),
-        }
+    /// See [`Pool::resolve`].
+    pub async fn model(&self, name: Option<&str>) -> Result<Target, ApiError> {
+        self.pool.wait().await.resolve(name).await
+    }
+
+    /// See [`Pool::list`].
+    pub async fn models(&self) -> Result<Vec<Target>, ApiError> {
+        self.pool.wait().await.list().await
+    }
+
+    /// See [`Pool::lease`].
+    pub async fn lease(&self, target: &Target) -> Result<Lease, ApiError> {
+        self.pool.wait().await.lease(&target.served).await
     }
 }
 

@@ -13,6 +13,7 @@ use crate::call::Call;
 use crate::error::ApiError;
 use crate::generation::blocking;
 use crate::json::Field;
+use crate::pool::Lease;
 use crate::state::State;
 use crate::{openai, options};
 
@@ -24,12 +25,14 @@ pub fn routes() -> Router<Arc<State>> {
 pub async fn of_prompt(
     call: &Call,
     model: Option<&str>,
-    (param, prompt): (String, Prompt),
-) -> Result<(Arc<Model>, Vec<Token>), ApiError> {
-    let model = call.state.model(model).await?.load().await?;
+    (param, mut prompt): (String, Prompt),
+) -> Result<(Lease, Vec<Token>), ApiError> {
+    let target = call.state.model(model).await?;
+    target.fill_prompt(&mut prompt);
+    let lease = call.state.lease(&target).await?;
     blocking(move || {
-        let tokens = model.tokenize(&prompt).map_err(|error| ApiError::refused(error, &param))?;
-        Ok((model, tokens))
+        let tokens = lease.model().tokenize(&prompt).map_err(|error| ApiError::refused(error, &param))?;
+        Ok((lease, tokens))
     })
     .await?
 }
@@ -67,9 +70,10 @@ impl Tokenize {
 async fn tokenize(call: Call, body: Body) -> Result<Response, ApiError> {
     let Tokenize { model, prompt, bare, pieces, strings } = call.read(body, Tokenize::parse).await?;
     let text = if let (Prompt::Text(text), true) = (&prompt.1, bare) { Some(text.clone()) } else { None };
-    let (model, tokens) = of_prompt(&call, model.as_deref(), prompt).await?;
+    let (lease, tokens) = of_prompt(&call, model.as_deref(), prompt).await?;
     blocking(move || {
-        let tokens = &tokens[text.map_or(0, |text| added_prefix(&model, &text))..];
+        let model = lease.model();
+        let tokens = &tokens[text.map_or(0, |text| added_prefix(model, &text))..];
         let piece = |&id: &Token| {
             let bytes = model.token_bytes(id);
             json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
@@ -99,9 +103,9 @@ async fn detokenize(call: Call, body: Body) -> Result<Response, ApiError> {
         Ok((body.get("model")?.string()?.map(String::from), options::tokens(&tokens)?))
     };
     let (model, tokens) = call.read(body, parse).await?;
-    let model = call.state.model(model.as_deref()).await?.load().await?;
+    let lease = call.state.lease(&call.state.model(model.as_deref()).await?).await?;
     blocking(move || {
-        let text = model.detokenize(&tokens).map_err(|error| ApiError::refused(error, "tokens"))?;
+        let text = lease.model().detokenize(&tokens).map_err(|error| ApiError::refused(error, "tokens"))?;
         Ok(Json(json!({"content": text, "prompt": text})).into_response())
     })
     .await?

@@ -1,26 +1,30 @@
 //! `dalsegno serve`. An option comes from the command line, else its variable, else `settings.toml`.
 
 pub mod cache;
+mod pool;
 pub mod settings;
 
-use std::env;
 use std::io::{self, Write};
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
 use clap::builder::BoolishValueParser;
-use dalsegno_runtime::{Home, LoadOptions, Located, Model};
-use dalsegno_server::{Access, Config, Keys, Limits, Loaded, Server};
+use dalsegno_runtime::{Guard, Home, LoadOptions};
+use dalsegno_server::{Access, Config, Keys, Limits, Server};
 
-use super::common::{self, DeviceArgs};
+use super::common::DeviceArgs;
+use super::memory::MemoryArgs;
 use cache::CacheArgs;
+use pool::PoolArgs;
 use settings::Settings;
+
+pub const DEFAULT_HOST: &str = "127.0.0.1";
+pub const DEFAULT_PORT: u16 = 8000;
 
 const HELP: &str = "\
 Routes: POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health.
-A request names a model by its hub id, or by its folder's or file's name without .gguf.
+A request names a model by its hub id, or by its folder's or file's name without .gguf. Models in the hub
+cache and in --model-dir load on first use, and idle ones are unloaded to make room.
 
 Each option but --log is also a key of settings.toml (max_streams = 16), which lives in $DALSEGNO_HOME or else in
 the platform's data folder (~/.local/share/dalsegno). Options win over variables, and those over the file.
@@ -32,9 +36,8 @@ Example:
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Args {
-    /// Folders, .gguf files or hub ids (org/repo[:QUANT]) to load [env: DALSEGNO_MODELS, with commas]
-    #[arg(value_name = "MODEL")]
-    models: Vec<PathBuf>,
+    #[command(flatten)]
+    pool: PoolArgs,
 
     /// The address to listen on; beyond loopback it needs --api-key or --allow-no-key [default: 127.0.0.1]
     #[arg(long, env = "DALSEGNO_HOST")]
@@ -86,6 +89,9 @@ pub struct Args {
     context: Option<NonZeroUsize>,
 
     #[command(flatten)]
+    memory: MemoryArgs,
+
+    #[command(flatten)]
     cache: CacheArgs,
 
     #[command(flatten)]
@@ -95,14 +101,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let file = Settings::find()?;
     let cache = args.cache.options(&file);
-    let models = match (args.models, env::var("DALSEGNO_MODELS")) {
-        (given, _) if !given.is_empty() => given,
-        (_, Ok(list)) if !list.is_empty() => list.split(',').map(|model| model.trim().into()).collect(),
-        _ => file.models,
-    };
-    if models.is_empty() {
-        bail!("name a model to serve, as in `dalsegno serve HuggingFaceTB/SmolLM2-360M-Instruct`");
-    }
+    let memory = args.memory.options(&file);
     let device =
         DeviceArgs { device: args.device.device.or(file.device), threads: args.device.threads.or(file.threads) };
     let options = LoadOptions {
@@ -119,40 +118,27 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         drain: args.drain_timeout.or(file.drain_timeout).map_or(default.drain, seconds),
     };
     let server = Server::bind(Config {
-        host: args.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
-        port: args.port.or(file.port).unwrap_or(8000),
+        host: args.host.or_else(|| file.host.clone()).unwrap_or_else(|| DEFAULT_HOST.into()),
+        port: args.port.or(file.port).unwrap_or(DEFAULT_PORT),
         access: Access::new(
             &Keys {
-                admin: args.api_key.unwrap_or(file.api_key),
-                inference: args.inference_key.unwrap_or(file.inference_key),
+                admin: args.api_key.unwrap_or_else(|| file.api_key.clone()),
+                inference: args.inference_key.unwrap_or_else(|| file.inference_key.clone()),
             },
-            &args.allow_host.unwrap_or(file.allow_host),
-            &args.allow_origin.unwrap_or(file.allow_origin),
+            &args.allow_host.unwrap_or_else(|| file.allow_host.clone()),
+            &args.allow_origin.unwrap_or_else(|| file.allow_origin.clone()),
         )?,
         allow_no_key: args.allow_no_key.unwrap_or(file.allow_no_key),
         limits,
         responses_file: Home::find().map(|home| home.responses_file()),
+        jobs_file: Home::find().map(|home| home.jobs_file()),
     })?;
     let address = server.address();
-    // Nobody need be reading standard output for the server to go on.
-    server.run(move || load(&models, options), || drop(writeln!(io::stdout(), "Listening on http://{address}")))
-}
-
-/// Finds every model before loading any, so that a slip in the last name shows at once.
-fn load(models: &[PathBuf], options: LoadOptions) -> anyhow::Result<Vec<Loaded>> {
-    let mut found: Vec<Located> = Vec::new();
-    for model in models {
-        let located = common::locate(model)?;
-        if found.iter().any(|other| other.name == located.name) {
-            bail!("two models would be named `{}`; rename one, or name a link to it", located.name);
-        }
-        found.push(located);
-    }
-    let load = |located: &Located| {
-        let model = Model::load(located, options.clone()).with_context(|| located.name.clone())?;
-        tracing::info!("loaded {} on {}, with a context of {} tokens", model.name(), model.device(), model.context());
-        let (located, options) = (located.clone(), options.clone());
-        Ok(Loaded { model, reload: Box::new(move || Model::load(&located, options.clone())) })
+    let load = move || {
+        let pool = args.pool.options(file, options)?;
+        let guard = Guard::new(memory, pool.load.device.device)?;
+        Ok((pool, guard))
     };
-    found.iter().map(load).collect()
+    // Nobody need be reading standard output for the server to go on.
+    server.run(load, || drop(writeln!(io::stdout(), "Listening on http://{address}")))
 }

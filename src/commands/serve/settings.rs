@@ -1,13 +1,15 @@
 //! Reads `settings.toml`. A mistake is reported with its line number, but the line is not shown: it may hold the key.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::{fs, io};
+use std::{env, fs, io};
 
 use anyhow::{Context, anyhow};
 use dalsegno_runtime::{Device, Home, StateForm};
+use dalsegno_server::{Defaults, ModelSettings};
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
@@ -23,6 +25,16 @@ pub struct Settings {
     #[serde(rename = "version")]
     _version: IgnoredAny,
     pub models: Vec<PathBuf>,
+    #[serde(alias = "model-dir", deserialize_with = "folders")]
+    pub model_dir: Vec<PathBuf>,
+    #[serde(alias = "idle-timeout")]
+    pub idle_timeout: Option<u32>,
+    pub memory: Option<Size>,
+    #[serde(alias = "device-memory")]
+    pub device_memory: Option<Size>,
+    pub model: BTreeMap<String, ModelSettings>,
+    pub aliases: BTreeMap<String, String>,
+    pub profile: BTreeMap<String, Defaults>,
     pub host: Option<String>,
     pub port: Option<u16>,
     #[serde(alias = "api-key", deserialize_with = "secrets")]
@@ -79,9 +91,19 @@ impl Settings {
         toml::from_str::<Header>(text).and_then(|_| toml::from_str(text)).map_err(|error| {
             let before = error.span().map_or(0, |span| span.start);
             let line = 1 + text.bytes().take(before).filter(|&byte| byte == b'\n').count();
-            anyhow!("{}, line {line}: {}", path.display(), error.message())
+            anyhow!("{}, line {line}: {}", path.display(), with_nearest_key(error.message()))
         })
     }
+}
+
+/// Of the keys that serde lists for an unknown one, keeps the nearest.
+fn with_nearest_key(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) else { return message.into() };
+    let spelled = unknown.to_lowercase().replace('-', "_");
+    let likeness = |key: &str| strsim::normalized_damerau_levenshtein(&spelled, key) + strsim::jaro(&spelled, key);
+    let nearest = quoted.filter(|key| !key.contains('-')).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.map_or_else(|| message.into(), |key| format!("there is no key `{unknown}` here; the nearest is `{key}`"))
 }
 
 fn version<'de, D: Deserializer<'de>>(value: D) -> Result<(), D::Error> {
@@ -93,12 +115,25 @@ fn version<'de, D: Deserializer<'de>>(value: D) -> Result<(), D::Error> {
 
 /// One key or a list. The usual error would quote the value.
 fn secrets<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
-    let keys = match toml::Value::deserialize(value)? {
-        toml::Value::Array(keys) => keys,
-        key => vec![key],
+    strings(value, "inference_key and api_key")
+}
+
+/// One folder or a list. No shell reads the file, so `~` is expanded here.
+fn folders<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<PathBuf>, D::Error> {
+    let expand = |folder: &String| match (Path::new(folder).strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.into(),
     };
-    let keys: Option<_> = keys.iter().map(|key| key.as_str().map(String::from)).collect();
-    keys.ok_or_else(|| Error::custom("inference_key and api_key must be a string in quotes, or a list of them"))
+    Ok(strings(value, "model_dir")?.iter().map(expand).collect())
+}
+
+fn strings<'de, D: Deserializer<'de>>(value: D, key: &str) -> Result<Vec<String>, D::Error> {
+    let items = match toml::Value::deserialize(value)? {
+        toml::Value::Array(items) => items,
+        item => vec![item],
+    };
+    let items: Option<_> = items.iter().map(|item| item.as_str().map(String::from)).collect();
+    items.ok_or_else(|| Error::custom(format!("{key} must be a string in quotes, or a list of them")))
 }
 
 /// A value that is spelled as on the command line.

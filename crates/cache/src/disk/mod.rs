@@ -29,8 +29,8 @@ use self::shelf::Shelf;
 use crate::StateForm;
 use crate::address::{Address, Key, Scope};
 
-/// The writer's queue takes another entry while it holds fewer bytes than this.
-const QUEUE_BYTES: usize = 64 << 20;
+/// The default of [`Disk::transit`].
+const TRANSIT_BYTES: usize = 96 << 20;
 /// While streams run, hashing the weights rests this many times as long as it works.
 const DIGEST_REST: u32 = 100;
 
@@ -78,6 +78,8 @@ pub(crate) struct Disk {
     reads: Sender<Read>,
     writes: Sender<Write>,
     issued: Ticket,
+    /// Another write is queued, or another read started, while those under way are for fewer bytes than this.
+    pub transit: usize,
 }
 
 /// An answer that is on its way.
@@ -126,7 +128,7 @@ impl Disk {
             let work = move || std::iter::from_fn(next).for_each(|read| read());
             thread::Builder::new().name("cache-reader".into()).spawn(work)?;
         }
-        Ok(Self { shared, reads, writes, issued: 0 })
+        Ok(Self { shared, reads, writes, issued: 0, transit: TRANSIT_BYTES })
     }
 
     /// See [`Shelf::list`].
@@ -145,7 +147,7 @@ impl Disk {
 
     /// Whether [`Disk::write`] may be called.
     pub fn has_room(&self) -> bool {
-        self.is_ready() && self.shared.queued_bytes.load(Relaxed) < QUEUE_BYTES
+        self.is_ready() && self.shared.queued_bytes.load(Relaxed) < self.transit
     }
 
     pub fn write(&mut self, address: Address, used: SystemTime, state: Vec<u8>) -> Ticket {

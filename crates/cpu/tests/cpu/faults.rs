@@ -59,10 +59,11 @@ fn keys_and_values_beyond_f16_saturate() {
 #[test]
 fn pages_run_out_at_the_limit_and_come_back_when_freed() {
     let plan = small();
-    let mut backend = CpuBackend::new(&plan, CpuOptions { memory: Some(24 << 20), ..CpuOptions::default() }).unwrap();
+    let limits = Some(dalsegno_cpu::footprints(&plan)[0].limits(24 << 20));
+    let mut backend = CpuBackend::new(&plan, CpuOptions { limits, ..CpuOptions::default() }).unwrap();
     let pages: Vec<PageId> = std::iter::from_fn(|| backend.take_page(0)).collect();
     assert_eq!(pages.len(), backend.limits().bytes / plan.layout().page_bytes());
-    assert!(pages.len() * plan.layout().page_bytes() < 24 << 20);
+    assert!(pages.len() * plan.layout().page_bytes() <= 24 << 20);
     backend.free_page(pages[1]);
     assert_eq!([backend.take_page(0), backend.take_page(0)], [Some(pages[1]), None]);
 }

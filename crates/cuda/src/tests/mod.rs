@@ -13,7 +13,7 @@ use crate::{CudaBackend, CudaOptions, Gpu};
 
 fn cuda(plan: &Plan, portable: bool) -> CudaBackend {
     let kernel_cache = Some(std::env::temp_dir().join("dalsegno-test-kernels"));
-    CudaBackend::new(plan, &Gpu::probe().unwrap(), CudaOptions { kernel_cache, portable }).unwrap()
+    CudaBackend::new(plan, &Gpu::probe().unwrap(), CudaOptions { kernel_cache, portable, limits: None }).unwrap()
 }
 
 fn tokens(plan: &Plan, count: usize, seed: usize) -> Vec<Token> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::pool::Served;
+use crate::pool::Target;
 use crate::state::timestamp;
 
 /// A layer over OpenAI's routes, which takes these requests away from them.
@@ -21,22 +21,22 @@ pub async fn answer_for_models(request: Request, next: Next) -> Result<Response,
     let (mut parts, _) = request.into_parts();
     let Call { state, .. } = Call::from_request_parts(&mut parts, &()).await?;
     if let Ok(Path(id)) = Path::<String>::from_request_parts(&mut parts, &()).await {
-        return Ok(Json(describe(state.model(Some(&id)).await?)).into_response());
+        return Ok(Json(describe(&state.model(Some(&id)).await?)).into_response());
     }
-    let models = state.models.wait().await;
-    let (first, last) = (models.first().map(|served| &served.name), models.last().map(|served| &served.name));
+    let models = state.models().await?;
+    let (first, last) = (models.first().map(|target| &target.name), models.last().map(|target| &target.name));
     let data: Value = models.iter().map(describe).collect();
     Ok(Json(json!({"data": data, "has_more": false, "first_id": first, "last_id": last})).into_response())
 }
 
-fn describe(served: &Served) -> Value {
+fn describe(Target { name, served, .. }: &Target) -> Value {
     json!({
         "type": "model",
-        "id": served.name,
-        "display_name": served.name,
-        "created_at": timestamp(served.loaded_at),
+        "id": name,
+        "display_name": name,
+        "created_at": timestamp(served.found.unix_time()),
         "lifecycle": "active",
-        "max_input_tokens": served.context,
-        "max_tokens": served.context,
+        "max_input_tokens": served.fit.context(),
+        "max_tokens": served.fit.context(),
     })
 }

@@ -88,14 +88,15 @@ fn download(id: ModelId) -> Result<watch::Receiver<Stage>, ApiError> {
 
 pub async fn delete(Admin(call): Admin, body: Body) -> Result<StatusCode, ApiError> {
     let id = call.read(body, hub_id).await?;
-    let mut served = call.state.models.wait().await.iter().filter_map(|served| served.name.parse::<ModelId>().ok());
+    let loaded = call.state.pool.wait().await.residents();
+    let mut served = loaded.iter().filter_map(|served| served.name.parse::<ModelId>().ok());
     let shares_files = |other: &ModelId| match (id.quant(), other.quant()) {
         _ if !id.repo().eq_ignore_ascii_case(other.repo()) => false,
         (Some(quant), Some(other)) => quant.eq_ignore_ascii_case(other),
         _ => true,
     };
     if let Some(served) = served.find(shares_files) {
-        let message = format!("this server serves {served}; start it without that model first");
+        let message = format!("{served} is loaded; unload it first");
         return Err(ApiError::new(StatusCode::CONFLICT, "model_in_use", message));
     }
     blocking(move || Hub::from_env()?.remove(&id)).await?.map_err(refusal)?;

@@ -1,6 +1,7 @@
 //! Ollama's dialect: chat and generate, the models, and downloads. Its routes lie below `/api`.
 
 mod downloads;
+mod keep_alive;
 mod models;
 mod reply;
 mod request;
@@ -18,7 +19,7 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
-use crate::generation::{Ask, Generation, new_id};
+use crate::generation::{Ask, Generation, blocking, new_id};
 use crate::state::State;
 use crate::stream;
 use reply::Lines;
@@ -68,7 +69,7 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
     let (mut ask, form) = call.read(body, request::generate).await?;
     // As in Ollama, a model without a template goes on with the text as it is.
     if let (Intent::Reply, [(_, Prompt::Chat(conversation))]) = (form.intent, &ask.prompts[..])
-        && !call.state.model(ask.model.as_deref()).await?.has_template
+        && !has_template(&call, &ask).await?
     {
         let texts: Vec<_> = conversation.messages.iter().map(|message| message.content.as_str()).collect();
         ask.prompts[0].1 = Prompt::Text(texts.join("\n\n"));
@@ -76,11 +77,16 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
     answer(call, ask, form).await
 }
 
+async fn has_template(call: &Call, ask: &Ask) -> Result<bool, ApiError> {
+    let served = call.state.model(ask.model.as_deref()).await?.served;
+    Ok(blocking(move || served.abilities()).await??.has_template)
+}
+
 async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> {
     let (id, intent, streamed) = (new_id("ollama-"), form.intent, form.stream);
     let name = match ask.model.clone() {
         Some(name) if !name.is_empty() => name,
-        _ => call.state.model(None).await?.name.clone(),
+        _ => call.state.model(None).await?.name,
     };
     let lines = Lines::new(id.clone(), name, form);
     let whole = match intent {
@@ -91,12 +97,15 @@ async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> 
             lines.render(&generation, &output)
         }
         Intent::Load => {
-            call.state.model(ask.model.as_deref()).await?.load().await?;
+            let lease = call.state.lease(&call.state.model(ask.model.as_deref()).await?).await?;
+            ask.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, call.caller.check_admin().is_ok()));
+            lease.retain();
             lines.done("load")
         }
         Intent::Unload => {
             call.caller.check_admin()?;
-            call.state.model(ask.model.as_deref()).await?.unload().await?;
+            let target = call.state.model(ask.model.as_deref()).await?;
+            call.state.pool.wait().await.unload(&target.served).await;
             lines.done("unload")
         }
     };

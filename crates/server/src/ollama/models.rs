@@ -2,51 +2,58 @@
 
 use axum::Json;
 use axum::body::Body;
+use dalsegno_runtime::{Abilities, Memory};
 use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::ApiError;
+use crate::generation::blocking;
 use crate::json::Field;
 use crate::pool::Served;
-use crate::state::timestamp;
+use crate::state::{timestamp, unix_time};
 
-/// A model stays until it is unloaded. Clients need a date all the same, and some cannot count past this century.
-const NEVER: &str = "2099-12-31T00:00:00Z";
+/// The last day of 2099. Clients need a date even for a model that stays, and some cannot count past this century.
+const NEVER: u64 = 4_102_358_400;
 
-pub async fn tags(call: Call) -> Json<Value> {
-    Json(json!({"models": call.state.models.wait().await.iter().map(entry).collect::<Value>()}))
+pub async fn tags(call: Call) -> Result<Json<Value>, ApiError> {
+    let models: Value = call.state.models().await?.iter().map(|target| entry(&target.name, &target.served)).collect();
+    Ok(Json(json!({"models": models})))
 }
 
 pub async fn running(call: Call) -> Json<Value> {
-    let running = call.state.models.wait().await.iter().filter_map(|served| {
-        let on_gpu = !served.loaded()?.device().starts_with("CPU");
-        let mut entry = entry(served);
-        entry["expires_at"] = NEVER.into();
-        entry["size_vram"] = if on_gpu { served.summary.bytes } else { 0 }.into();
-        entry["context_length"] = served.context.into();
-        Some(entry)
+    let pool = call.state.pool.wait().await;
+    let running = pool.residents().into_iter().map(|served| {
+        let (mut entry, status) = (entry(&served.name, &served), pool.status(&served));
+        let expiry = status.expires.map(|left| unix_time().saturating_add(left.as_secs()));
+        entry["expires_at"] = timestamp(expiry.unwrap_or(NEVER).min(NEVER)).into();
+        // Clients work out from these two how much of a model is on the GPU.
+        entry["size"] = status.bytes()[served.fit.memory].into();
+        entry["size_vram"] = status.bytes()[Memory::Device].into();
+        entry["context_length"] = served.fit.context().into();
+        entry
     });
     Json(json!({"models": running.collect::<Value>()}))
 }
 
 pub async fn show(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
     let name = call.read(body, |body| Ok(name(body)?.string()?.map(String::from))).await?;
-    let served = call.state.model(name.as_deref()).await?;
-    let family = family(served);
-    let capabilities = [("completion", true), ("tools", served.has_template), ("thinking", served.can_reason)];
+    let served = &call.state.model(name.as_deref()).await?.served;
+    let (family, asked) = (family(served), served.clone());
+    let Abilities { has_template, can_reason } = blocking(move || asked.abilities()).await??;
+    let capabilities = [("completion", true), ("tools", has_template), ("thinking", can_reason)];
     Ok(Json(json!({
         "modelfile": "",
-        "parameters": format!("num_ctx {}", served.context),
+        "parameters": format!("num_ctx {}", served.fit.context()),
         "template": "",
         "details": details(served),
         "model_info": {
             "general.architecture": family,
             "general.basename": served.name,
-            "general.parameter_count": served.summary.parameters,
-            format!("{family}.context_length"): served.context,
+            "general.parameter_count": served.fit.summary.parameters,
+            format!("{family}.context_length"): served.fit.context(),
         },
         "capabilities": capabilities.iter().filter(|(_, has)| *has).map(|(name, _)| *name).collect::<Value>(),
-        "modified_at": timestamp(served.loaded_at),
+        "modified_at": timestamp(served.found.unix_time()),
     })))
 }
 
@@ -56,21 +63,21 @@ pub fn name<'a>(body: &Field<'a>) -> Result<Field<'a>, ApiError> {
     Ok(if model.is_absent() && !name.is_absent() { name } else { model })
 }
 
-fn entry(served: &Served) -> Value {
+fn entry(name: &str, served: &Served) -> Value {
     // Clients only compare digests and show their first digits. Hashing the weights would take longer than a load.
-    let digest = blake3::hash(format!("{} {}", served.name, served.summary.bytes).as_bytes());
+    let digest = blake3::hash(format!("{} {}", served.name, served.fit.summary.bytes).as_bytes());
     json!({
-        "name": served.name,
-        "model": served.name,
-        "modified_at": timestamp(served.loaded_at),
-        "size": served.summary.bytes,
+        "name": name,
+        "model": name,
+        "modified_at": timestamp(served.found.unix_time()),
+        "size": served.fit.summary.bytes,
         "digest": digest.to_string(),
         "details": details(served),
     })
 }
 
 fn details(served: &Served) -> Value {
-    let summary = &served.summary;
+    let summary = &served.fit.summary;
     let parameters = match summary.parameters as f64 {
         count if count >= 1e9 => format!("{:.1}B", count / 1e9),
         count if count >= 1e6 => format!("{:.2}M", count / 1e6),
@@ -87,5 +94,5 @@ fn details(served: &Served) -> Value {
 }
 
 fn family(served: &Served) -> &str {
-    served.summary.family.as_deref().unwrap_or("unknown")
+    served.fit.summary.family.as_deref().unwrap_or("unknown")
 }

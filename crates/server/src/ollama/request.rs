@@ -1,12 +1,16 @@
 //! Reads `/api/chat` and `/api/generate`. Options about loading, such as `num_ctx` and `num_gpu`, belong to the server's
 //! command line here, and are ignored like any unknown key.
 
+use std::time::Duration;
+
 use dalsegno_runtime::{Conversation, Format, MAX_TOP_LOGPROBS, Message, Prompt, Reasoning, Role, ToolCall};
 use serde_json::{Number, Value};
 
+use super::keep_alive;
 use crate::error::ApiError;
 use crate::generation::Ask;
 use crate::json::Field;
+use crate::pool::KeepAlive;
 use crate::{history, openai, options};
 
 /// How the client wants its reply written.
@@ -95,22 +99,15 @@ fn complete(body: &Field, param: &str, prompt: Prompt, empty: bool) -> Result<(A
     let alternatives = body.get("top_logprobs")?.count(0, MAX_TOP_LOGPROBS)?;
     options.logprobs = logprobs.then(|| alternatives.unwrap_or(0));
 
-    let intent = match (empty, is_zero(body.get("keep_alive")?.value())) {
+    let keep_alive = keep_alive::read(&body.get("keep_alive")?)?;
+    let intent = match (empty, keep_alive == Some(KeepAlive(Some(Duration::ZERO)))) {
         (false, _) => Intent::Reply,
         (true, false) => Intent::Load,
         (true, true) => Intent::Unload,
     };
     let stream = body.get("stream")?.switch()?.unwrap_or(true);
-    let ask = Ask { format_param: Some("format"), ..Ask::one(body, param, prompt, options)? };
+    let ask = Ask { format_param: Some("format"), keep_alive, ..Ask::one(body, param, prompt, options)? };
     Ok((ask, Form { intent, chat: param == "messages", stream, logprobs, seed }))
-}
-
-/// A duration is seconds, or text such as `0s` or `1h30m`.
-fn is_zero(duration: &Value) -> bool {
-    match duration {
-        Value::String(text) => text.contains('0') && !text.contains(|digit| matches!(digit, '1'..='9')),
-        number => number.as_f64() == Some(0.0),
-    }
 }
 
 fn format(format: &Field) -> Result<Option<Format>, ApiError> {

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::generation::{Generation, new_id};
-use crate::pool::Served;
+use crate::pool::Target;
 use crate::state::State;
 use crate::stream;
 pub use chat::{conversation, token_logprobs};
@@ -51,14 +51,17 @@ async fn generate<R: Route>(call: Call, body: Body) -> Result<Response, ApiError
     objects.whole(Generation::start(call, id, ask).await?).await
 }
 
-async fn list_models(extract::State(state): extract::State<Arc<State>>, RawQuery(query): RawQuery) -> Json<Value> {
-    let models: Vec<Value> = state.models.wait().await.iter().map(describe).collect();
+async fn list_models(
+    extract::State(state): extract::State<Arc<State>>,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Value>, ApiError> {
+    let models: Vec<Value> = state.models().await?.iter().map(describe).collect();
     let mut list = json!({"object": "list", "data": models});
     // Codex asks for a catalogue of its own, whose entries replace its instructions. An empty one keeps its defaults.
     if query.is_some_and(|query| query.contains("client_version=")) {
         list["models"] = json!([]);
     }
-    Json(list)
+    Ok(Json(list))
 }
 
 async fn get_model(
@@ -66,16 +69,16 @@ async fn get_model(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|_| ApiError::field("invalid_value", "model", "must be UTF-8"))?;
-    Ok(Json(describe(state.model(Some(&id)).await?)))
+    Ok(Json(describe(&state.model(Some(&id)).await?)))
 }
 
-fn describe(served: &Served) -> Value {
+fn describe(Target { name, served, .. }: &Target) -> Value {
     json!({
-        "id": served.name,
+        "id": name,
         "object": "model",
-        "created": served.loaded_at,
+        "created": served.found.unix_time(),
         "owned_by": "dalsegno",
-        "max_model_len": served.context,
+        "max_model_len": served.fit.context(),
     })
 }
 

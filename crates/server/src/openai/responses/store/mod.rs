@@ -4,16 +4,14 @@
 //! conversation is kept once, whether its client continues by id or sends everything again, and two owners never share
 //! a row. An item lives for as long as a response ends at it or after it. Every call blocks.
 
-use std::fs::{DirBuilder, OpenOptions};
-use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use rusqlite::{Connection, OptionalExtension, Params, Transaction, TransactionBehavior, params};
+use rusqlite::{OptionalExtension, Params, Transaction, params};
 use serde_json::Value;
 
-/// Kept in SQLite's `user_version`.
+use crate::database::Database;
+pub use crate::database::StoreError;
+
 const VERSION: u32 = 1;
 
 const SCHEMA: &str = "
@@ -31,33 +29,15 @@ const RETENTION: i64 = 30 * 24 * 3600;
 /// Bytes in the file, past which the oldest responses go early.
 const CAPACITY: i64 = 1 << 30;
 
-/// How long to wait for another server's transaction.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
-
 type Hash = [u8; 32];
 
 /// The digest of a key.
 pub type Owner = [u8; 32];
 
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("there is no home folder; set DALSEGNO_HOME")]
-    NoHome,
-    #[error("it has format {0}, but this release reads format {VERSION}; upgrade, or delete the file")]
-    Version(u32),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Sqlite(#[from] rusqlite::Error),
-    #[error("it is damaged ({0}); delete the file")]
-    Json(#[from] serde_json::Error),
-}
-
 /// The file, which is opened when it is first needed.
 pub struct Store {
-    path: Option<PathBuf>,
+    database: Database,
     capacity: i64,
-    connection: Mutex<Option<Connection>>,
 }
 
 /// An item as it was sent or generated.
@@ -78,11 +58,11 @@ pub struct Stored {
 
 impl Store {
     pub fn new(path: Option<PathBuf>) -> Self {
-        Self { path, capacity: CAPACITY, connection: Mutex::new(None) }
+        Self { database: Database::new(path, VERSION, SCHEMA), capacity: CAPACITY }
     }
 
     pub fn path(&self) -> Option<&Path> {
-        self.path.as_deref()
+        self.database.path()
     }
 
     /// Keeps a response object, given the whole conversation before its output.
@@ -145,23 +125,10 @@ impl Store {
 
     /// Removes what has expired, and then does `work`, all under the file's write lock.
     fn transact<T>(&self, work: impl FnOnce(&Transaction) -> Result<T, StoreError>) -> Result<T, StoreError> {
-        let mut slot = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        // A connection that fails is not put back, so deleting a damaged file mends a running server.
-        let mut connection = match slot.take() {
-            Some(connection) => connection,
-            None => open(self.path().ok_or(StoreError::NoHome)?)?,
-        };
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        match transaction.pragma_query_value(None, "user_version", |row| row.get(0))? {
-            0 => transaction.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
-            VERSION => {}
-            other => return Err(StoreError::Version(other)),
-        }
-        remove(&transaction, "expires_at <= unixepoch()", [])?;
-        let result = work(&transaction)?;
-        transaction.commit()?;
-        *slot = Some(connection);
-        Ok(result)
+        self.database.transact(|transaction| {
+            remove(transaction, "expires_at <= unixepoch()", [])?;
+            work(transaction)
+        })
     }
 }
 
@@ -169,26 +136,6 @@ impl Item {
     fn parse(id: String, json: &str) -> Result<Self, StoreError> {
         Ok(Self { id, value: serde_json::from_str(json)?, bytes: json.len() })
     }
-}
-
-/// Makes the file before SQLite does, so that only its user can read it. The journal takes the same mode.
-fn open(path: &Path) -> Result<Connection, StoreError> {
-    let (mut folder, mut file) = (DirBuilder::new(), OpenOptions::new());
-    #[cfg(unix)]
-    {
-        std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
-        std::os::unix::fs::OpenOptionsExt::mode(&mut file, 0o600);
-    }
-    folder.recursive(true).create(path.parent().unwrap_or(path))?;
-    // Only a new file is opened here: closing any handle on a database drops the process's locks on it.
-    match file.write(true).create_new(true).open(path) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error.into()),
-        created => drop(created),
-    }
-    let connection = Connection::open(path)?;
-    connection.busy_timeout(BUSY_TIMEOUT)?;
-    connection.execute_batch("PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;")?;
-    Ok(connection)
 }
 
 /// Removes the responses that meet an SQL condition, and the items that only they held. Says whether there were any.

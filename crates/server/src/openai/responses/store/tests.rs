@@ -1,5 +1,6 @@
 use std::{fs, thread};
 
+use rusqlite::Connection;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -122,7 +123,7 @@ fn a_later_format_is_left_alone_and_deleting_the_file_starts_afresh() {
     let store = store(&home);
     save(&store, A, "first", &["apple"]);
     execute(&store, "PRAGMA user_version = 2");
-    assert!(matches!(store.delete(A, "first"), Err(StoreError::Version(2))));
+    assert!(matches!(store.delete(A, "first"), Err(StoreError::Version(2, 1))));
     assert!(file_holds(&store, "apple"));
     fs::remove_file(store.path().unwrap()).unwrap();
     save(&store, A, "second", &["banana"]);

@@ -3,14 +3,14 @@
 use std::time::UNIX_EPOCH;
 
 use axum::Json;
-use dalsegno_runtime::{Reuse, Tier};
+use dalsegno_runtime::{Model, Reuse, Tier};
 use serde_json::{Map, Value, json};
 
 use crate::call::Admin;
 
 pub async fn status(Admin(call): Admin) -> Json<Value> {
-    let loaded = call.state.models.get().into_iter().flatten().filter_map(|served| served.loaded());
-    let models = loaded.map(|model| {
+    let pool = call.state.pool.wait().await;
+    let describe = |model: &Model| {
         let status = model.cache_status();
         json!({
             "model": model.name(),
@@ -21,7 +21,8 @@ pub async fn status(Admin(call): Admin) -> Json<Value> {
             "host_bytes": status.host_bytes,
             "recent": status.recent.iter().map(reuse).collect::<Value>(),
         })
-    });
+    };
+    let models = pool.residents().into_iter().filter_map(|served| pool.peek(&served, describe));
     Json(json!({"models": models.collect::<Value>()}))
 }
 

@@ -1,0 +1,25 @@
+//! Finds the models in a folder by the names of their files alone.
+
+use std::path::{Path, PathBuf};
+
+use crate::folder::{gguf_models, list, loose_shards};
+
+/// Folders below the given one that are looked into: enough for `org/repo/quant`. It also ends a loop of links.
+const DEPTH: usize = 3;
+
+/// The folders of safetensors and the GGUF files in and below `folder`, in order. What is hidden or cannot be read is
+/// passed over.
+pub fn discover(folder: &Path) -> Vec<PathBuf> {
+    within(folder, DEPTH)
+}
+
+fn within(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    let names = list(folder).unwrap_or_default();
+    let mut found: Vec<_> = gguf_models(&names).into_iter().map(|name| folder.join(name)).collect();
+    if names.iter().any(|name| name == "config.json") && !loose_shards(&names).is_empty() {
+        found.push(folder.into());
+    } else if let Some(depth) = depth.checked_sub(1) {
+        found.extend(names.iter().flat_map(|name| within(&folder.join(name), depth)));
+    }
+    found
+}

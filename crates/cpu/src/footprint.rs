@@ -1,0 +1,53 @@
+//! The memory that a plan takes on the CPU, and the limits that follow from what there is.
+
+use dalsegno_plan::scalar::Partial;
+use dalsegno_plan::{BackendError, Footprint, Limits, Plan};
+
+use crate::attention::MAX_PARTIALS;
+use crate::experts::Mixture;
+use crate::journal::Journal;
+use crate::machine;
+use crate::weights::Weights;
+
+/// Rows in a batch. A strip's sums for this many rows fill half of a first-level cache, and more would be no faster.
+const MAX_ROWS: usize = 128;
+/// The logits of a batch take at most this many bytes, unless that leaves fewer rows than [`MIN_OUTPUTS`].
+const LOGIT_BYTES: usize = 16 << 20;
+const MIN_OUTPUTS: usize = 32;
+
+/// What a plan takes at each size of batch, from the largest to the smallest.
+pub fn footprints(plan: &Plan) -> Vec<Footprint> {
+    [MAX_ROWS, MAX_ROWS / 2, MIN_OUTPUTS].into_iter().map(|rows| footprint(plan, rows)).collect()
+}
+
+fn footprint(plan: &Plan, rows: usize) -> Footprint {
+    let outputs = (LOGIT_BYTES / size_of::<f32>() / plan.vocabulary().max(1)).clamp(MIN_OUTPUTS, rows);
+    let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
+    let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
+    let floats = buffer_lengths(plan, rows, outputs).sum::<usize>() + rows * (2 * widest_input + channels);
+    let scratch = (floats + Mixture::floats(plan, rows) + Journal::floats(plan)) * size_of::<f32>()
+        + MAX_PARTIALS * size_of::<Partial>();
+    Footprint { rows, outputs, weights: Weights::bytes(&plan.matrices), scratch, staging: 0 }
+}
+
+/// The values in each of the plan's buffers.
+pub fn buffer_lengths(plan: &Plan, rows: usize, outputs: usize) -> impl Iterator<Item = usize> {
+    let length = move |(index, width)| width * if index == plan.logits.0 { outputs } else { rows };
+    plan.buffers.iter().map(|buffer| buffer.width).enumerate().map(length)
+}
+
+/// The limits of a plan that may take what the system or the container has available.
+pub fn available_limits(plan: &Plan) -> Result<Limits, BackendError> {
+    let (layout, available) = (plan.layout(), machine::available_memory());
+    let footprint = Footprint::choose(&footprints(plan), available);
+    let least = (layout.page_bytes() + layout.state_bytes()).max(1);
+    // Part of what is left stays free for the rest of the process.
+    match available.saturating_sub(footprint.bytes()) / 8 * 7 {
+        room if room >= least => Ok(footprint.limits(room)),
+        _ => Err(BackendError::Memory(format!(
+            "the model needs {} MiB and {} MiB are available; free some memory, or use a smaller model or quantization",
+            footprint.bytes().saturating_add(2 * least).div_ceil(1 << 20),
+            available >> 20
+        ))),
+    }
+}

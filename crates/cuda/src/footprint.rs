@@ -1,0 +1,56 @@
+//! The memory that a plan takes on a card, found by lowering it without one, and the limits that follow.
+
+use dalsegno_plan::{BackendError, Footprint, Limits, Plan};
+
+use crate::batch::TABLE_BYTES;
+use crate::driver::Result;
+use crate::program::Program;
+use crate::store::Store;
+
+/// Device memory left for graphs, kernels and whatever else uses the card.
+pub const RESERVE_BYTES: usize = 384 << 20;
+/// Sizes of the largest batch, in order of preference.
+const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
+/// As many pages as a batch's tables can list.
+const MOST_PAGES: usize = 1 << 20;
+/// The driver gives an allocation of more than half of this a whole number of these.
+const GRANULE: usize = 2 << 20;
+/// Pinned memory beside the tables: the sampler's picks and masks, and the buffers of transfers.
+const PINNED_BYTES: usize = 24 << 20;
+
+/// What a plan takes at each size of batch, from the largest to the smallest. It fails if CUDA cannot run the plan.
+pub fn footprints(plan: &Plan) -> Result<Vec<Footprint>> {
+    BATCH_ROWS.into_iter().map(|rows| footprint(plan, rows)).collect()
+}
+
+fn footprint(plan: &Plan, rows: usize) -> Result<Footprint> {
+    // An address is the allocation's number, from one, since zero is null.
+    let mut sizes = Vec::new();
+    let program = Program::lower(plan, rows, &mut |bytes| {
+        sizes.push(if bytes > GRANULE / 2 { bytes.next_multiple_of(GRANULE) } else { bytes });
+        Ok(sizes.len() as u64)
+    })?;
+    let weights: usize = program.stacks.values().filter_map(|&number| sizes.get(number as usize - 1)).sum();
+    let scratch = sizes.iter().sum::<usize>() - weights + Store::slack(&plan.layout());
+    Ok(Footprint { rows, outputs: program.outputs, weights, scratch, staging: TABLE_BYTES + PINNED_BYTES })
+}
+
+/// The most bytes of pages and state slots that a back end can address.
+pub fn addressable_bytes(plan: &Plan) -> usize {
+    plan.layout().page_bytes().max(1 << 12) * MOST_PAGES
+}
+
+/// The limits of a plan that may take the `free` bytes of a card.
+pub fn available_limits(plan: &Plan, free: usize) -> Result<Limits> {
+    let (layout, memory) = (plan.layout(), free.saturating_sub(RESERVE_BYTES));
+    let footprint = Footprint::choose(&footprints(plan)?, memory);
+    let least = layout.page_bytes() + layout.state_bytes();
+    match memory.checked_sub(footprint.bytes()) {
+        Some(room) if room >= least => Ok(footprint.limits(room.min(addressable_bytes(plan)))),
+        _ => Err(BackendError::Memory(format!(
+            "the model needs {} MiB on the GPU, and {} MiB are free",
+            (footprint.bytes() + least + RESERVE_BYTES) >> 20,
+            free >> 20
+        ))),
+    }
+}

@@ -1,0 +1,142 @@
+//! What a model would take, computed from its plan with no weight read.
+//!
+//! Where it runs and how long its context is depend on the limits alone, never on what else is loaded, so a request
+//! gets the same reply on a crowded server as on an empty one.
+
+use dalsegno_checkpoint::{Checkpoint, Summary};
+use dalsegno_engine::Capacity;
+use dalsegno_plan::{BackendError, Footprint, PAGE_TOKENS, Plan};
+
+use super::{Bytes, Guard, Memory, MemoryError, Term};
+use crate::{Device, DeviceError, LoadError, LoadOptions, Located};
+
+/// Bytes for each token of the vocabulary: in the tokenizer and the grammars' trie, and besides while they are parsed.
+const TOKENIZER_BYTES: usize = 400;
+const PARSING_BYTES: usize = 800;
+/// Entries on their way to and from the disk take this part of the host's limit, up to a size that keeps a disk busy.
+const TRANSIT_SHARE: usize = 64;
+const MOST_TRANSIT: usize = 192 << 20;
+/// Each way may pass its bound by an entry, and a copy of that as it is coded.
+const TRANSIT_ENTRIES: usize = 4;
+
+/// A model's sizes under a [`Guard`].
+#[derive(Clone, Debug)]
+pub struct Fit {
+    /// What its files hold.
+    pub summary: Summary,
+    /// Where its weights and state are.
+    pub memory: Memory,
+    /// The context that it would have with no limit on memory.
+    pub full_context: usize,
+    /// From the batch that it prefers to the smallest.
+    pub(super) footprints: Vec<Footprint>,
+    /// The bytes that it has for state when it is alone.
+    pub(super) room: usize,
+    pub(super) transit: usize,
+    buffers: usize,
+    vocabulary: usize,
+    capacity: Capacity,
+}
+
+impl Fit {
+    /// Reads a model's headers. One that is too large has a fit too, which fails [`Fit::check`].
+    pub fn new(located: &Located, options: &LoadOptions, guard: &Guard) -> Result<Self, LoadError> {
+        let checkpoint = Checkpoint::open(&located.path)?;
+        let plan = options.plan(&checkpoint)?;
+        let on = |memory, footprints| Self::on(memory, footprints, &checkpoint, &plan, options, guard);
+        let on_cpu = || on(Memory::Host, dalsegno_cpu::footprints(&plan));
+        if !guard.memories().contains(&Memory::Device) {
+            return Ok(on_cpu());
+        }
+        let on_gpu = dalsegno_cuda::footprints(&plan).map(|footprints| on(Memory::Device, footprints));
+        if guard.device == Device::Cuda {
+            return Ok(on_gpu.map_err(DeviceError::from)?);
+        }
+        let fits = |fit: Self| fit.check(guard).map(|()| fit).map_err(|error| BackendError::Memory(error.to_string()));
+        Ok(on_gpu.and_then(fits).unwrap_or_else(|reason| {
+            tracing::warn!("using the CPU, not the GPU, for {}: {reason}", located.name);
+            on_cpu()
+        }))
+    }
+
+    fn on(
+        memory: Memory,
+        mut footprints: Vec<Footprint>,
+        checkpoint: &Checkpoint,
+        plan: &Plan,
+        options: &LoadOptions,
+        guard: &Guard,
+    ) -> Self {
+        let (layout, vocabulary) = (plan.layout(), plan.vocabulary());
+        let transit = MOST_TRANSIT.min(guard.limit()[Memory::Host] / TRANSIT_SHARE);
+        let entry = layout.pools.iter().map(|pool| pool.page_bytes).fold(layout.state_bytes(), usize::max);
+        let buffers = if options.cache.has_disk() { transit + TRANSIT_ENTRIES * entry } else { 0 };
+        let beside = Memory::Host.bytes(vocabulary * TOKENIZER_BYTES + buffers);
+        let available = (guard.room() - beside)[memory];
+        let footprint = Footprint::choose(&footprints, available);
+        footprints.retain(|other| other.rows <= footprint.rows);
+        let addressable = if memory == Memory::Device { dalsegno_cuda::addressable_bytes(plan) } else { usize::MAX };
+        let room = available.saturating_sub(footprint.bytes()).min(addressable);
+        let capacity = Capacity::planned(&options.engine(plan), footprint.limits(room), layout);
+        let (summary, full_context) = (checkpoint.summary(), plan.context);
+        Self { summary, memory, full_context, footprints, room, transit, buffers, vocabulary, capacity }
+    }
+
+    /// Where it runs, as `--device` spells it.
+    pub fn device_name(&self) -> &'static str {
+        if self.memory == Memory::Host { "cpu" } else { "cuda" }
+    }
+
+    /// Tokens in a prompt and its reply together.
+    pub fn context(&self) -> usize {
+        self.capacity.context
+    }
+
+    /// The same, if only `room` is left for state.
+    pub fn context_within(&self, room: Bytes) -> usize {
+        self.capacity.tokens_within(room[self.memory]).min(self.context())
+    }
+
+    /// The sizes of batch that it can be loaded with, in rows. A *batch* below is an index into these.
+    pub fn batches(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.footprints.iter().map(|footprint| footprint.rows)
+    }
+
+    /// What it takes for as long as it is loaded.
+    pub fn terms(&self, batch: usize) -> Vec<Term> {
+        let footprint = &self.footprints[batch];
+        vec![
+            ("weights", self.memory.bytes(footprint.weights)),
+            ("scratch", self.memory.bytes(footprint.scratch) + Memory::Host.bytes(footprint.staging)),
+            ("tokenizer", Memory::Host.bytes(self.vocabulary * TOKENIZER_BYTES)),
+            ("disk_buffers", Memory::Host.bytes(self.buffers)),
+        ]
+    }
+
+    /// The sum of those.
+    pub fn fixed(&self, batch: usize) -> Bytes {
+        self.terms(batch).into_iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// What it takes besides while it loads.
+    pub fn loading(&self) -> Bytes {
+        Memory::Host.bytes(self.vocabulary * PARSING_BYTES)
+    }
+
+    /// What one stream takes on its way to `tokens` positions. Every stream takes a page.
+    pub fn stream(&self, tokens: usize) -> Bytes {
+        self.memory.bytes(self.capacity.bytes(tokens.max(PAGE_TOKENS)))
+    }
+
+    /// Refuses a model that could not answer even if it were alone.
+    pub fn check(&self, guard: &Guard) -> Result<(), MemoryError> {
+        self.check_beside(guard, self.footprints.len() - 1, 0, Bytes::default())
+    }
+
+    /// Refuses a stream of `tokens` positions that could not run even with only the `pinned` models beside its own.
+    pub fn check_beside(&self, guard: &Guard, batch: usize, tokens: usize, pinned: Bytes) -> Result<(), MemoryError> {
+        let beside = |term| self.terms(batch).into_iter().chain([term, ("pinned_models", pinned)]);
+        guard.check(beside(("state", self.stream(tokens))))?;
+        guard.check(beside(("loading", self.loading())))
+    }
+}

@@ -1,0 +1,127 @@
+//! The limits of a whole process, and what they leave for models.
+
+use std::sync::Arc;
+
+use dalsegno_cuda::{Gpu, Meter, RESERVE_BYTES};
+use dalsegno_engine::guard::{Budget, Turns};
+
+use super::{Bytes, Memory, MemoryError, Term};
+use crate::device::fall_back;
+use crate::{Device, DeviceError};
+
+/// The code that is run, its threads and its sockets.
+const PROGRAM_BYTES: usize = 32 << 20;
+/// What NVIDIA's driver and compiler take of the host.
+const DRIVER_HOST_BYTES: usize = 768 << 20;
+/// What the driver takes of the card for a context, before anything can be measured.
+const CONTEXT_BYTES: usize = 544 << 20;
+/// The margin is this part of a limit: for requests in flight on the host, and for rounded allocations on a card.
+const MARGIN_SHARE: usize = 64;
+const LEAST_HOST_MARGIN: usize = 16 << 20;
+
+/// `--memory` and `--device-memory`. `None` takes what is free.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryOptions {
+    /// Bytes of main memory for the whole process.
+    pub host: Option<u64>,
+    /// Bytes of the GPU for the whole process.
+    pub device: Option<u64>,
+}
+
+/// What the models of one process share.
+pub struct Guard {
+    limit: Bytes,
+    base: [Term; 2],
+    /// By [`Memory`].
+    budgets: [Arc<Budget>; 2],
+    pub(super) turns: [Arc<Turns>; 2],
+    pub(super) device: Device,
+    /// With the bytes that were free at the start.
+    card: Option<(Meter, usize)>,
+}
+
+impl Guard {
+    /// Looks at the machine, and opens the GPU if models may run there.
+    pub fn new(options: MemoryOptions, device: Device) -> Result<Self, DeviceError> {
+        let card = match device {
+            Device::Cpu => None,
+            Device::Cuda => Some(open_card()?),
+            Device::Auto => open_card().map(Some).or_else(|error| fall_back(error).map(|()| None))?,
+        };
+        let given = |limit: Option<u64>| limit.map(|limit| usize::try_from(limit).unwrap_or(usize::MAX));
+        if options.host.is_some() {
+            dalsegno_cpu::free_promptly();
+        }
+        // By default an eighth of what is free stays so, for the user's other programs.
+        let host = given(options.host).unwrap_or_else(|| dalsegno_cpu::available_memory() / 8 * 7);
+        let mut limit = Memory::Host.bytes(host);
+        let mut program = Memory::Host.bytes(PROGRAM_BYTES);
+        let mut margin = Memory::Host.bytes(LEAST_HOST_MARGIN.max(host / MARGIN_SHARE));
+        if let Some((_, free)) = card {
+            let device = given(options.device).unwrap_or(usize::MAX).min(free + CONTEXT_BYTES);
+            limit = limit + Memory::Device.bytes(device);
+            program = program + Memory::Host.bytes(DRIVER_HOST_BYTES) + Memory::Device.bytes(CONTEXT_BYTES);
+            margin = margin + Memory::Device.bytes(RESERVE_BYTES + device / MARGIN_SHARE);
+        }
+        let room = limit - program - margin;
+        let budgets = Memory::ALL.map(|memory| Budget::new(room[memory]));
+        let base = [("program", program), ("margin", margin)];
+        Ok(Self { limit, base, budgets, turns: Default::default(), device, card })
+    }
+
+    /// The kinds of memory that this machine has.
+    pub fn memories(&self) -> &'static [Memory] {
+        &Memory::ALL[..1 + usize::from(self.card.is_some())]
+    }
+
+    /// What the whole process may take.
+    pub fn limit(&self) -> Bytes {
+        self.limit
+    }
+
+    /// What the process takes itself, and the margin that it keeps free.
+    pub fn base(&self) -> [Term; 2] {
+        self.base
+    }
+
+    /// What the process takes itself, as a second one would too.
+    pub fn program(&self) -> Bytes {
+        self.base[0].1
+    }
+
+    /// What is left for models.
+    pub fn room(&self) -> Bytes {
+        self.base.iter().fold(self.limit, |room, &(_, bytes)| room - bytes)
+    }
+
+    /// The books in which engines share that room.
+    pub fn budget(&self, memory: Memory) -> &Arc<Budget> {
+        &self.budgets[memory as usize]
+    }
+
+    /// Refuses terms that could not fit even with nothing else loaded.
+    pub fn check(&self, terms: impl IntoIterator<Item = Term>) -> Result<(), MemoryError> {
+        MemoryError::check(&terms.into_iter().chain(self.base).collect::<Vec<_>>(), self.limit)
+    }
+
+    /// What the process has now, as the system counts it. On a card, that is the context and whatever has been taken
+    /// since the start, by any process.
+    pub fn measure(&self, memory: Memory) -> Option<usize> {
+        match (memory, &self.card) {
+            (Memory::Host, _) => dalsegno_cpu::resident().map(|resident| resident.now),
+            (Memory::Device, Some((meter, free))) => Some((free + CONTEXT_BYTES).saturating_sub(meter.free().ok()?)),
+            (Memory::Device, None) => None,
+        }
+    }
+
+    /// The most that it has ever had, where the system keeps count.
+    pub fn peak(&self, memory: Memory) -> Option<usize> {
+        dalsegno_cpu::resident().filter(|_| memory == Memory::Host).map(|resident| resident.peak)
+    }
+}
+
+fn open_card() -> Result<(Meter, usize), DeviceError> {
+    let meter = Meter::new(&Gpu::probe().map_err(DeviceError::NoCuda)?)?;
+    let free = meter.free()?;
+    Ok((meter, free))
+}

@@ -1,0 +1,76 @@
+//! Memory that has been set aside. It is free again when its holder is dropped.
+
+use std::sync::Arc;
+
+use dalsegno_engine::guard::{Account, Statement, Tenancy, Tiers, Turns};
+use dalsegno_plan::Limits;
+
+use super::{Bytes, Fit, Guard, Memory};
+use crate::{Device, LoadOptions};
+
+/// Fixed bytes in each budget.
+pub struct Reservation([Arc<Account>; 2]);
+
+/// The memory for one model, and its place in the queue for its device.
+pub struct Seat {
+    reservation: Reservation,
+    memory: Memory,
+    limits: Limits,
+    context: usize,
+    loading: Bytes,
+    transit: usize,
+    turns: Arc<Turns>,
+}
+
+impl Guard {
+    /// Waits until caches and streams have given way. With all other reservations, `bytes` must be within the room.
+    pub fn reserve(&self, bytes: Bytes) -> Reservation {
+        Reservation(Memory::ALL.map(|memory| Arc::new(self.budget(memory).open(bytes[memory]))))
+    }
+
+    /// Reserves what a model takes at one of its sizes of batch, and what it takes to load it.
+    pub fn seat(&self, fit: &Fit, batch: usize) -> Seat {
+        Seat {
+            reservation: self.reserve(fit.fixed(batch) + fit.loading()),
+            memory: fit.memory,
+            limits: fit.footprints[batch].limits(fit.room),
+            context: fit.context(),
+            loading: fit.loading(),
+            transit: fit.transit,
+            turns: self.turns[fit.memory as usize].clone(),
+        }
+    }
+}
+
+impl Seat {
+    fn account(&self, memory: Memory) -> &Arc<Account> {
+        &self.reservation.0[memory as usize]
+    }
+
+    /// Narrows the options to what was planned.
+    pub(crate) fn confine(&self, options: &mut LoadOptions) {
+        options.device.device = if self.memory == Memory::Host { Device::Cpu } else { Device::Cuda };
+        options.device.limits = Some(self.limits);
+        options.context = Some(self.context);
+    }
+
+    /// Gives back what only loading took, and returns the engine's part. `host_tier` bounds a GPU's cache on the host.
+    pub(crate) fn move_in(&self, host_tier: usize) -> Tenancy {
+        dalsegno_cpu::trim_heap();
+        Memory::ALL.into_iter().for_each(|memory| self.account(memory).release(self.loading[memory]));
+        let host = (self.memory == Memory::Device).then(|| (self.account(Memory::Host).clone(), host_tier));
+        let tiers = Tiers { host, transit: self.transit };
+        Tenancy { device: self.account(self.memory).clone(), tiers, turns: self.turns.clone() }
+    }
+
+    /// What the model's state takes of one kind of memory.
+    pub fn statement(&self, memory: Memory) -> Statement {
+        self.account(memory).statement()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        dalsegno_cpu::trim_heap();
+    }
+}

@@ -1,0 +1,40 @@
+//! `GET /admin/memory`: each limit, what takes it by the guard's own count, and what the system measures.
+
+use axum::Json;
+use dalsegno_runtime::{Bytes, Memory, Term};
+use serde_json::{Value, json};
+
+use crate::call::Admin;
+
+/// Terms that are kept free for a moment's use, and so are not expected to be resident.
+const HEADROOM: [&str; 3] = ["margin", "disk_buffers", "jobs"];
+
+pub async fn status(Admin(call): Admin) -> Json<Value> {
+    let pool = call.state.pool.wait().await;
+    let guard = pool.guard();
+    let mut all = guard.base().to_vec();
+    let models = pool.residents().into_iter().flat_map(|served| pool.status(&served).terms);
+    for (name, bytes) in models.chain([("jobs", pool.guest_bytes())]) {
+        match all.iter_mut().find(|term| term.0 == name) {
+            Some((_, sum)) => *sum = *sum + bytes,
+            None => all.push((name, bytes)),
+        }
+    }
+    let predicted: Bytes = all.iter().filter(|(name, _)| !HEADROOM.contains(name)).map(|&(_, bytes)| bytes).sum();
+    let report = |&memory: &Memory| {
+        let report = json!({
+            "limit": guard.limit()[memory],
+            "terms": terms(&all, memory),
+            "predicted": predicted[memory],
+            "measured": guard.measure(memory),
+            "peak": guard.peak(memory),
+        });
+        (memory.name(), report)
+    };
+    Json(guard.memories().iter().map(report).collect())
+}
+
+/// The terms that take any of one kind of memory, as an object of bytes.
+pub fn terms(terms: &[Term], memory: Memory) -> Value {
+    terms.iter().filter(|(_, bytes)| bytes[memory] > 0).map(|&(name, bytes)| (name, bytes[memory])).collect()
+}

@@ -1,0 +1,26 @@
+//! The routes below `/admin`, for those who run the server. `docs/pool.md` and `docs/jobs.md` describe them.
+
+mod cache;
+mod jobs;
+mod memory;
+mod models;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{get, post};
+
+use crate::state::State;
+
+pub fn routes() -> Router<Arc<State>> {
+    Router::new()
+        .route("/admin/cache", get(cache::status))
+        .route("/admin/jobs", get(jobs::list).post(jobs::submit))
+        .route("/admin/jobs/{id}", get(jobs::show))
+        .route("/admin/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/admin/memory", get(memory::status))
+        .route("/admin/models", get(models::list))
+        .route("/admin/models/load", post(models::load))
+        .route("/admin/models/unload", post(models::unload))
+        .route("/admin/models/settings", post(models::configure))
+}

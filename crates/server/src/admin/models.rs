@@ -1,0 +1,116 @@
+//! `/admin/models`: every model with its fit and its state, and the routes that load, unload and configure one.
+//!
+//! A body names the model, since a name may hold slashes. Each of the three answers with the model as the list has it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use dalsegno_runtime::Term;
+use serde_json::{Value, json};
+
+use super::memory::terms;
+use crate::call::{Admin, Call};
+use crate::error::ApiError;
+use crate::generation::blocking;
+use crate::json::Field;
+use crate::pool::{ModelSettings, Pool, Served};
+
+pub async fn list(Admin(call): Admin) -> Result<Json<Value>, ApiError> {
+    let pool = call.state.pool.wait().await.clone();
+    blocking(move || {
+        let models = pool.survey().into_iter().map(|(found, served)| match served {
+            Ok(served) => describe(&pool, &served),
+            Err(error) => json!({
+                "name": found.located.name,
+                "source": found.source.name(),
+                "path": found.located.path.to_string_lossy(),
+                "state": "unusable",
+                "error": error,
+            }),
+        });
+        let (aliases, profiles) = (&pool.options.aliases, &pool.options.profiles);
+        Json(json!({"models": models.collect::<Value>(), "aliases": aliases, "profiles": profiles}))
+    })
+    .await
+}
+
+pub async fn load(Admin(call): Admin, body: Body) -> Result<Json<Value>, ApiError> {
+    let (pool, served) = find(&call, &call.read(body, name).await?).await?;
+    pool.lease(&served).await?.retain();
+    Ok(Json(describe(pool, &served)))
+}
+
+pub async fn unload(Admin(call): Admin, body: Body) -> Result<Json<Value>, ApiError> {
+    let (pool, served) = find(&call, &call.read(body, name).await?).await?;
+    pool.unload(&served).await;
+    Ok(Json(describe(pool, &served)))
+}
+
+/// The keys of `settings` replace those that the model has. Pinning a model loads it.
+pub async fn configure(Admin(call): Admin, body: Body) -> Result<Json<Value>, ApiError> {
+    let parse = |body: &Field| {
+        let changes = body.get("settings")?;
+        Ok((name(body)?, changes.object()?.ok_or_else(|| changes.missing())?.clone()))
+    };
+    let (name, changes) = call.read(body, parse).await?;
+    let (pool, served) = find(&call, &name).await?;
+    let mut settings = json!(served.settings());
+    changes.into_iter().for_each(|(key, value)| settings[key] = value);
+    let settings: ModelSettings = serde_json::from_value(settings)
+        .map_err(|error| ApiError::field("invalid_value", "settings", format_args!("cannot be used: {error}")))?;
+    let lease = if settings.pin { Some(pool.lease(&served).await?) } else { None };
+    pool.configure(&served, settings);
+    drop(lease);
+    let (pool, served) = find(&call, &name).await?;
+    Ok(Json(describe(pool, &served)))
+}
+
+fn name(body: &Field) -> Result<String, ApiError> {
+    Ok(body.get("model")?.required_string()?.into())
+}
+
+async fn find<'a>(call: &'a Call, name: &str) -> Result<(&'a Pool, Arc<Served>), ApiError> {
+    Ok((call.state.pool.wait().await, call.state.model(Some(name)).await?.served))
+}
+
+fn describe(pool: &Pool, served: &Served) -> Value {
+    let (fit, status, guard) = (&served.fit, pool.status(served), pool.guard());
+    let by_memory = |all: &[Term]| guard.memories().iter().map(|&it| (it.name(), terms(all, it))).collect::<Value>();
+    let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+    let mut alone = fit.terms(0);
+    alone.push(("state", fit.stream(fit.context())));
+    let refusal = fit.check(guard).err();
+    json!({
+        "name": served.name,
+        "source": served.found.source.name(),
+        "path": served.found.located.path.to_string_lossy(),
+        "state": status.stage,
+        "error": served.failure(),
+        "family": fit.summary.family,
+        "format": fit.summary.format,
+        "weight_type": fit.summary.weight_types.first().map(|(name, _)| name),
+        "parameters": fit.summary.parameters,
+        "size": fit.summary.bytes,
+        "fit": {
+            "fits": refusal.is_none(),
+            "reason": refusal.map(|error| error.to_string()),
+            "device": fit.device_name(),
+            "context": fit.context(),
+            "full_context": fit.full_context,
+            "memory": by_memory(&alone),
+        },
+        "settings": served.settings(),
+        "device": status.device,
+        "batch_rows": status.rows,
+        "memory": by_memory(&status.terms),
+        "requests": status.requests,
+        "queued_requests": status.queued,
+        "running_streams": status.streams.running,
+        "waiting_streams": status.streams.waiting,
+        "pauses": status.streams.pauses,
+        "idle_seconds": seconds(status.idle),
+        "unloads_in_seconds": seconds(status.expires),
+    })
+}

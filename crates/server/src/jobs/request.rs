@@ -1,0 +1,98 @@
+//! From the body of `POST /admin/jobs` to a command line.
+//!
+//! A body names a hub id or one of the server's models, and never a path. What it gives is never read as an option.
+
+use std::ffi::OsString;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use dalsegno_hub::ModelId;
+use dalsegno_runtime::{Bytes, Home, Memory};
+use serde::{Deserialize, Serialize};
+
+use crate::database::StoreError;
+use crate::error::ApiError;
+use crate::pool::{Pool, Served};
+
+/// Tokens of state that a benchmark's streams come to by default, on the CPU and on a GPU.
+const BENCHMARK_TOKENS: [usize; 2] = [8 * 640, 32 * 640];
+/// The most that quantizing takes, which reads one tensor at a time.
+const QUANTIZE_BYTES: usize = 1536 << 20;
+/// Bytes in the name of a quantized model.
+const MAX_NAME: usize = 200;
+
+#[derive(Deserialize, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
+pub enum Request {
+    Pull { model: String },
+    Quantize { model: String, bits: u8, group_size: Option<u16>, name: Option<String> },
+    Benchmark { model: String, prefill: Option<NonZeroU32>, generate: Option<NonZeroU32>, repeats: Option<NonZeroU32> },
+}
+
+/// What to run.
+pub struct Work {
+    pub arguments: Vec<OsString>,
+    /// What the server leaves free for it. A download takes next to none.
+    pub memory: Option<Bytes>,
+}
+
+impl Request {
+    pub async fn work(&self, pool: &Arc<Pool>) -> Result<Work, ApiError> {
+        let program = pool.guard().program();
+        match self {
+            Self::Pull { model } => {
+                let problem = "must be a hub id: org/repo or org/repo:QUANT";
+                let id: ModelId = model.parse().map_err(|_| ApiError::field("invalid_value", "model", problem))?;
+                Ok(Work { arguments: command(["pull".into()], id.to_string().into()), memory: None })
+            }
+            Self::Quantize { model, bits, group_size, name } => {
+                let served = pool.resolve(Some(model)).await?.served;
+                let bare = served.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
+                let mut out = OsString::from("--out=");
+                out.push(folder(name.clone().unwrap_or_else(|| format!("{bare}-{bits}bit")))?);
+                let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(bits)));
+                let options = options.chain(option("group-size", *group_size));
+                let memory =
+                    Memory::Host.bytes(QUANTIZE_BYTES).min(Memory::Host.bytes(served.fit.summary.bytes as usize));
+                Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory + program) })
+            }
+            Self::Benchmark { model, prefill, generate, repeats } => {
+                let served = pool.resolve(Some(model)).await?.served;
+                let fit = &served.fit;
+                fit.check(pool.guard()).map_err(|error| ApiError::too_large(&served.name, error))?;
+                let options = [
+                    option("device", Some(fit.device_name())),
+                    option("threads", pool.options.load.device.threads),
+                    option("prefill", *prefill),
+                    option("generate", *generate),
+                    option("repeats", *repeats),
+                ];
+                let options = ["bench".into(), "--json".into()].into_iter().chain(options.into_iter().flatten());
+                let memory = fit.fixed(0) + fit.stream(BENCHMARK_TOKENS[fit.memory as usize]) + program;
+                Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory) })
+            }
+        }
+    }
+}
+
+fn command(words: impl IntoIterator<Item = OsString>, operand: OsString) -> Vec<OsString> {
+    words.into_iter().chain(["--".into(), operand]).collect()
+}
+
+fn option(name: &str, value: Option<impl ToString>) -> Option<OsString> {
+    value.map(|value| format!("--{name}={}", value.to_string()).into())
+}
+
+/// A model from the hub goes by its id, since its folder is named after a commit.
+fn operand(served: &Served) -> OsString {
+    if served.name.contains('/') { served.name.clone().into() } else { served.found.located.path.clone().into() }
+}
+
+/// Where a new model of this name goes, so that the server finds it.
+fn folder(name: String) -> Result<OsString, ApiError> {
+    if name.is_empty() || name.len() > MAX_NAME || name.starts_with('.') || name.contains(['/', '\\', '\0']) {
+        let problem = format!("must be a folder's name of 1 to {MAX_NAME} bytes, with no slash and no dot in front");
+        return Err(ApiError::field("invalid_value", "name", problem));
+    }
+    Ok(Home::find().ok_or(StoreError::NoHome).map_err(super::failure)?.models_dir().join(name).into())
+}

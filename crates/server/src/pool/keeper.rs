@@ -1,0 +1,247 @@
+//! Carries out what the [`Table`] decides: it loads and unloads on threads of their own, and answers waiting requests.
+
+use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use dalsegno_runtime::{Bytes, Guard, Memory, Model, Reservation};
+use tokio::sync::oneshot;
+
+use super::Served;
+use super::table::{Action, Key, Pressure, Stage, Table, Ticket, Waiter};
+use crate::error::ApiError;
+use crate::running::lock;
+
+/// What a request wants memory for.
+#[derive(Clone)]
+pub enum Subject {
+    /// A model, with a stream of so many tokens.
+    Model(Arc<Served>, usize),
+    /// A child process.
+    Guest(Key, Bytes),
+}
+
+/// What a resident's memory holds.
+#[derive(Clone)]
+pub enum Held {
+    Model(Arc<Served>, Arc<Model>),
+    Guest { _memory: Arc<Reservation> },
+}
+
+pub type Answer = oneshot::Receiver<Result<Held, ApiError>>;
+
+pub struct Keeper {
+    pub guard: Guard,
+    books: Mutex<Books>,
+    /// Sleeps until the table's deadline.
+    timer: OnceLock<Thread>,
+}
+
+pub struct Books {
+    pub table: Table,
+    pub held: HashMap<Key, Held>,
+    asked: HashMap<Ticket, (Subject, oneshot::Sender<Result<Held, ApiError>>)>,
+    unloads: Vec<JoinHandle<()>>,
+    deadline: Option<Instant>,
+    is_closed: bool,
+}
+
+/// A fresh [`Key`] or [`Ticket`].
+pub fn number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Subject {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Model(served, _) => served.key,
+            Self::Guest(key, _) => *key,
+        }
+    }
+
+    fn waiter(&self, since: Instant) -> Waiter {
+        let (sizes, loading, need) = match self {
+            Self::Model(served, tokens) => {
+                let fit = &served.fit;
+                ((0..fit.batches().len()).map(|batch| fit.fixed(batch)).collect(), fit.loading(), fit.stream(*tokens))
+            }
+            Self::Guest(_, bytes) => (vec![*bytes], Bytes::default(), Bytes::default()),
+        };
+        Waiter { key: self.key(), sizes, loading, need, since }
+    }
+}
+
+impl Books {
+    /// Queues a request, in place of whatever it had.
+    pub fn ask(&mut self, ticket: Ticket, subject: Subject, since: Instant) -> Answer {
+        self.leave(ticket, subject.key());
+        let (reply, answer) = oneshot::channel();
+        self.table.waiters.insert(ticket, subject.waiter(since));
+        self.asked.insert(ticket, (subject, reply));
+        answer
+    }
+
+    /// Ends a request, whether it was waiting or admitted.
+    pub fn leave(&mut self, ticket: Ticket, key: Key) {
+        self.table.waiters.remove(&ticket);
+        self.asked.remove(&ticket);
+        if let Some(resident) = self.table.residents.get_mut(&key)
+            && resident.users.remove(&ticket).is_some()
+        {
+            resident.used = Instant::now();
+            // A failed engine is final, so the next request gets a new one.
+            if let Some(Held::Model(served, model)) = self.held.get(&key)
+                && let Err(error) = model.health()
+            {
+                resident.is_leaving = true;
+                served.note_failure(Some(error.to_string()));
+            }
+        }
+    }
+
+    fn answer(&mut self, ticket: Ticket, answer: impl FnOnce(&Self, &Subject) -> Result<Held, ApiError>) {
+        self.table.waiters.remove(&ticket);
+        if let Some((subject, reply)) = self.asked.remove(&ticket) {
+            drop(reply.send(answer(self, &subject)));
+        }
+    }
+
+    /// Gives up a load, and tells those who waited for it.
+    fn fail(&mut self, key: Key, error: &ApiError) {
+        self.table.residents.remove(&key);
+        while let Some((&ticket, _)) = self.table.waiters.iter().find(|(_, waiter)| waiter.key == key) {
+            self.answer(ticket, |_, _| Err(error.clone()));
+        }
+    }
+}
+
+impl Keeper {
+    pub fn start(guard: Guard) -> std::io::Result<Arc<Self>> {
+        let (held, asked, unloads, deadline, is_closed) = Default::default();
+        let books = Mutex::new(Books { table: Table::new(guard.room()), held, asked, unloads, deadline, is_closed });
+        let keeper = Arc::new(Self { guard, books, timer: OnceLock::new() });
+        for memory in Memory::ALL {
+            let weak = Arc::downgrade(&keeper);
+            keeper.guard.budget(memory).on_shortfall(move || weak.upgrade().iter().for_each(|it| it.update(|_| ())));
+        }
+        let timer = keeper.clone();
+        let timer = thread::Builder::new().name("pool".into()).spawn(move || {
+            while !timer.update(|books| books.is_closed) {
+                let left =
+                    timer.read(|books| books.deadline).map(|time| time.saturating_duration_since(Instant::now()));
+                thread::park_timeout(left.unwrap_or(Duration::MAX));
+            }
+        })?;
+        keeper.timer.get_or_init(|| timer.thread().clone());
+        Ok(keeper)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Books) -> T) -> T {
+        look(&lock(&self.books))
+    }
+
+    /// Makes a change, and starts whatever it allows. It never waits for a model.
+    pub fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Books) -> T) -> T {
+        let books = &mut *lock(&self.books);
+        let result = change(books);
+        if books.is_closed {
+            return result;
+        }
+        let now = Instant::now();
+        let pressure = Pressure {
+            running: Bytes::each(|memory| self.guard.budget(memory).running_bytes()),
+            shortfall: Bytes::each(|memory| self.guard.budget(memory).shortfall()),
+        };
+        for action in books.table.advance(now, pressure) {
+            match action {
+                Action::Admit(ticket) => books.answer(ticket, |books, subject| Ok(books.held[&subject.key()].clone())),
+                Action::Refuse(ticket) => books.answer(ticket, |books, subject| Err(self.refusal(books, subject))),
+                Action::Load(ticket) => self.load(books, books.asked[&ticket].0.clone()),
+                Action::Unload(key) => self.unload(books, key),
+            }
+        }
+        let reclaimable = books.table.reclaimable();
+        Memory::ALL.into_iter().for_each(|memory| self.guard.budget(memory).set_reclaimable(reclaimable[memory]));
+        let deadline = books.table.deadline(now);
+        if std::mem::replace(&mut books.deadline, deadline) != deadline {
+            self.timer.get().into_iter().for_each(Thread::unpark);
+        }
+        result
+    }
+
+    /// Unloads everything, and waits for the caches to reach the disk. A load in progress is not waited for.
+    pub fn close(&self) {
+        let mut books = lock(&self.books);
+        books.is_closed = true;
+        let (held, unloads) = (std::mem::take(&mut books.held), std::mem::take(&mut books.unloads));
+        drop(books);
+        self.timer.get().into_iter().for_each(Thread::unpark);
+        drop(held);
+        unloads.into_iter().for_each(|unload| drop(unload.join()));
+    }
+
+    fn refusal(&self, books: &Books, subject: &Subject) -> ApiError {
+        let pinned = books.table.pinned_beside(subject.key());
+        let (name, checked) = match subject {
+            Subject::Model(served, tokens) => {
+                let loaded = books.table.residents.get(&served.key).map(|resident| resident.batch);
+                let batch = loaded.unwrap_or(served.fit.batches().len() - 1);
+                (&*served.name, served.fit.check_beside(&self.guard, batch, *tokens, pinned))
+            }
+            Subject::Guest(_, bytes) => ("the job", self.guard.check([("job", *bytes), ("pinned_models", pinned)])),
+        };
+        checked.err().map_or_else(ApiError::internal, |error| ApiError::too_large(name, error))
+    }
+
+    fn load(self: &Arc<Self>, books: &mut Books, subject: Subject) {
+        let (keeper, key) = (self.clone(), subject.key());
+        let batch = books.table.residents[&key].batch;
+        let work = move || {
+            let load = || match subject {
+                Subject::Model(served, _) => Ok(Held::Model(served.clone(), served.load(&keeper.guard, batch)?.into())),
+                Subject::Guest(_, bytes) => Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() }),
+            };
+            let loaded = panic::catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(ApiError::internal()));
+            keeper.update(|books| match (loaded, books.table.residents.get_mut(&key)) {
+                (Ok(held), Some(resident)) => {
+                    resident.used = Instant::now();
+                    resident.stage = Stage::Ready { since: resident.used };
+                    match &held {
+                        Held::Model(served, _) => served.settings().govern(resident),
+                        Held::Guest { .. } => resident.is_leaving = true,
+                    }
+                    books.held.insert(key, held);
+                }
+                (loaded, _) => books.fail(key, &loaded.err().unwrap_or_else(ApiError::internal)),
+            });
+        };
+        if thread::Builder::new().name("load".into()).spawn(work).is_err() {
+            books.fail(key, &ApiError::internal());
+        }
+    }
+
+    fn unload(self: &Arc<Self>, books: &mut Books, key: Key) {
+        let keeper = self.clone();
+        let work = move || {
+            let held = keeper.update(|books| books.held.remove(&key));
+            if let Some(Held::Model(served, _)) = &held {
+                tracing::info!("unloading {}", served.name);
+            }
+            drop(held);
+            keeper.update(|books| books.table.residents.remove(&key));
+        };
+        books.unloads.retain(|unload| !unload.is_finished());
+        match thread::Builder::new().name("unload".into()).spawn(work) {
+            Ok(unload) => books.unloads.push(unload),
+            // It stays, and is tried again at the next change.
+            Err(_) => {
+                let stage = Stage::Ready { since: Instant::now() };
+                books.table.residents.entry(key).and_modify(|resident| resident.stage = stage);
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! From the name in a request to a model and its defaults. A name is `MODEL` or `ALIAS`, perhaps with `:PROFILE`.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use dalsegno_runtime::{Options, Prompt};
+
+use super::catalog::{Entry, Source};
+use super::{Defaults, Pool, Served};
+use crate::error::ApiError;
+use crate::generation::blocking;
+
+/// Names that an error lists.
+const LISTED: usize = 20;
+
+/// What a name stands for.
+#[derive(Clone)]
+pub struct Target {
+    /// As lists show it: the alias, or else the model's own name.
+    pub name: String,
+    pub served: Arc<Served>,
+    /// The profiles, and then the model's own. The first to have a value gives it.
+    defaults: Vec<Defaults>,
+}
+
+/// A name that has been taken apart.
+struct Parts<'a> {
+    entry: &'a Arc<Entry>,
+    alias: Option<String>,
+    profiles: Vec<Defaults>,
+}
+
+impl Target {
+    /// Fills in what a request left out.
+    pub fn fill_options(&self, options: &mut Options) {
+        self.defaults.iter().for_each(|defaults| defaults.fill_options(options));
+    }
+
+    /// The same for what shapes its prompt.
+    pub fn fill_prompt(&self, prompt: &mut Prompt) {
+        self.defaults.iter().for_each(|defaults| defaults.fill_prompt(prompt));
+    }
+}
+
+impl Pool {
+    /// No name means the only model that was named at the start, or else the only one that there is.
+    pub async fn resolve(self: &Arc<Self>, name: Option<&str>) -> Result<Target, ApiError> {
+        let name = name.filter(|name| !name.is_empty()).map(String::from);
+        // A loaded model needs no look at the disk.
+        let entries = self.entries();
+        if let Some(parts) = self.parse(name.as_deref(), &entries).filter(|parts| self.is_resident(parts.entry)) {
+            return self.target(parts);
+        }
+        let pool = self.clone();
+        blocking(move || {
+            let entries = pool.rescan();
+            pool.parse(name.as_deref(), &entries)
+                .map_or_else(|| Err(pool.unknown(name, &entries)), |it| pool.target(it))
+        })
+        .await?
+    }
+
+    /// Every model and alias that can be asked for.
+    pub async fn list(self: &Arc<Self>) -> Result<Vec<Target>, ApiError> {
+        let pool = self.clone();
+        blocking(move || pool.usable(&pool.rescan())).await
+    }
+
+    fn usable(&self, entries: &[Arc<Entry>]) -> Vec<Target> {
+        let is_free = |alias: &&String| entries.iter().all(|entry| entry.found.located.name != **alias);
+        let aliases = self.options.aliases.keys().filter(is_free);
+        let names = entries.iter().map(|entry| &entry.found.located.name).chain(aliases);
+        names.filter_map(|name| self.target(self.parse(Some(name), entries)?).ok()).collect()
+    }
+
+    fn target(&self, Parts { entry, alias, mut profiles }: Parts<'_>) -> Result<Target, ApiError> {
+        let served = self.open(entry).map_err(|cause| super::served::unusable(&entry.found, &cause))?;
+        profiles.push(served.settings().defaults);
+        Ok(Target { name: alias.unwrap_or_else(|| served.name.clone()), served, defaults: profiles })
+    }
+
+    fn parse<'a>(&self, name: Option<&str>, entries: &'a [Arc<Entry>]) -> Option<Parts<'a>> {
+        let Some(name) = name else {
+            let named = entries.iter().take_while(|entry| entry.found.source == Source::Named).count();
+            let [entry] = (if named > 0 { &entries[..named] } else { entries }) else { return None };
+            return Some(Parts { entry, alias: None, profiles: Vec::new() });
+        };
+        let model = |name: &str| {
+            let entry = entries.iter().find(|entry| entry.found.located.name == name)?;
+            Some(Parts { entry, alias: None, profiles: Vec::new() })
+        };
+        let alias = |name: &str| {
+            Some(Parts { alias: Some(name.into()), ..self.with_profile(self.options.aliases.get(name)?, model)? })
+        };
+        let find = |name: &str| self.with_profile(name, |name| model(name).or_else(|| alias(name)));
+        // Ollama's clients add the tag, and the host of what they pulled.
+        let bare = name.strip_suffix(":latest").unwrap_or(name);
+        find(name).or_else(|| find(bare)).or_else(|| find(bare.strip_prefix("hf.co/")?))
+    }
+
+    /// A hub id may hold a colon too, so the whole name is tried first.
+    fn with_profile<'a>(&self, name: &str, find: impl Fn(&str) -> Option<Parts<'a>>) -> Option<Parts<'a>> {
+        find(name).or_else(|| {
+            let (name, profile) = name.rsplit_once(':')?;
+            let (mut parts, profile) = (find(name)?, self.options.profiles.get(profile)?);
+            parts.profiles.insert(0, profile.clone());
+            Some(parts)
+        })
+    }
+
+    fn unknown(&self, name: Option<String>, entries: &[Arc<Entry>]) -> ApiError {
+        let mut names: Vec<_> = self.usable(entries).iter().map(|target| format!("`{}`", target.name)).collect();
+        if names.len() > LISTED {
+            names.splice(LISTED.., ["more, which /v1/models lists".into()]);
+        }
+        let has =
+            if names.is_empty() { "none yet; `dalsegno pull org/repo` gets one".into() } else { names.join(", ") };
+        let Some(name) = name else {
+            return ApiError::field(
+                "missing_required_parameter",
+                "model",
+                format!("is required; this server has {has}"),
+            );
+        };
+        let meant =
+            self.options.aliases.get(&name).map(|model| format!(" (an alias of `{model}`)")).unwrap_or_default();
+        let message = format!("there is no model `{name:.200}`{meant}; this server has {has}");
+        ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model")
+    }
+}

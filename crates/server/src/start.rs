@@ -1,0 +1,67 @@
+//! Takes a request from its model's lease to running replies: it is tokenized, given room, and handed to the engine.
+
+use std::sync::Arc;
+
+use dalsegno_runtime::{Job, RequestError};
+
+use crate::error::ApiError;
+use crate::generation::{Ask, blocking};
+use crate::pool::{Lease, Queued, Widened};
+use crate::running::SharedReply;
+
+pub struct Started {
+    pub lease: Lease,
+    /// Prompt by prompt.
+    pub replies: Vec<SharedReply>,
+    pub prompt_tokens: usize,
+}
+
+enum Attempt {
+    Started(Started),
+    /// It has let go of the model and of its tokens, so that it holds no memory while it waits.
+    Queued(Queued),
+}
+
+/// Starts every choice, or none if any prompt is refused.
+pub async fn all(mut lease: Lease, ask: Ask, is_admin: bool) -> Result<Started, ApiError> {
+    let ask = Arc::new(ask);
+    loop {
+        ask.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, is_admin));
+        let ask = ask.clone();
+        match blocking(move || attempt(lease, &ask)).await?? {
+            Attempt::Started(started) => return Ok(started),
+            Attempt::Queued(queued) => lease = queued.wait().await?,
+        }
+    }
+}
+
+fn attempt(lease: Lease, ask: &Ask) -> Result<Attempt, ApiError> {
+    let (mut jobs, mut longest, context) = (Vec::new(), 0, lease.context());
+    for (param, prompt) in &ask.prompts {
+        let refused = |error| refusal(error, param, ask, &lease);
+        let mut job = lease.model().prepare(prompt, &ask.options).map_err(refused)?;
+        longest = job.confine(context).map_err(refused)?.max(longest);
+        jobs.push(job);
+    }
+    let lease = match lease.widen(longest)? {
+        Widened::AtOnce(lease) => lease,
+        Widened::Later(queued) => return Ok(Attempt::Queued(queued)),
+    };
+    let mut replies = Vec::new();
+    for ((param, _), job) in ask.prompts.iter().zip(&jobs) {
+        for choice in 0..ask.choices as u32 {
+            let reply = lease.model().start(job, choice).map_err(|error| refusal(error, param, ask, &lease))?;
+            replies.push(SharedReply::new(reply));
+        }
+    }
+    Ok(Attempt::Started(Started { lease, replies, prompt_tokens: jobs.iter().map(Job::prompt_tokens).sum() }))
+}
+
+fn refusal(error: RequestError, param: &str, ask: &Ask, lease: &Lease) -> ApiError {
+    let error = ApiError::refused(error, param);
+    match (ask.format_param, error.overflow.and_then(|overflow| lease.shortage(overflow.prompt + 1))) {
+        (_, Some(shortage)) => error.with_memory(shortage),
+        (Some(own), _) if error.param.as_deref() == Some("response_format") => error.with_param(own),
+        _ => error,
+    }
+}

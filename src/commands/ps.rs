@@ -1,0 +1,78 @@
+//! `dalsegno ps`: the models that a running server has loaded, and its memory.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanDuration};
+use serde_json::{Value, json};
+
+use super::remote::RemoteArgs;
+use super::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// List the models that are not loaded too
+    #[arg(long, short)]
+    all: bool,
+
+    /// Print one JSON object, with `models` and `memory`
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    server: RemoteArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let server = args.server.find()?;
+    let (list, memory) = (server.get("/admin/models")?, server.get("/admin/memory")?);
+    let is_shown = |model: &&Value| args.all || bytes(&model["memory"]) > 0 || count(model, "queued_requests") > 0;
+    let models: Vec<_> = list["models"].as_array().into_iter().flatten().filter(is_shown).collect();
+    let mut out = io::stdout().lock();
+    if args.json {
+        return Ok(writeln!(out, "{:#}", json!({"models": models, "memory": memory}))?);
+    }
+    if models.is_empty() {
+        writeln!(out, "No model is loaded.")?;
+    } else {
+        let header = ["NAME", "STATE", "DEVICE", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS"];
+        table::print(&mut out, header, &models.into_iter().map(row).collect::<Vec<_>>())?;
+    }
+    writeln!(out)?;
+    for (name, use_of) in memory.as_object().into_iter().flatten() {
+        let used = use_of["measured"].as_u64().unwrap_or_else(|| count(use_of, "predicted"));
+        writeln!(out, "{name} memory: {} of {}", HumanBytes(used), HumanBytes(count(use_of, "limit")))?;
+    }
+    Ok(())
+}
+
+fn row(model: &Value) -> [String; 8] {
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let memory = bytes(&model["memory"]);
+    let unloads = match model["unloads_in_seconds"].as_f64().and_then(|left| Duration::try_from_secs_f64(left).ok()) {
+        _ if memory == 0 => "-".into(),
+        Some(left) if model["idle_seconds"].is_null() => format!("{} after its replies", HumanDuration(left)),
+        Some(left) => format!("in {}", HumanDuration(left)),
+        None if model["settings"]["pin"] == true => "never (pinned)".into(),
+        None => "to make room".into(),
+    };
+    [
+        text(&model["name"]),
+        if model["fit"]["fits"] == false { "too large".into() } else { text(&model["state"]) },
+        text(&model["fit"]["device"]),
+        if memory == 0 { "-".into() } else { HumanBytes(memory).to_string() },
+        count(&model["fit"], "context").to_string(),
+        count(model, "running_streams").to_string(),
+        (count(model, "waiting_streams") + count(model, "queued_requests")).to_string(),
+        unloads,
+    ]
+}
+
+fn count(object: &Value, key: &str) -> u64 {
+    object[key].as_u64().unwrap_or(0)
+}
+
+/// The sum of all the numbers in nested objects.
+fn bytes(terms: &Value) -> u64 {
+    terms.as_object().map_or_else(|| terms.as_u64().unwrap_or(0), |terms| terms.values().map(bytes).sum())
+}

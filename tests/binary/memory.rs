@@ -1,0 +1,127 @@
+//! The memory guard: what is unloaded, paused and refused under `--memory`.
+
+use std::thread;
+
+use serde_json::{Value, json};
+
+use crate::harness::{COMPLETIONS, Server, dalsegno, eventually, failure, home, stdout, with};
+use crate::models::{self, HIDDEN};
+use crate::pool::model;
+
+/// Two layers of keys and values in f16.
+const TOKEN_BYTES: u64 = 2 * 2 * HIDDEN as u64 * 2;
+
+const NAMES: [&str; 3] = ["noise", "second", "third"];
+
+fn show(memory: &str) -> Value {
+    let home = home();
+    std::fs::write(home.path().join("settings.toml"), "cache_disk = 0").unwrap();
+    let output = dalsegno(home.path()).args(["show", "noise", "--json", "--memory", memory]).output().unwrap();
+    serde_json::from_str(&stdout(output)).unwrap()
+}
+
+/// A limit with room for so many of the tests' models, which are of one size, and for so many tokens.
+fn limit(models: u64, tokens: u64) -> String {
+    let terms = &show("1G")["memory"]["terms"];
+    let sum = |names: &[&str]| names.iter().map(|name| terms[name].as_u64().unwrap()).sum::<u64>();
+    let bytes = sum(&["program", "margin"]) + models * sum(&["weights", "scratch", "tokenizer"]) + tokens * TOKEN_BYTES;
+    bytes.to_string()
+}
+
+fn start(memory: &str, args: &[&str]) -> Server {
+    let home = home();
+    NAMES.iter().for_each(|name| drop(models::random(home.path(), name)));
+    Server::start_in(home, |command| {
+        command.args(["--model-dir", ".", "--cache-disk", "0", "--memory", memory]).args(args)
+    })
+}
+
+fn loaded(server: &Server) -> Vec<&'static str> {
+    NAMES.into_iter().filter(|name| model(server, name)["state"] == "loaded").collect()
+}
+
+fn request(name: &str, seed: usize, tokens: usize) -> Value {
+    json!({"model": name, "prompt": vec![seed; 20], "max_tokens": tokens, "seed": seed, "ignore_eos": true, "logprobs": 0})
+}
+
+#[test]
+fn named_models_load_while_they_fit_and_the_least_recently_used_makes_room() {
+    let server = start(&limit(2, 2000), &NAMES);
+    assert_eq!(loaded(&server), ["noise", "second"]);
+    for name in ["noise", "third"] {
+        server.ask(COMPLETIONS, &request(name, 1, 1));
+    }
+    assert_eq!(loaded(&server), ["noise", "third"]);
+    server.ask("/admin/models/settings", &json!({"model": "noise", "settings": {"pin": true}}));
+    server.ask(COMPLETIONS, &request("third", 1, 1));
+    server.ask(COMPLETIONS, &request("second", 1, 1));
+    assert_eq!(loaded(&server), ["noise", "second"]);
+
+    server.ask("/admin/models/settings", &json!({"model": "second", "settings": {"pin": true}}));
+    let error = server.post(COMPLETIONS, &request("third", 1, 1)).json()["error"].clone();
+    assert_eq!(error["code"], "insufficient_memory");
+    assert!(error["memory"]["terms"]["pinned_models"].is_u64(), "{error}");
+}
+
+#[test]
+fn a_growing_stream_takes_cached_prefixes_first_and_then_an_idle_model() {
+    let server = start(&limit(2, 1024), &["noise", "second"]);
+    let cached = || model(&server, "second")["memory"]["host"]["cache"].as_u64().unwrap_or(0) / TOKEN_BYTES;
+    server.ask(COMPLETIONS, &json!({"model": "second", "prompt": vec![1; 640], "max_tokens": 1}));
+    eventually("the prompt to be cached", || (cached() == 640).then_some(()));
+    server.ask(COMPLETIONS, &json!({"model": "noise", "prompt": vec![2; 760], "max_tokens": 1}));
+    assert_eq!((loaded(&server), cached()), (vec!["noise", "second"], 1024 - 768));
+    server.ask(COMPLETIONS, &json!({"model": "noise", "prompt": vec![3; 1000], "max_tokens": 50, "ignore_eos": true}));
+    assert_eq!(loaded(&server), ["noise"]);
+}
+
+#[test]
+fn models_that_do_not_fit_together_serve_a_crowd_and_paused_replies_are_unchanged() {
+    let requests: Vec<_> = (0..18).map(|seed| request(NAMES[seed % 3], seed, 300)).collect();
+    let roomy = start("1G", &[]);
+    let ask = |server: &Server, request| server.ask(COMPLETIONS, request)["choices"].clone();
+    let alone: Vec<_> = requests.iter().map(|request| ask(&roomy, request)).collect();
+
+    // The pin keeps one model's count of pauses, and the long reply keeps the other in memory meanwhile.
+    let server = start(&limit(2, 800), &[]);
+    server.ask("/admin/models/settings", &json!({"model": "noise", "settings": {"pin": true}}));
+    let mut long = server.open(COMPLETIONS, &with(request("second", 99, 700), json!({"stream": true})));
+    long.read_to("data:");
+    thread::scope(|scope| {
+        let clients: Vec<_> = requests.iter().map(|request| scope.spawn(|| ask(&server, request))).collect();
+        long.read_to("[DONE]");
+        for (client, alone) in clients.into_iter().zip(&alone) {
+            assert_eq!(client.join().unwrap(), *alone);
+        }
+    });
+    assert!(model(&server, "noise")["pauses"].as_u64().unwrap() > 0);
+    assert!(server.log().contains("unloading"));
+}
+
+#[test]
+fn a_prompt_that_can_never_fit_is_refused_with_each_term_and_the_limit() {
+    let memory = limit(1, 1024);
+    let server = start(&memory, &["noise"]);
+    let context = server.get("/v1/models/noise", &[]).json()["max_model_len"].as_u64().unwrap();
+    assert_eq!(show(&memory)["fitting_context"], context);
+    let ask = |tokens: u64| server.post(COMPLETIONS, &json!({"prompt": vec![1; tokens as usize], "ignore_eos": true}));
+    assert_eq!(ask(context - 3).json()["usage"]["total_tokens"], context);
+
+    let error = ask(context).json()["error"].clone();
+    assert_eq!(error["code"], "context_length_exceeded");
+    assert_eq!(error["memory"]["limit"].to_string(), memory);
+    assert_eq!(error["memory"]["terms"]["state"], (context + 32) * TOKEN_BYTES);
+    let sum: u64 = error["memory"]["terms"].as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap()).sum();
+    assert!(error["memory"]["needed"] == sum && sum > memory.parse().unwrap(), "{error}");
+}
+
+#[test]
+fn a_model_that_can_never_fit_is_refused_before_any_load() {
+    assert_eq!([&show("1G")["fits"], &show("50M")["fits"]], [true, false]);
+    let message = failure(dalsegno(home().path()).args(["serve", "noise", "--port", "0", "--memory", "50M"]));
+    assert!(["weights", "scratch", "50.0 MiB", "--memory"].iter().all(|word| message.contains(word)), "{message}");
+    let server = start("50M", &[]);
+    let refusal = server.post(COMPLETIONS, &request("noise", 1, 1));
+    assert_eq!((refusal.status, &refusal.json()["error"]["code"]), (400, &json!("insufficient_memory")));
+    assert!(!server.log().contains("loaded"));
+}
