@@ -16,6 +16,9 @@ use crate::route::{Offer, route};
 use crate::tree::{EntryId, Place};
 use crate::{Cache, Caching, Lease, points};
 
+/// The most reads under way for a stream. Each needs a buffer, and fresh memory costs more than reading does.
+const READ_AHEAD: usize = 16;
+
 pub(crate) struct Search {
     caching: Caching,
     listing: Option<Pending<Vec<Address>>>,
@@ -37,6 +40,8 @@ pub(crate) struct Restore {
     asked: usize,
     reads: VecDeque<Pending<Vec<u8>>>,
     read_bytes: usize,
+    /// The buffer of the last read, for the next.
+    spare: Vec<u8>,
 }
 
 enum Progress {
@@ -199,6 +204,7 @@ impl Cache<'_> {
                         restore.read_bytes -= state.len();
                         self.read_bytes -= state.len();
                         offer.entry = self.load(offer.address.clone(), &state, lease.stamp())?;
+                        restore.spare = state;
                         offer.entry.is_some()
                     }
                 },
@@ -217,12 +223,13 @@ impl Cache<'_> {
     fn read_ahead(&mut self, restore: &mut Restore) {
         while let (Some(disk), Some(offer)) = (&self.disk, restore.needs.get(restore.asked))
             && self.read_bytes < disk.transit
+            && restore.reads.len() < READ_AHEAD
         {
             restore.asked += 1;
             if offer.entry.is_none() {
                 let bytes = offer.address.part.bytes(&self.layout);
                 (restore.read_bytes, self.read_bytes) = (restore.read_bytes + bytes, self.read_bytes + bytes);
-                restore.reads.push_back(disk.read(offer.address.clone()));
+                restore.reads.push_back(disk.read(offer.address.clone(), std::mem::take(&mut restore.spare)));
             }
         }
     }

@@ -99,6 +99,14 @@ pub fn map(bytes: usize) -> Result<MmapMut, BackendError> {
     Ok(memory)
 }
 
+/// The same for memory that is about to be written: one call costs less than a fault for each 4 KiB.
+pub fn map_resident(bytes: usize) -> Result<MmapMut, BackendError> {
+    let memory = map(bytes)?;
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::PopulateWrite);
+    Ok(memory)
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;

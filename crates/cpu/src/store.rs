@@ -68,7 +68,7 @@ impl Store {
                 unsafe { memory.as_mut_ptr().write_bytes(0, bytes) };
                 memory
             }
-            None => machine::map(bytes).ok()?.into(),
+            None => machine::map_resident(bytes).ok()?.into(),
         };
         let number = self.vacant.pop().unwrap_or_else(|| {
             self.taken.push(None);

@@ -68,19 +68,19 @@ pub(super) fn write(file: &mut File, model: Key, address: &Address, payload: &[u
     [&header, payload, &checksum(&header, payload)].into_iter().try_for_each(|bytes| file.write_all(bytes))
 }
 
-/// The payload, which must have `length` bytes.
-pub(super) fn read(mut file: File, model: Key, address: &Address, length: usize) -> io::Result<Vec<u8>> {
-    if file.metadata()?.len() != file_bytes(length) {
+/// Fills `payload`, which the file's must be as long as.
+pub(super) fn read(mut file: File, model: Key, address: &Address, payload: &mut [u8]) -> io::Result<()> {
+    if file.metadata()?.len() != file_bytes(payload.len()) {
         return Err(damaged("it has the wrong length"));
     }
-    let (mut found, mut payload, mut sum) = ([0; HEADER_BYTES], vec![0; length], [0; blake3::OUT_LEN]);
+    let (mut found, mut sum) = ([0; HEADER_BYTES], [0; blake3::OUT_LEN]);
     file.read_exact(&mut found)?;
     if found[..] != header(model, address) {
         return Err(damaged("its header is not that of this entry"));
     }
-    file.read_exact(&mut payload)?;
+    file.read_exact(payload)?;
     file.read_exact(&mut sum)?;
-    if sum == checksum(&found, &payload) { Ok(payload) } else { Err(damaged("its checksum is wrong")) }
+    if sum == checksum(&found, payload) { Ok(()) } else { Err(damaged("its checksum is wrong")) }
 }
 
 /// The tokens that a header claims.

@@ -136,8 +136,9 @@ impl Disk {
         self.ask(move |shelf| Some(shelf.list(scope, &tokens)))
     }
 
-    pub fn read(&self, address: Address) -> Pending<Vec<u8>> {
-        self.ask(move |shelf| shelf.read(&address))
+    /// See [`Shelf::read`].
+    pub fn read(&self, address: Address, buffer: Vec<u8>) -> Pending<Vec<u8>> {
+        self.ask(move |shelf| shelf.read(&address, buffer))
     }
 
     /// Whether entries will be taken soon: the wait for the digest is over, or hashing has the cores to itself.

@@ -64,17 +64,15 @@ impl Shelf {
         found
     }
 
-    /// The state at `address`. A file that does not hold it is removed.
-    pub fn read(&self, address: &Address) -> Option<Vec<u8>> {
-        let path = self.path(address);
+    /// The state at `address`, in the memory of `buffer`. A file that does not hold it is removed.
+    pub fn read(&self, address: &Address, mut buffer: Vec<u8>) -> Option<Vec<u8>> {
+        let (path, is_snapshot) = (self.path(address), address.part == Part::Snapshot);
         let state = File::open(&path).and_then(|file| {
-            let state = match address.part {
-                Part::Page(_) => entry::read(file, self.model, address, address.part.bytes(&self.layout))?,
-                Part::Snapshot => {
-                    let stored = entry::read(file, self.model, address, self.form.bytes(&self.layout.state))?;
-                    self.form.decode(&self.layout.state, stored)
-                }
-            };
+            let length =
+                if is_snapshot { self.form.bytes(&self.layout.state) } else { address.part.bytes(&self.layout) };
+            buffer.resize(length, 0);
+            entry::read(file, self.model, address, &mut buffer)?;
+            let state = if is_snapshot { self.form.decode(&self.layout.state, buffer) } else { buffer };
             entry::is_finite(&self.layout, address.part, &state)
                 .then_some(state)
                 .ok_or_else(|| entry::damaged("it is not finite"))
@@ -85,7 +83,7 @@ impl Shelf {
     /// Stores `state` unless a sound copy is there, and removes the shorter pages that it covers.
     pub fn write(&self, address: &Address, used: SystemTime, state: Vec<u8>) -> io::Result<Outcome> {
         let path = self.path(address);
-        let is_there = || self.touch(address, used) && self.read(address).is_some();
+        let is_there = || self.touch(address, used) && self.read(address, Vec::new()).is_some();
         if !entry::is_finite(&self.layout, address.part, &state) || is_there() {
             return Ok(Outcome::Written);
         }

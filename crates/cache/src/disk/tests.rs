@@ -73,7 +73,7 @@ fn a_prompt_finds_the_page_that_follows_it_furthest_even_among_lookalike_names()
     }
     let found = shelf.list(Scope::default(), &prompt(0, 50));
     assert_eq!(found, pages(&changed(40, 1)));
-    assert_eq!(shelf.read(&found[1]), Some(vec![1; PAGE_BYTES]));
+    assert_eq!(shelf.read(&found[1], Vec::new()), Some(vec![1; PAGE_BYTES]));
     assert_eq!(shelf.list(Scope::new(&[b"salt"]), &prompt(0, 50)), []);
 }
 
@@ -115,9 +115,9 @@ fn a_damaged_cut_foreign_or_non_finite_entry_is_a_miss_and_is_removed() {
     ];
     for fault in faults {
         store(&ours, &tokens, 0);
-        assert!(ours.read(&page).is_some());
+        assert!(ours.read(&page, Vec::new()).is_some());
         fault(&ours.path(&page));
-        assert_eq!((ours.read(&page), depths(&ours, &tokens)), (None, vec![0, 2]));
+        assert_eq!((ours.read(&page, Vec::new()), depths(&ours, &tokens)), (None, vec![0, 2]));
     }
 }
 
@@ -129,7 +129,7 @@ fn writing_an_entry_again_replaces_a_damaged_copy_that_nobody_has_read() {
     store(&shelf, &tokens, 0);
     File::options().write(true).open(shelf.path(&page)).unwrap().write_all_at(&[1], 5000).unwrap();
     store(&shelf, &tokens, 1);
-    assert_eq!(shelf.read(&page), Some(vec![0; PAGE_BYTES]));
+    assert_eq!(shelf.read(&page, Vec::new()), Some(vec![0; PAGE_BYTES]));
 }
 
 #[test]
@@ -237,5 +237,5 @@ fn a_page_of_another_type_than_f16_may_hold_any_bytes() {
     shelf.layout.pools[0].is_f16 = false;
     let page = pages(&prompt(0, 9)).remove(0);
     shelf.write(&page, time(0), vec![0xff; PAGE_BYTES]).unwrap();
-    assert_eq!(shelf.read(&page), Some(vec![0xff; PAGE_BYTES]));
+    assert_eq!(shelf.read(&page, Vec::new()), Some(vec![0xff; PAGE_BYTES]));
 }
