@@ -30,7 +30,7 @@ from compare import LOOPBACK, TOKEN_IDS, Server, serve
 Json = dict[str, Any]
 Messages = list[dict[str, str]]
 
-WORDS = "file line test build error value name path list read write open close start stop check parse print".split()
+WORDS = "file line test build error value name path list read write open close start stop check parse print"
 TURNS, BRANCH_TURN, EDIT_TURN, EDITED_TURN, RESTART_TURN = 20, 8, 14, 10, 19
 LONG_PROMPT = 3000
 
@@ -67,7 +67,7 @@ def ours(options: argparse.Namespace, folder: Path, *more: str) -> AbstractConte
 
 
 def message(role: str, seed: object, words: int) -> dict[str, str]:
-    return {"role": role, "content": " ".join(random.Random(str(seed)).choices(WORDS, k=words))}
+    return {"role": role, "content": " ".join(random.Random(str(seed)).choices(WORDS.split(), k=words))}
 
 
 def files(folder: Path) -> list[os.stat_result]:
@@ -136,26 +136,37 @@ def restart(options: argparse.Namespace, folder: Path) -> None:
     assert cold["choices"] == warm["choices"]
     print(f"{cold['usage']['prompt_tokens']} tokens: first token in {cold['seconds']:.2f} s cold, and after a restart")
     print(f"in {warm['seconds']:.3f} s: {cold['seconds'] / warm['seconds']:.0f} times sooner")
-    print(f"{warm['timings']['cache_n']} tokens were on disk {delay:.2f} s after the cold reply")
+    print(f"{warm['timings']['cache_n']} tokens were on disk {max(delay, 0):.2f} s after the cold reply")
+
+
+def writer_seconds(server: Server) -> float:
+    """The processor time of the thread that writes the cache. Only Linux tells."""
+    threads = Path(f"/proc/{server.pid}/task").glob("*")
+    writers = (thread for thread in threads if (thread / "comm").read_text() == "cache-writer\n")
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in writers) / 1e9
 
 
 def writing(options: argparse.Namespace, folder: Path) -> None:
-    budget, ratios, delays, largest = 64 << 20, [], [], 0
+    budget, ratios, delays, largest, decoding = 16 << 20, [], [], 0, 0.0
     with ours(options, folder, "--cache-disk", str(budget)) as on, ours(options, folder, "--cache-disk", "0") as off:
         time.sleep(2)  # The weights are being hashed.
+        before = writer_seconds(on)
         for turn in range(options.rounds):
             times = {}
             for server in (on, off) if turn % 2 else (off, on):
-                times[server.pid] = complete(server, turn, 128, 128)["timings"]["predicted_ms"]
+                times[server.pid] = complete(server, turn, 1, 64)["timings"]["predicted_ms"]
                 idle = time.time()
-                time.sleep(0.5)
                 if server is on:
+                    time.sleep(0.2)
                     found = files(folder)
                     largest = max(largest, sum(file.st_blocks * 512 for file in found))
                     delays.append(max(file.st_ctime for file in found) - idle)
             ratios.append(times[on.pid] / times[off.pid])
+            decoding += times[on.pid] / 1e3
+        share = (writer_seconds(on) - before) / decoding
     low, median, high = (100 * (ratio - 1) for ratio in statistics.quantiles(ratios))
     print(f"writing costs decode {median:+.1f}% (quartiles {low:+.1f}% and {high:+.1f}%, {len(ratios)} pairs)")
+    print(f"the writer's thread ran for {100 * share:.2f}% of the time spent decoding")
     print(f"the folder took at most {largest / 2**20:.1f} of {budget / 2**20:.0f} MiB")
     print(f"its last change came at most {max(delays):.3f} s after a reply")
 
@@ -225,7 +236,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--llama-server", type=Path, help="for `replay`, whose MODEL must then be a GGUF file")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=12, help="pairs of replies in `writing`")
+    parser.add_argument("--rounds", type=int, default=16, help="pairs of replies in `writing`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cases[options.case](options, Path(folder))
