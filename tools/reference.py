@@ -29,18 +29,22 @@ evening. She thought about it while the lamp went round twice. "The ships all kn
 """
 
 
+# The plainest code that transformers has.
+PLAIN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+
+
 def factory(config: Any) -> Any:
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def build(config: Any) -> Any:
     """A model with untrained weights."""
-    return factory(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    return factory(config).from_config(config, **PLAIN).eval()
 
 
 def load(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder)
-    return factory(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return factory(config).from_pretrained(folder, **PLAIN)
 
 
 def is_offset_norm(name: str) -> bool:
@@ -48,27 +52,51 @@ def is_offset_norm(name: str) -> bool:
     return name.endswith("norm.weight") and "linear_attn" not in name
 
 
+def dequantize(arrays: dict[str, Any], layer: str, config: dict[str, Any]) -> None:
+    quantization = config["quantization"]
+    own = quantization[layer] if isinstance(quantization.get(layer), dict) else quantization
+    bits = config["mlx_export"]["embedding_bits"] if "mlx_export" in config and "embed" in layer else own["bits"]
+    codes, scales, biases = (arrays.pop(f"{layer}.{part}", None) for part in ("weight", "scales", "biases"))
+    if biases is not None:
+        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+    mode = own.get("mode", "affine")
+    arrays[f"{layer}.weight"] = mx.dequantize(
+        codes.view(mx.uint32), scales, biases, own["group_size"], bits, mode, dtype=mx.float32
+    )
+
+
+def fuse_experts(weights: dict[str, torch.Tensor], alternating: bool) -> None:
+    """From MLX's three stacks to the two of transformers."""
+    for name in [name for name in weights if name.endswith("down_proj.weight") and weights[name].ndim == 3]:
+        theirs = name.removesuffix("down_proj.weight")
+        ours = theirs.replace("switch_mlp", "experts").replace("switch_glu.", "")
+        for kind, suffix in [("weight", ""), ("bias", "_bias")][: 1 + alternating]:
+            gate, up, down = (weights.pop(f"{theirs}{part}_proj.{kind}") for part in ("gate", "up", "down"))
+            both = torch.stack([gate, up], 2).flatten(1, 2) if alternating else torch.cat([gate, up], 1)
+            for part, stack in [("gate_up", both), ("down", down)]:
+                weights[f"{ours}{part}_proj{suffix}"] = stack.transpose(1, -1) if alternating else stack
+
+
 def load_mlx(folder: Path) -> Any:
     """A model with the weights that mlx unpacks from a quantized checkpoint."""
-    quantization = json.loads((folder / "config.json").read_text())["quantization"]
     arrays: dict[str, Any] = {}
     for shard in folder.glob("model*.safetensors"):
         arrays.update(cast(Any, mx.load(str(shard))))
     for layer in [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]:
-        own = quantization[layer] if isinstance(quantization.get(layer), dict) else quantization
-        scales, biases = (arrays.pop(f"{layer}.{part}").astype(mx.float32) for part in ("scales", "biases"))
-        name = f"{layer}.weight"
-        arrays[name] = mx.dequantize(arrays[name], scales, biases, own["group_size"], own["bits"])
+        dequantize(arrays, layer, json.loads((folder / "config.json").read_text()))
 
     config = AutoConfig.from_pretrained(folder)
-    del config.quantization_config
+    vars(config).pop("quantization_config", None)
     model = build(config.get_text_config())
     weights = {
-        name.removeprefix("language_model."): torch.from_numpy(np.array(array.astype(mx.float32)))
+        name.removeprefix("language_model.").replace("softmax_offset", "sinks"): torch.from_numpy(
+            np.array(array.astype(mx.float32))
+        )
         for name, array in arrays.items()
     }
+    fuse_experts(weights, alternating=config.model_type == "gpt_oss")
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
-    if config.model_type == "qwen3_5":
+    if config.model_type.startswith("qwen3_5"):
         for name, weight in weights.items():
             if "conv1d" in name:
                 weights[name] = weight.transpose(1, 2)

@@ -18,7 +18,7 @@ ROWS = 3
 GGUF_COLUMNS = 512
 MLX_COLUMNS = 256
 GGUF_TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-GGUF_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+GGUF_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
 
 
 def random_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -> np.ndarray:
@@ -62,6 +62,13 @@ def write_mlx(folder: Path) -> None:
     plain = mx.random.normal((ROWS, MLX_COLUMNS)).astype(mx.bfloat16)
     tensors |= {"plain.weight": plain, "plain.expected": plain.astype(mx.float32)}
     quantization["plain"] = False
+    for mode, group in (("mxfp4", 32), ("nvfp4", 16)):
+        # Rows far apart in size reach the subnormal scales.
+        weights = mx.random.normal((ROWS, MLX_COLUMNS)) * mx.array([[0.01], [1.0], [300.0]])
+        codes, scales = mx.quantize(weights, mode=mode)[:2]
+        expected = mx.dequantize(codes, scales, mode=mode, dtype=mx.float32)
+        tensors |= {f"{mode}.weight": codes, f"{mode}.scales": scales, f"{mode}.expected": expected}
+        quantization[mode] = {"group_size": group, "bits": 4, "mode": mode}
     folder.mkdir(exist_ok=True)
     mx.save_safetensors(str(folder / "model.safetensors"), tensors)
     (folder / "config.json").write_text(json.dumps({"quantization": quantization}) + "\n")

@@ -21,8 +21,8 @@ use crate::store::Store;
 const SPAN_QUERIES: usize = 48;
 /// With this many units for each thread, the threads finish close enough together.
 const UNITS_PER_THREAD: usize = 6;
-/// Bounds the memory of pieces that wait to be merged, at about a kilobyte each.
-pub const MAX_PARTIALS: usize = 16 << 10;
+/// Bounds the memory of pieces that wait to be merged, at about two kilobytes each.
+pub const MAX_PARTIALS: usize = 8 << 10;
 
 /// Consecutive rows of one window.
 struct Span<'a> {
@@ -75,7 +75,9 @@ impl<'a, S: Simd> Attend<'a, S> {
     /// `waiting` is scratch that is kept between calls.
     pub fn run(&self, pool: &mut Pool, waiting: &mut Vec<Partial>, output: &mut [f32]) {
         let (units, output) = (self.layer.heads * self.spans.len(), Disjoint::new(output));
-        pool.run(units, &|units| units.for_each(|unit| self.store(unit)));
+        if !self.op.borrows {
+            pool.run(units, &|units| units.for_each(|unit| self.store(unit)));
+        }
 
         let pieces = self.spans.iter().map(|span| self.pieces(span).len()).max().unwrap_or(0);
         let queries = self.spans.iter().map(|span| span.positions.len() * self.group).max().unwrap_or(0);
@@ -139,7 +141,8 @@ impl<'a, S: Simd> Attend<'a, S> {
     }
 
     fn row(&self, row: usize) -> &[f32] {
-        let width = ((1 + usize::from(self.op.gated)) * self.op.heads + 2 * self.layer.heads) * self.layer.head_size;
+        let stored = if self.op.borrows { 0 } else { 2 * self.layer.heads };
+        let width = ((1 + usize::from(self.op.gated)) * self.op.heads + stored) * self.layer.head_size;
         &self.input[row * width..][..width]
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use dalsegno_plan::sampling::{Pick, Picked, pick};
 use dalsegno_plan::scalar::hyper::connect;
-use dalsegno_plan::scalar::{Partial, Precision, VERSION, normalize, tail};
+use dalsegno_plan::scalar::{Partial, Precision, VERSION, adjust, normalize, tail};
 use dalsegno_plan::{
     Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, TENTATIVE_ROWS, Token, Window, Write,
 };
@@ -349,6 +349,13 @@ impl<S: Simd> State<S> {
                     let product = activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input), precision);
                     product.gated(pool, bias.as_deref(), *activation, output);
                 }
+                Op::Adjust(op) => pool.rows(output, width, |row, output| {
+                    let input = op.change.input().map(|id| &rows_of(id)[row * plan[id].width..]);
+                    simd.enter(
+                        #[inline(always)]
+                        || adjust(&op.change, input.unwrap_or_default(), output),
+                    );
+                }),
                 Op::Attend(op) => {
                     Attend::new(simd, op, windows, store, rows_of(op.input), &turns[op.rope.0])
                         .run(pool, partials, output);

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(256) attend_rotate(const __grid_con
   FoldRow place = p.work->fold_row[blockIdx.x];
   int row = place.row, lane = threadIdx.x % 32;
   await_inputs();
-  int first = 2 * (blockIdx.y * 8 + threadIdx.x / 32), last = HEADS + 2 * KV_HEADS - 1;
+  int first = 2 * (blockIdx.y * 8 + threadIdx.x / 32), last = HEADS + (BORROWS ? 0 : 2 * KV_HEADS) - 1;
   if (first > last) return;
   Head heads[2] = {Head(p, row, first, lane), Head(p, row, min(first + 1, last), lane)};
 #pragma unroll

@@ -13,7 +13,7 @@ extern __shared__ __align__(128) u8 shared[];
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const __grid_constant__ Attention p) {
   u8 *keys = shared, *values = keys + PIECE_BYTES, *queries = values + PIECE_BYTES;
   u8* weights = queries + QUERIES * PADDED * 2;
-  float* tops = (float*)(weights + QUERIES * PIECE * 2);
+  float* tops = (float*)(weights + QUERIES * (PIECE < 64 ? 64 : PIECE) * 2);
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
   admit_next_kernel();
 
@@ -22,12 +22,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
     int kv_head = item % KV_HEADS, first_key = span.piece * PIECE;
     int count = min(QUERIES, span.tokens * GROUP - span.query);
     int end = span.start + (span.query + count - 1) / GROUP + 1;
-    Keys older{span.pages, kv_head, max(span.start + span.query / GROUP + 1 - p.window, 0), span.start, end};
+    Keys older{span.pages, kv_head, max(span.start + span.query / GROUP + 1 - p.window, 0), BORROWS ? end : span.start, end};
+    if (BORROWS && item == blockIdx.x) await_inputs();
     older.fetch<32 * WARPS>(p, shared_address(keys), false, first_key);
     older.fetch<32 * WARPS>(p, shared_address(values), true, first_key);
     if (item == blockIdx.x) await_inputs();
 
-    int first_new = max(span.start, first_key), fresh = max(min(end, first_key + PIECE) - first_new, 0);
+    int first_new = max(span.start, first_key), fresh = BORROWS ? 0 : max(min(end, first_key + PIECE) - first_new, 0);
     // The tasks are the queries, then each new key and its value.
     auto task_token = [&](int task) { return task < count ? (span.query + task) / GROUP : first_new - span.start + (task - count) / 2; };
     auto task_head = [&](int task) {

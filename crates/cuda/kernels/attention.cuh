@@ -1,5 +1,5 @@
 // What the attention kernels share. HEAD_SIZE, KV_HEADS, GROUP (query heads to a key head), PIECE and PAGE_TOKENS are
-// fixed when they are compiled.
+// fixed when they are compiled. If BORROWS, an earlier layer has written the keys and values, and the input has none.
 //
 // A layer's part of a page is, for each key head, its keys and then its values: a row of f16 for each token.
 //

@@ -28,12 +28,18 @@ pub struct Geometry {
     pub window: usize,
     /// Whether gates lie ahead of the queries.
     pub gated: bool,
+    /// Whether the keys and values are in the pages already, and not in the input.
+    pub borrows: bool,
 }
 
 impl Geometry {
     /// Keys in a piece. This is part of the order of arithmetic.
     pub fn piece(&self) -> usize {
-        if self.kv.head_size <= 128 { 128 } else { 64 }
+        match self.kv.head_size {
+            ..=128 => 128,
+            129..=256 => 64,
+            _ => 32,
+        }
     }
 
     pub fn heads(&self) -> usize {
@@ -77,6 +83,7 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
             .define("GROUP", geometry.group)
             .define("PIECE", geometry.piece())
             .define("PAGE_TOKENS", PAGE_TOKENS)
+            .define("BORROWS", geometry.borrows)
             .flag("GATED", geometry.gated)
             .flag("SINKS", parameters.sinks != 0);
         let kernel =
@@ -98,7 +105,7 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
         });
     }
     if bucket.split {
-        let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece()) * 2 + 8 * 4);
+        let shared = 2 * piece_bytes + SPLIT_QUERIES * ((geometry.padded() + geometry.piece().max(64)) * 2 + 8 * 4);
         let resident = (chip.shared / (shared + 1024)).clamp(1, 3);
         launches.push(launch(Kernel::new("attend_split"), [resident * chip.multiprocessors, 1], 256, shared));
         let blocks = geometry.heads() * geometry.padded() / 64;

@@ -19,6 +19,7 @@ macro_rules! files {
 }
 
 pub const FILES: &[(&str, &str)] = files![
+    "adjust.cu",
     "attend_fold.cu",
     "attend_fold_hopper.cu",
     "attend_merge.cu",

@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code)]
 
+mod adjust;
 mod attention;
 mod backend;
 mod batch;

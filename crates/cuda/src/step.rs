@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::{DeltaLayer, HeadOrder, Write};
 
+use crate::adjust::Adjust;
 use crate::attention::{self, Attention, Geometry};
 use crate::driver::{Address, Grid};
 use crate::experts::{Experts, Mixture, RouteStep, Stage};
@@ -68,6 +69,8 @@ pub enum Step {
     Prepare(Prepare, Write),
     /// Over a mixture's slots, whose number lies at this address if they are sorted.
     PrepareSlots(Mixture, Address, Prepare),
+    /// With the macro that selects its change.
+    Adjust(&'static str, Adjust),
     Product(ProductStep),
     Route(RouteStep),
     Experts(Mixture, Stage, Experts),
@@ -95,6 +98,7 @@ impl Step {
                 let prepare = Prepare { output: prepare.output.in_blocks(dealing.is_many()), rows, ..*prepare };
                 prepare.launch(Write::Store, dealing.bands * dealing.band_rows, per_row)
             }
+            Self::Adjust(change, adjust) => adjust.launch(change, bucket),
             Self::Route(route) => route.launch(bucket),
             Self::Experts(mixture, stage, parameters) => {
                 return Vec::from_iter(stage.launch(*mixture, parameters, bucket, chip));

@@ -31,7 +31,7 @@ impl Case {
         let (mut shared, mut own, mut chosen) = (0, 0, 0);
         for op in plan.trunk.iter().chain(&plan.head) {
             match op {
-                Op::Embed { .. } | Op::Norm { .. } | Op::Hyper(_) => {}
+                Op::Embed { .. } | Op::Norm { .. } | Op::Adjust(_) | Op::Hyper(_) => {}
                 Op::Linear { weights, .. } | Op::Grouped { weights, .. } => {
                     shared += weights.iter().map(|&id| bytes(&plan[id])).sum::<usize>()
                 }

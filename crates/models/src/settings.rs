@@ -35,6 +35,11 @@ impl Settings {
         self
     }
 
+    /// With a default that stands for `null` too.
+    pub fn or_else(self, key: &str, value: Value) -> Self {
+        if self.get(key).is_some() { self } else { self.without(&[key]).with_default(key, value) }
+    }
+
     /// With the values of `other` in place of its own. Messages name the keys as those of `other`.
     pub fn overlaid(mut self, other: Self) -> Self {
         self.values.extend(other.values);

@@ -4,6 +4,7 @@
 //! compiles the plan and runs batches of [`Window`]s. Every operation has one order of arithmetic, which never
 //! depends on the rows beside it; `docs/arithmetic.md` states it, and [`math`] and [`sampling`] are its scalar form.
 
+mod adjustment;
 mod backend;
 mod experts;
 mod footprint;
@@ -18,6 +19,7 @@ pub mod sampling;
 pub mod scalar;
 mod state;
 
+pub use adjustment::{Adjustment, Change};
 pub use backend::{Backend, BackendError, Limits, TENTATIVE_ROWS, Window};
 pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
 pub use footprint::Footprint;
@@ -28,8 +30,8 @@ pub use latent::{
 pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{
-    Buffer, BufferId, DeltaId, DeltaLayer, EntryId, KvId, KvLayer, KvPlace, MAX_HEAD_SIZE, MAX_TAPS, MatrixId, Plan,
-    RopeId,
+    Buffer, BufferId, DeltaId, DeltaLayer, EntryId, KvId, KvLayer, KvPlace, MAX_DELTA_HEAD_SIZE, MAX_HEAD_SIZE,
+    MAX_TAPS, MatrixId, Plan, RopeId,
 };
 pub use prediction::Prediction;
 pub use state::{Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateId, StateRows};

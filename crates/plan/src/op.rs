@@ -1,9 +1,13 @@
 //! The operations. Each maps one row to one row. Other positions reach attention and the indexer through pages and
 //! [`Op::Recur`] through a state slot, and no other operation at all.
 //!
-//! An operation never writes a buffer that it reads, except that [`Write::Add`] reads its own output.
+//! An operation never writes a buffer that it reads, except that [`Write::Add`] and [`Op::Adjust`] read their own
+//! output.
 
-use crate::{BufferId, DeltaId, DeltaLayer, Experts, Hyper, Indexer, KvId, LatentAttention, MatrixId, RopeId, Routing};
+use crate::{
+    Adjustment, BufferId, DeltaId, DeltaLayer, Experts, Hyper, Indexer, KvId, LatentAttention, MatrixId, RopeId,
+    Routing,
+};
 
 /// One step of a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
@@ -64,6 +68,8 @@ pub enum Op {
     Route(Routing),
     /// Runs the chosen experts.
     Experts(Experts),
+    /// Changes rows in place.
+    Adjust(Adjustment),
     /// Cuts a row into equal groups, and multiplies each by a matrix of its own. What a group has beyond the matrix's
     /// columns follows its product unchanged.
     Grouped {
@@ -95,6 +101,7 @@ impl Op {
             | Self::Select(Indexer { output, .. })
             | Self::AttendLatent(LatentAttention { output, .. })
             | Self::Hyper(Hyper { output, .. })
+            | Self::Adjust(Adjustment { output, .. })
             | Self::Route(Routing { output, .. })
             | Self::Experts(Experts { output, .. })
             | Self::Recur(Recurrence { output, .. }) => *output,
@@ -108,6 +115,7 @@ impl Op {
             Self::Select(op) => op.inputs().contains(&buffer),
             Self::AttendLatent(op) => op.inputs().any(|input| input == buffer),
             Self::Hyper(op) => op.inputs().any(|input| input == buffer),
+            Self::Adjust(op) => op.output == buffer || op.change.input() == Some(buffer),
             Self::Experts(op) => {
                 [op.input, op.choice].contains(&buffer) || op.write == Write::Add && op.output == buffer
             }
@@ -167,6 +175,8 @@ pub struct Attention {
     pub input: BufferId,
     /// The layer of the pages that holds the keys and values. It gives the head size and the window.
     pub kv: KvId,
+    /// Whether an earlier operation of the list has written that layer. The input then ends after the query heads.
+    pub borrows: bool,
     /// Query heads: a multiple of the layer's heads. Consecutive query heads share a key head.
     pub heads: usize,
     /// Applied to each query head before the rotation.
@@ -231,7 +241,7 @@ pub enum HeadOrder {
 }
 
 /// Rotary position embedding. With `n` frequencies, element `i` of a head pairs with element `i + n`, and elements
-/// from `2n` on pass unchanged.
+/// from `2n` on pass unchanged. A layer without positions has no frequencies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians for each position, one for each pair.

@@ -5,7 +5,9 @@ use std::ops::Index;
 use crate::{EntryLayer, Layout, Matrix, Op, PAGE_TOKENS, PagePool, Prediction, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
-pub const MAX_HEAD_SIZE: usize = 256;
+pub const MAX_HEAD_SIZE: usize = 512;
+/// The same for the heads of a delta layer.
+pub const MAX_DELTA_HEAD_SIZE: usize = 256;
 /// The longest convolution that back ends must run.
 pub const MAX_TAPS: usize = 8;
 
@@ -51,11 +53,11 @@ pub struct KvPlace {
 pub struct DeltaLayer {
     /// Query heads, and as many key heads.
     pub key_heads: usize,
-    /// Values in a query or key head: a multiple of 8, up to [`MAX_HEAD_SIZE`].
+    /// Values in a query or key head: a multiple of 8, up to [`MAX_DELTA_HEAD_SIZE`].
     pub key_size: usize,
     /// A multiple of the key heads.
     pub value_heads: usize,
-    /// Values in a value head: a multiple of 8, up to [`MAX_HEAD_SIZE`].
+    /// Values in a value head: a multiple of 8, up to [`MAX_DELTA_HEAD_SIZE`].
     pub value_size: usize,
     /// Tokens that the convolution spans, the current one included: from 2 to [`MAX_TAPS`].
     pub taps: usize,

@@ -34,15 +34,21 @@ const STOP_NAMES: [&str; 14] = [
     "</s>",
 ];
 
+/// For the architectures whose replies end otherwise, in place of [`STOP_NAMES`].
+const OWN_STOP_NAMES: [(&str, &[&str]); 2] =
+    [("gemma4", &["<eos>", "<turn|>", "<|tool_response>"]), ("gpt-oss", &["<|endoftext|>", "<|return|>", "<|call|>"])];
+
 /// The `tokenizer.ggml.token_type` of a piece of ordinary text.
 const NORMAL: i64 = 1;
 
 pub(super) fn translate(metadata: &Metadata) -> Result<Generation, Error> {
     let tokens = metadata.strings("tokenizer.ggml.tokens").unwrap_or_default();
     let types = metadata.integers("tokenizer.ggml.token_type").unwrap_or_default();
+    let own = OWN_STOP_NAMES.iter().find(|(name, _)| metadata.string("general.architecture") == Some(name));
+    let names = own.map_or(&STOP_NAMES[..], |(_, names)| names);
     // Old converters left `<|...|>` tokens unmarked. But Qwen has an ordinary `</s>`, which must not end its HTML.
     let is_stop = |&id: &usize| {
-        STOP_NAMES.contains(&tokens[id].as_str()) && (tokens[id].starts_with("<|") || types.get(id) != Some(&NORMAL))
+        names.contains(&tokens[id].as_str()) && (tokens[id].starts_with("<|") || types.get(id) != Some(&NORMAL))
     };
     let named = (0..tokens.len()).filter(is_stop).map(|id| id as i64);
     let stated = STOP_ROLES.iter().filter_map(|role| metadata.integer(&format!("tokenizer.ggml.{role}_token_id")));

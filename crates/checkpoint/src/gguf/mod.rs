@@ -1,6 +1,7 @@
 //! GGUF files, whole or split, translated into the terms of transformers.
 
 mod config;
+mod gemma4;
 mod generation;
 mod header;
 mod hybrids;

@@ -1,6 +1,6 @@
 //! GGUF tensors under the names, and with the order of rows, that transformers gives them.
 
-use super::{Metadata, config};
+use super::{Metadata, config, gemma4};
 use crate::tensor::{Order, Restore, Tensor, Tensors};
 use crate::unpack::Fp4;
 use crate::{Config, Error};
@@ -65,6 +65,7 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tenso
     let (own_parts, shifts_norms): (&[_], _) = match architecture {
         "gemma3" => (&GEMMA3_PARTS, true),
         "qwen35" | "qwen35moe" => (&QWEN35_PARTS, true),
+        "gemma4" => (&gemma4::LAYER_PARTS, false),
         "flint" => (&FLINT_PARTS, false),
         "gpt-oss" => (&GPT_OSS_PARTS, false),
         _ => (&[], false),
@@ -75,7 +76,7 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tenso
     let head = count(config, "head_dim");
     let head = head.filter(|&size| interleaves && size > 0 && size.is_multiple_of(2));
 
-    apply_factors(&mut tensors)?;
+    apply_factors(architecture, &mut tensors)?;
     let mut translated = Tensors::new();
     for (name, mut tensor) in tensors.into_iter().flat_map(|(name, tensor)| unmerge(config, name, tensor)) {
         if name.contains(".attn_q.") || name.contains(".attn_k.") {
@@ -99,10 +100,11 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tenso
 }
 
 /// An NVFP4 tensor has its factor beside it, and one for quantizing activations, which we do not.
-fn apply_factors(tensors: &mut Tensors) -> Result<(), Error> {
+fn apply_factors(architecture: &str, tensors: &mut Tensors) -> Result<(), Error> {
     tensors.retain(|name, _| !name.ends_with(".input_scale"));
     let layers: Vec<_> = tensors.keys().filter_map(|name| name.strip_suffix(".scale")).map(String::from).collect();
-    for layer in layers {
+    // Gemma 4's router has a factor for each expert, into which the converter has multiplied that of the down matrix.
+    for layer in layers.iter().filter(|layer| architecture != "gemma4" || !layer.ends_with(".ffn_down_exps")) {
         let (name, weight) = (format!("{layer}.scale"), format!("{layer}.weight"));
         let factors = tensors[&name].clone();
         if let Some(weight) = tensors.get_mut(&weight).filter(|weight| weight.type_name() == Fp4::Nv.name())
@@ -136,7 +138,7 @@ fn unmerge(config: &Config, name: String, tensor: Tensor) -> Vec<(String, Tensor
 
 fn rename(config: &Config, own_parts: &[(&str, &str)], name: &str) -> Option<String> {
     let Some((layer, part)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
-        return look_up(&MODEL_PARTS, name);
+        return look_up(&MODEL_PARTS, name).or_else(|| look_up(&gemma4::MODEL_PARTS, name));
     };
     let ours = look_up(own_parts, part).or_else(|| look_up(&LAYER_PARTS, part));
     let predicting = || {

@@ -39,6 +39,8 @@ pub(crate) struct Synthetic {
     offset_norms: bool,
     /// The family scales its embeddings up, and normalizes what each layer adds.
     post_norms: bool,
+    /// The family does not divide attention scores by the root of the head's size.
+    unscaled_scores: bool,
 }
 
 impl Synthetic {
@@ -49,7 +51,8 @@ impl Synthetic {
             layers: config.get("num_hidden_layers").and_then(|layers| layers.as_u64()).unwrap_or(1).max(1) as usize,
             tied: config.get("tie_word_embeddings").is_some_and(|tied| tied == true),
             offset_norms: family.starts_with("gemma3") || family.starts_with("qwen3_5"),
-            post_norms: family.starts_with("gemma3"),
+            post_norms: family.starts_with("gemma"),
+            unscaled_scores: family.starts_with("gemma4"),
         })
     }
 
@@ -71,6 +74,7 @@ impl Synthetic {
     fn matrix_deviation(&self, name: &str, columns: usize) -> f32 {
         let gain = match name.rsplit('.').nth(1) {
             Some("embed_tokens" | "lm_head") => return 1.0,
+            Some("embed_tokens_per_layer") => return 0.1,
             Some("q_proj" | "k_proj") => QUERY_DEVIATION,
             // However many layers there are, together they add about as much to the residual as the embedding did.
             Some("o_proj" | "out_proj" | "down_proj") => (2.0 / self.layers as f32).sqrt(),
@@ -84,10 +88,12 @@ impl Synthetic {
         let norm = match name.rsplit('.').nth(1) {
             _ if name.ends_with("bias") => return Spread::around_zero(BIAS_DEVIATION),
             _ if name.ends_with("sinks") || name.ends_with("softmax_offset") => return SINK,
+            _ if name.ends_with("router.scale") => return around((len as f32).sqrt()),
             _ if name.ends_with("A_log") => return DECAY_RATE_LOG,
             _ if name.ends_with("linear_attn.norm.weight") => return around(1.0),
             // The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.
             Some("norm") => Spread::around_zero(LOGIT_DEVIATION / (len as f32).sqrt()),
+            Some("q_norm") if self.unscaled_scores => around(QUERY_DEVIATION / (len as f32).sqrt()),
             Some("q_norm" | "k_norm") => around(QUERY_DEVIATION),
             Some("post_attention_layernorm" | "post_feedforward_layernorm") if self.post_norms => {
                 around((len as f32 / 2.0 / self.layers as f32).sqrt())

@@ -16,6 +16,8 @@ const SHAPES: &[Shape] = &[
     ("qwen3.5-35b-a3b", qwen3_5_35b_a3b),
     ("tiny-flint", tiny_flint),
     ("tiny-gemma3", tiny_gemma3),
+    ("tiny-gemma4", tiny_gemma4),
+    ("tiny-gemma4-moe", tiny_gemma4_moe),
     ("tiny-gpt-oss", tiny_gpt_oss),
     ("tiny-llama", tiny_llama),
     ("tiny-qwen2", tiny_qwen2),
@@ -132,6 +134,24 @@ fn tiny_gemma3() -> Value {
         "query_pre_attn_scalar": 48, "sliding_window": 72, "sliding_window_pattern": 2,
         "max_position_embeddings": 32_768, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
     })
+}
+
+fn tiny_gemma4() -> Value {
+    let changes = json!({
+        "model_type": "gemma4_text", "num_hidden_layers": 4, "num_key_value_heads": 1, "global_head_dim": 512,
+        "num_kv_shared_layers": 2, "use_double_wide_mlp": true, "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 1024, "final_logit_softcapping": 30,
+    });
+    changed(tiny_gemma3(), changes)
+}
+
+fn tiny_gemma4_moe() -> Value {
+    let changes = json!({
+        "model_type": "gemma4_text", "num_hidden_layers": 2, "global_head_dim": 128, "attention_k_eq_v": true,
+        "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0, "enable_moe_block": true,
+        "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 256,
+    });
+    changed(tiny_gemma3(), changes)
 }
 
 fn tiny_llama() -> Value {

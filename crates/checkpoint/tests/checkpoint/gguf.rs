@@ -110,7 +110,7 @@ fn stop_tokens_are_those_stated_and_those_known_by_name() {
 
 #[test]
 fn an_unsupported_weight_type_is_refused_by_name_with_the_list() {
-    for (id, name) in [(16, "IQ2_XXS"), (29, "IQ1_M"), (39, "MXFP4"), (999, "number 999")] {
+    for (id, name) in [(16, "IQ2_XXS"), (29, "IQ1_M"), (41, "Q1_0"), (999, "number 999")] {
         let checkpoint = Gguf::of("llama").tensor("output.weight", &[1, 256], id, &[0; 66]).open().unwrap();
         assert_mentions(checkpoint.matrix("lm_head.weight", 1, 256).unwrap_err(), &[name, "Q4_K", "IQ4_XS"]);
     }

@@ -1,6 +1,7 @@
 //! Opens checkpoints as the rest of Dalsegno does. `tools/weight_fixtures.py` makes the fixtures.
 
 mod damage;
+mod experts;
 mod folders;
 mod gguf;
 mod support;

@@ -32,19 +32,19 @@ fn compare_with_expected(checkpoint: &Checkpoint, columns: usize) -> usize {
 
 #[test]
 fn gguf_types_unpack_to_the_values_of_the_gguf_package() {
-    assert_eq!(compare_with_expected(&Checkpoint::open(&fixture("types.gguf")).unwrap(), 512), 15);
+    assert_eq!(compare_with_expected(&Checkpoint::open(&fixture("types.gguf")).unwrap(), 512), 17);
 }
 
 #[test]
 fn mlx_tensors_of_mixed_bits_and_groups_unpack_to_the_values_of_mlx() {
-    assert_eq!(compare_with_expected(&Checkpoint::open(&fixture("mlx")).unwrap(), 256), 19);
+    assert_eq!(compare_with_expected(&Checkpoint::open(&fixture("mlx")).unwrap(), 256), 21);
 }
 
 #[test]
 fn a_summary_counts_quantized_weights_and_not_their_scales() {
     let summary = Checkpoint::open(&fixture("mlx")).unwrap().summary();
-    assert_eq!((summary.format, summary.parameters), ("MLX", 2 * 19 * 3 * 256));
-    assert_eq!(summary.weight_types[0], ("F32".into(), 19 * 3 * 256));
+    assert_eq!((summary.format, summary.parameters), ("MLX", 2 * 21 * 3 * 256));
+    assert_eq!(summary.weight_types[0], ("F32".into(), 21 * 3 * 256));
     assert!(summary.weight_types.contains(&("6-bit in groups of 32".into(), 3 * 256)));
 
     let file = fs::read(fixture("mlx/model.safetensors")).unwrap();

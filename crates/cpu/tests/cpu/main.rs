@@ -1,5 +1,6 @@
 //! The CPU back end against the scalar statement, on seeded models.
 
+mod adjustments;
 mod exactness;
 mod experts;
 mod faults;

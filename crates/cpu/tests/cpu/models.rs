@@ -171,6 +171,7 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
                 scale: 1.0 / (heads.size as f32).sqrt(),
                 sinks: (!plain).then(|| seed.floats(heads.queries, 4.0)),
                 gated: false,
+                borrows: false,
                 output: attended,
             }),
             linear(attended, vec![seed.matrix(plan, width, queries, brain)], None, hidden, Write::Add),

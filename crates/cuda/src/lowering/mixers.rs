@@ -21,6 +21,7 @@ pub(super) fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
         group: attention.heads / kv.heads,
         window,
         gated: attention.gated,
+        borrows: attention.borrows,
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Lowering needs no device: it asks a callback for addresses, so a dry run measures a program before it is placed.
 
+mod adjust;
 mod experts;
 mod mixers;
 mod products;
@@ -135,6 +136,7 @@ impl Lowering<'_> {
                     let message = "the CUDA back end cannot run latent attention; use `--device cpu`";
                     return Err(dalsegno_plan::BackendError::Device(message.to_owned()));
                 }
+                Op::Adjust(adjustment) => self.adjust(adjustment, output)?,
                 Op::Attend(attention) => self.attend(attention, output)?,
                 Op::Recur(recurrence) => self.recur(recurrence, output)?,
             }

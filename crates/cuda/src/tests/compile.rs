@@ -22,7 +22,9 @@ fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large = ["q4_k_m", "q8_0", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
-    for (name, plan) in plans::odd().iter().chain(&plans::hybrids()).chain(&mixtures::all()).chain(&large) {
+    for (name, plan) in
+        plans::odd().iter().chain(&plans::hybrids()).chain(&mixtures::all()).chain(&plans::gemma4()).chain(&large)
+    {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
                 assert!(shared <= chip.shared, "{name}: {kernel:?} on {chip:?}");
@@ -50,6 +52,8 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
             };
             all.extend(kernels(plan, chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
+        let is_gemma4s = |kernel: &Kernel| kernel.name == "adjust" || format!("{kernel:?}").contains("HEAD_SIZE 512");
+        all.extend(kernels(&plans::gemma4()[0].1, chip).into_iter().map(|(kernel, _)| kernel).filter(is_gemma4s));
         // The embedding is the smallest kernel that unpacks a format.
         for (_, plan) in plans::families() {
             all.extend(

@@ -1,6 +1,7 @@
 //! Logits: close to the CPU's, and bit-equal however they were batched.
 
 use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_plan::scalar::widened;
 use dalsegno_plan::{Backend, Encoding, Float, Op, Plan};
 
 use super::{cuda, hold, logits, mixtures, plans, tokens};
@@ -40,7 +41,7 @@ fn faults(name: &str, plan: &Plan, portable_too: bool) -> Vec<String> {
     let bf16 = plan.matrices.iter().any(|matrix| matrix.encoding == Encoding::Float(Float::Bf16));
     // In a near-tie, rounding chooses another expert for a few rows.
     let routes = plan.trunk.iter().any(|op| matches!(op, Op::Route(_)));
-    let exact = error(&plain, &on_cpu(&plans::widened(plan), &ours), if routes { 85 } else { 100 });
+    let exact = error(&plain, &on_cpu(&widened(plan), &ours), if routes { 85 } else { 100 });
     let packed = error(&plain, &on_cpu(plan, &ours), if routes { 60 } else { 100 });
     println!("{name}: {exact:.5} from f32 arithmetic, {packed:.5} from the CPU back end");
     if !(exact < if bf16 { 0.03 } else { 0.006 } && packed < 0.08) {
@@ -102,6 +103,12 @@ fn gpu_hybrids_match_the_cpu_and_themselves_with_and_without_hopper_kernels() {
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_mixtures_match_the_cpu_and_themselves_with_and_without_hopper_kernels() {
     check_all(&mixtures::all(), true);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_gemma4_matches_the_cpu_and_itself_with_and_without_hopper_kernels() {
+    check_all(&plans::gemma4(), true);
 }
 
 #[test]

@@ -1,10 +1,7 @@
 //! Small seeded models that between them reach every path of the kernels.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use dalsegno_checkpoint::{Checkpoint, weight_names};
-use dalsegno_plan::{Encoding, Float, Matrix, Op, Plan, ReadError, RowSource, Rows};
+use dalsegno_plan::{Op, Plan};
 use serde_json::{Value, json};
 
 pub fn shape(name: &str, weights: &str) -> Plan {
@@ -55,6 +52,13 @@ pub fn hybrids() -> Vec<(String, Plan)> {
     plans.map(|(name, plan)| (name.to_owned(), plan)).into()
 }
 
+/// Gemma 4: heads of 512, borrowed keys and values, inputs for each layer, capped logits, and experts beside an MLP.
+pub fn gemma4() -> Vec<(String, Plan)> {
+    [("tiny-gemma4", "q4_k_m"), ("tiny-gemma4-moe", "nvfp4")]
+        .map(|(name, weights)| (name.to_owned(), shape(name, weights)))
+        .into()
+}
+
 /// Every plain family with every weight type.
 pub fn families() -> Vec<(String, Plan)> {
     let shapes = ["tiny-llama", "tiny-qwen2", "tiny-qwen3"];
@@ -101,25 +105,4 @@ fn magnified(mut plan: Plan) -> Plan {
         }
     }
     plan
-}
-
-struct Widened(Matrix);
-
-impl RowSource for Widened {
-    fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
-        self.0.source.read(rows, out)?;
-        let data = out.values(&self.0.encoding).into_iter().flat_map(f32::to_le_bytes).collect();
-        *out = Rows { data, ..Rows::default() };
-        Ok(())
-    }
-}
-
-/// The same weights as f32, which the CPU multiplies without quantizing its activations.
-pub fn widened(plan: &Plan) -> Plan {
-    let widen = |matrix: &Matrix| Matrix {
-        encoding: Encoding::Float(Float::F32),
-        source: Arc::new(Widened(matrix.clone())),
-        ..matrix.clone()
-    };
-    Plan { matrices: plan.matrices.iter().map(widen).collect(), ..plan.clone() }
 }

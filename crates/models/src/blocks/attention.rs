@@ -1,6 +1,6 @@
 //! The attention layer.
 
-use dalsegno_plan::{Attention, KvLayer, Op, Rope, RopeId};
+use dalsegno_plan::{Attention, Change, KvId, KvLayer, Norm, Op, Rope, RopeId};
 
 use super::Decoder;
 use super::decoder::Projection;
@@ -25,31 +25,68 @@ pub(crate) struct AttentionParts {
     pub without_positions: bool,
     /// The name of the vector of its sinks, within the attention.
     pub sinks: Option<&'static str>,
+    /// In place of the model's.
+    pub heads: Option<Heads>,
+    pub values: Values,
+}
+
+/// A layer's key and value heads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Heads {
+    pub count: usize,
+    /// Of its query heads too.
+    pub size: usize,
+}
+
+/// Where a layer's values come from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Values {
+    #[default]
+    Plain,
+    /// Each head passes a norm without a weight.
+    Normalized,
+    /// The same, from the product of the key matrix.
+    NormalizedKeys,
+    /// They and the keys are those of the attention layer of this number, which is an earlier one.
+    Borrowed(usize),
 }
 
 impl Decoder<'_> {
     pub fn attention(&mut self, layer: usize, parts: AttentionParts) -> Result<(), Error> {
         let Dimensions { heads, kv_heads, head_size, .. } = self.size;
+        let Heads { count: kv_heads, size: head_size } =
+            parts.heads.unwrap_or(Heads { count: kv_heads, size: head_size });
         let name = |part| format!("model.layers.{layer}.self_attn.{part}");
         let query_heads = if parts.gated { 2 * heads } else { heads };
-        let input = self.buffer("queries, keys and values", (query_heads + 2 * kv_heads) * head_size);
-        let output = self.buffer("attended", heads * head_size);
+        let lender = if let Values::Borrowed(lender) = parts.values { Some(KvId(lender)) } else { None };
+        let width = (query_heads + if lender.is_some() { 0 } else { 2 * kv_heads }) * head_size;
+        let (input, output) =
+            (self.buffer("queries, keys and values", width), self.buffer("attended", heads * head_size));
 
-        let stack = [("q_proj", query_heads), ("k_proj", kv_heads), ("v_proj", kv_heads)];
-        let mut projection =
-            self.projection(stack.map(|(part, heads)| (name(part), heads * head_size)), parts.input_bias)?;
+        let values = if parts.values == Values::NormalizedKeys { "k_proj" } else { "v_proj" };
+        let [queries, keys, values] = [("q_proj", query_heads), ("k_proj", kv_heads), (values, kv_heads)]
+            .map(|(part, heads)| (name(part), heads * head_size));
+        let mut projection = match lender {
+            Some(_) => self.projection([queries], parts.input_bias)?,
+            None => self.projection([queries, keys, values], parts.input_bias)?,
+        };
         if parts.gated {
             put_gates_first(&mut projection, head_size);
         }
         self.project_residual(layer, projection, input)?;
+        if matches!(parts.values, Values::Normalized | Values::NormalizedKeys) {
+            let norm = Norm { weight: vec![1.0; head_size], epsilon: self.epsilon };
+            self.adjust(input, Change::Normalize(width - kv_heads * head_size..width, norm));
+        }
 
         let window = parts.window.filter(|&window| window < self.plan.context);
         let mut head_norm = |part| parts.head_norms.then(|| self.norm(&name(part), head_size)).transpose();
         let attention = Attention {
             query_norm: head_norm("q_norm")?,
-            key_norm: head_norm("k_norm")?,
+            key_norm: if lender.is_some() { None } else { head_norm("k_norm")? },
             input,
-            kv: self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window }),
+            kv: lender.unwrap_or_else(|| self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window })),
+            borrows: lender.is_some(),
             heads,
             rope: self.rotation(&parts),
             scale: (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32,

@@ -4,7 +4,9 @@
 //! norm, stacked linear, attend, linear added to the residual; then norm, gated, linear added to the residual.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::{Activation, Buffer, BufferId, Matrix, MatrixId, Norm, Op, Plan, RopeId, Write};
+use dalsegno_plan::{
+    Activation, Adjustment, Buffer, BufferId, Change, Matrix, MatrixId, Norm, Op, Plan, RopeId, Write,
+};
 use serde_json::Value;
 
 use super::dimensions::Dimensions;
@@ -121,7 +123,11 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn mlp(&mut self, layer: usize, biased: bool) -> Result<(), Error> {
-        let inner = self.gated(layer, self.mlp_width()?, biased)?;
+        self.mlp_of_width(layer, self.mlp_width()?, biased)
+    }
+
+    pub fn mlp_of_width(&mut self, layer: usize, width: usize, biased: bool) -> Result<(), Error> {
+        let inner = self.gated(layer, width, biased)?;
         let name = |part: &str| format!("model.layers.{layer}.{part}");
         let post_norm = self.style.post_norms.then(|| name("post_feedforward_layernorm"));
         self.add_to_residual(name("mlp.down_proj"), inner, biased, post_norm)
@@ -224,7 +230,11 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn linear(&mut self, input: BufferId, projection: Projection, output: BufferId, write: Write) -> Op {
+    pub(super) fn adjust(&mut self, output: BufferId, change: Change) {
+        self.plan.trunk.push(Op::Adjust(Adjustment { change, output }));
+    }
+
+    pub(super) fn linear(&mut self, input: BufferId, projection: Projection, output: BufferId, write: Write) -> Op {
         Op::Linear { input, weights: self.add_matrices(projection.matrices), bias: projection.bias, output, write }
     }
 

@@ -1,6 +1,6 @@
 //! The gated delta layer, which transformers calls linear attention.
 
-use dalsegno_plan::{DeltaLayer, HeadOrder, MAX_TAPS, Norm, Op, Recurrence};
+use dalsegno_plan::{DeltaLayer, HeadOrder, MAX_DELTA_HEAD_SIZE, MAX_TAPS, Norm, Op, Recurrence};
 
 use super::Decoder;
 use super::dimensions::{MAX_HEADS, head_size};
@@ -16,7 +16,7 @@ pub(crate) struct DeltaParts {
 
 impl DeltaParts {
     pub fn read(settings: &Settings) -> Result<Self, Error> {
-        let head = |key| head_size(key, settings.required_count(key, 1..=u32::MAX as usize)?);
+        let head = |key| head_size(settings, key, None, MAX_DELTA_HEAD_SIZE);
         let size = DeltaLayer {
             key_heads: settings.required_count("linear_num_key_heads", 1..=MAX_HEADS)?,
             key_size: head("linear_key_head_dim")?,

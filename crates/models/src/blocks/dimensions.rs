@@ -6,7 +6,7 @@ use dalsegno_plan::MAX_HEAD_SIZE;
 use crate::Error;
 use crate::settings::Settings;
 
-const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_LAYERS: usize = 1024;
 const MAX_WIDTH: usize = 1 << 16;
 pub(crate) const MAX_MLP_WIDTH: usize = 1 << 18;
 pub(super) const MAX_HEADS: usize = 1024;
@@ -32,7 +32,7 @@ impl Dimensions {
         if !heads.is_multiple_of(kv_heads) {
             return Err(settings.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads")));
         }
-        let head_size = head_size("head_dim", settings.count("head_dim", 1..=MAX_WIDTH)?.unwrap_or(width / heads))?;
+        let head_size = head_size(settings, "head_dim", Some(width / heads), MAX_HEAD_SIZE)?;
         Ok(Self {
             vocabulary: settings.required_count("vocab_size", 1..=MAX_VOCABULARY)?,
             layers: settings.required_count("num_hidden_layers", 1..=MAX_LAYERS)?,
@@ -45,11 +45,11 @@ impl Dimensions {
     }
 }
 
-/// Checks that back ends can run a head of this size.
-pub(super) fn head_size(key: &str, size: usize) -> Result<usize, Error> {
-    if size.is_multiple_of(8) && (8..=MAX_HEAD_SIZE).contains(&size) {
+/// Checks that back ends can run a head of this size, which is `key` or that key's default.
+pub(super) fn head_size(settings: &Settings, key: &str, default: Option<usize>, most: usize) -> Result<usize, Error> {
+    let size = settings.count(key, 1..=MAX_WIDTH)?.or(default).ok_or_else(|| settings.missing(key))?;
+    if size.is_multiple_of(8) && (8..=most).contains(&size) {
         return Ok(size);
     }
-    let expected = format!("a multiple of 8 up to {MAX_HEAD_SIZE}");
-    Err(Error::Setting { key: key.into(), value: size.to_string(), expected })
+    Err(settings.clone().or_else(key, size.into()).invalid(key, format!("a multiple of 8 up to {most}")))
 }

@@ -5,13 +5,18 @@ mod decoder;
 mod delta;
 mod dimensions;
 pub(crate) mod experts;
+mod full_heads;
+mod layer_inputs;
+mod parallel;
 pub(crate) mod rope;
 pub(crate) mod windows;
 
-pub(crate) use attention::AttentionParts;
+pub(crate) use attention::{AttentionParts, Heads, Values};
 pub(crate) use decoder::{Decoder, Style};
 pub(crate) use delta::DeltaParts;
+pub(crate) use dimensions::MAX_LAYERS;
 pub(crate) use experts::{ExpertParts, Shared};
+pub(crate) use full_heads::full_heads;
 
 /// The most positions that a model may have. Past it, f32 cannot tell one position from the next.
 const MAX_CONTEXT: usize = 1 << 24;

@@ -5,7 +5,7 @@
 
 use std::f64::consts::TAU;
 
-use dalsegno_plan::Rope;
+use dalsegno_plan::{MAX_HEAD_SIZE, Rope};
 
 use super::MAX_CONTEXT;
 use crate::Error;
@@ -82,6 +82,32 @@ pub(crate) fn by_layer_type(model: &Settings, head_size: usize) -> Result<Rotati
     let sliding = types.section("sliding_attention")?.unwrap_or_default();
     let sliding = read(model, &sliding, head_size, ("rope_local_base_freq", DEFAULT_THETA))?.full;
     Ok(Rotations { sliding: Some(sliding), ..read(model, &full, head_size, ("rope_theta", 1e6))? })
+}
+
+/// Gemma 4's two. The heads of its full layers have `global_head_dim` values.
+pub(crate) fn by_head_size(model: &Settings, head_size: usize) -> Result<Rotations, Error> {
+    model.require_neutral("rope_scaling", |value| value.as_object().is_some_and(|keys| keys.is_empty()))?;
+    let types = model.section("rope_parameters")?.ok_or_else(|| model.missing("rope_parameters"))?;
+    let of_type = |name, head_size, theta| {
+        proportional(model, types.section(name)?.ok_or_else(|| types.missing(name))?, head_size, theta)
+    };
+    let full = of_type("full_attention", model.required_count("global_head_dim", 1..=MAX_HEAD_SIZE)?, 1e6)?;
+    Ok(Rotations { sliding: Some(of_type("sliding_attention", head_size, DEFAULT_THETA)?.full), ..full })
+}
+
+/// Any type, or the one whose pairs and frequencies are those of the whole head, but of which only the fastest turn.
+fn proportional(model: &Settings, scaling: Settings, head_size: usize, theta: f64) -> Result<Rotations, Error> {
+    if scaling.text("rope_type")? != Some("proportional") {
+        return read(model, &scaling, head_size, ("rope_theta", theta));
+    }
+    let share = scaling.positive(SHARE)?.unwrap_or(1.0);
+    if share > 1.0 {
+        return Err(scaling.invalid(SHARE, "at most 1"));
+    }
+    let linear = scaling.without(&["rope_type", SHARE]).with_default("rope_type", "linear").with_default("factor", 1);
+    let mut rotations = read(model, &linear, head_size, ("rope_theta", theta))?;
+    rotations.full.frequencies[(share * head_size as f64) as usize / 2..].fill(0.0);
+    Ok(rotations)
 }
 
 fn parameters(model: &Settings) -> Result<Settings, Error> {

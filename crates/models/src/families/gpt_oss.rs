@@ -21,12 +21,11 @@ const DEFAULTS: [(&str, usize); 7] = [
 const DEFAULT_EXPERTS: usize = 128;
 
 pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
-    let mut settings = Settings::new(checkpoint.config()).with_defaults(&DEFAULTS).with_default("rms_norm_eps", 1e-5);
-    if settings.get("rope_parameters").is_none() {
-        let yarn =
-            json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
-        settings = settings.without(&["rope_parameters"]).with_default("rope_parameters", yarn);
-    }
+    let yarn = json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096});
+    let settings = Settings::new(checkpoint.config())
+        .with_defaults(&DEFAULTS)
+        .with_default("rms_norm_eps", 1e-5)
+        .or_else("rope_parameters", yarn);
     let activation = Activation::Clamped {
         slope: settings.positive("swiglu_alpha")?.unwrap_or(1.702) as f32,
         limit: settings.positive("swiglu_limit")?.unwrap_or(7.0) as f32,

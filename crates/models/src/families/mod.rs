@@ -2,6 +2,7 @@
 
 mod flint;
 mod gemma3;
+mod gemma4;
 mod gpt_oss;
 mod llama;
 mod qwen2;
@@ -21,6 +22,10 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("flint", flint::plan),
     ("gemma3", gemma3::plan),
     ("gemma3_text", gemma3::plan),
+    ("gemma4", gemma4::plan),
+    ("gemma4_text", gemma4::plan),
+    ("gemma4_unified", gemma4::plan),
+    ("gemma4_unified_text", gemma4::plan),
     ("gpt_oss", gpt_oss::plan),
     ("llama", llama::llama),
     ("mistral", llama::mistral),

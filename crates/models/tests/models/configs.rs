@@ -14,7 +14,7 @@ fn changed(folder: &str, changes: &Value) -> Result<Plan, dalsegno_models::Error
 }
 
 #[track_caller]
-fn assert_refused(folder: &str, changes: &Value, words: &[&str]) {
+pub fn assert_refused(folder: &str, changes: &Value, words: &[&str]) {
     let message = changed(folder, changes).map(drop).expect_err(&changes.to_string()).to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not all in {message:?}");
 }

@@ -58,11 +58,23 @@ pub struct Reference {
 impl Reference {
     /// The mean distance of the plan's log-probabilities from these.
     pub fn error(&self, plan: &Plan) -> f64 {
+        self.errors(plan).iter().sum::<f64>() / self.logprobs.len() as f64
+    }
+
+    /// The median distance and the 90th percentile.
+    pub fn percentiles(&self, plan: &Plan) -> [f64; 2] {
+        let mut errors = self.errors(plan);
+        errors.sort_by(f64::total_cmp);
+        assert!(errors.iter().all(|error| error.is_finite()));
+        [50, 90].map(|percent| errors[errors.len() * percent / 100])
+    }
+
+    fn errors(&self, plan: &Plan) -> Vec<f64> {
         let rows = logits(plan, &self.tokens);
         let errors = rows.iter().zip(&self.tokens[1..]).zip(&self.logprobs).map(|((row, &token), expected)| {
             let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
             (f64::from(row[token as usize]) - total.ln() - expected).abs()
         });
-        errors.sum::<f64>() / self.logprobs.len() as f64
+        errors.collect()
     }
 }

@@ -3,7 +3,8 @@
 use half::f16;
 
 use super::{
-    Precision, attend, delta, experts, gate, hyper, latent, normalize, open_gates, place_head, product, saturate, tail,
+    Precision, adjust, attend, delta, experts, gate, hyper, latent, normalize, open_gates, place_head, product,
+    saturate, tail,
 };
 use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token};
 
@@ -60,6 +61,11 @@ impl Stream<'_> {
                 let both = self.stack(&[*gated, *up], bias.as_deref(), &self.buffers[input.0], precision);
                 let (gates, ups) = both.split_at(both.len() / 2);
                 (output, gates.iter().zip(ups).map(|(&value, &up)| gate(*activation, value, up)).collect())
+            }
+            Op::Adjust(op) => {
+                let input = op.change.input().map(|id| self.buffers[id.0].clone()).unwrap_or_default();
+                adjust(&op.change, &input, &mut self.buffers[op.output.0]);
+                return Ok(());
             }
             Op::Attend(attention) => (&attention.output, self.attend(attention)),
             Op::Recur(op) => {
@@ -118,14 +124,17 @@ impl Stream<'_> {
     fn attend(&mut self, op: &Attention) -> Vec<f32> {
         let (layer, rope, history) = (self.plan[op.kv], &self.plan[op.rope], &mut self.history[op.kv.0]);
         let size = layer.head_size;
-        let turns: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.turn(history.len(), pair)).collect();
+        let position = history.len() - usize::from(op.borrows);
+        let turns: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.turn(position, pair)).collect();
         let (gates, heads) = self.buffers[op.input.0].split_at(if op.gated { op.heads * size } else { 0 });
         let mut row = heads.to_vec();
         for (index, head) in row.chunks_mut(size).take(op.heads + layer.heads).enumerate() {
             place_head(head, if index < op.heads { &op.query_norm } else { &op.key_norm }.as_ref(), &turns);
         }
         let (queries, entry) = row.split_at(op.heads * size);
-        history.push(entry.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect());
+        if !op.borrows {
+            history.push(entry.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect());
+        }
 
         let column = |head: usize| history.iter().map(|entry| &entry[head * size..][..size]).collect::<Vec<_>>();
         let mut output: Vec<f32> = (queries.chunks(size).enumerate())

@@ -3,6 +3,7 @@
 //! Kernels must give these bits on every instruction set. The steps that work on a single row are always inlined, so
 //! that a back end can call them from code compiled for its own instructions.
 
+mod adjustment;
 pub mod delta;
 pub mod experts;
 mod forward;
@@ -10,10 +11,13 @@ pub mod hyper;
 pub mod latent;
 #[cfg(test)]
 mod tests;
+mod widened;
 
 use half::f16;
 
+pub use adjustment::adjust;
 pub use forward::forward;
+pub use widened::widened;
 
 use crate::math::{ROUNDER, exp};
 use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Op, Rows, Scheme};
@@ -115,6 +119,7 @@ pub fn tail(trunk: &[Op]) -> (&[Op], &[Op]) {
             Op::Norm { .. }
                 | Op::Linear { .. }
                 | Op::Gated { .. }
+                | Op::Adjust(_)
                 | Op::Route(_)
                 | Op::Experts(_)
                 | Op::Grouped { .. }

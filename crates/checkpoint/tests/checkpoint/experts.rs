@@ -1,0 +1,80 @@
+//! Stacks of experts, and the layouts of four-bit floats that no library here writes.
+
+use dalsegno_checkpoint::Checkpoint;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{assert_refused, folder, raw_safetensors, values};
+
+type Stored<'a> = (&'a str, &'a str, &'a [usize], Vec<u8>);
+
+fn model(config: &Value, tensors: &[Stored<'_>]) -> TempDir {
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for (name, dtype, shape, bytes) in tensors {
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});
+        data.extend(bytes);
+    }
+    folder(&[("config.json", config.to_string().as_bytes()), ("model.safetensors", &raw_safetensors(&header, &data))])
+}
+
+fn counting(len: u16) -> Vec<u8> {
+    (0..len).flat_map(|value| f32::from(value).to_le_bytes()).collect()
+}
+
+#[test]
+fn a_fused_stack_is_parted_as_its_family_lays_it_out() {
+    let stack = [("a.experts.gate_up_proj", "F32", &[2, 4, 4][..], counting(32))];
+    for (family, second_row) in [("qwen3_moe", [28.0, 29.0, 30.0, 31.0]), ("gpt_oss", [19.0, 23.0, 27.0, 31.0])] {
+        let checkpoint = Checkpoint::open(model(&json!({"model_type": family}), &stack).path()).unwrap();
+        let up = checkpoint.matrix("a.experts.1.up_proj.weight", 2, 4).unwrap();
+        // More often than it has rows.
+        (0..3).for_each(|_| assert_eq!(values(&up, 1..2), second_row, "{family}"));
+        assert_eq!((checkpoint.summary().parameters, checkpoint.summary().bytes), (32, 128));
+    }
+}
+
+#[test]
+fn an_expert_that_is_stored_twice_is_refused() {
+    let both = [
+        ("a.switch_mlp.up_proj.weight", "F32", &[1, 1, 1][..], counting(1)),
+        ("a.experts.0.up_proj.weight", "F32", &[1, 1], counting(1)),
+    ];
+    assert_refused(model(&json!({}), &both).path(), &["two of its tensors", "a.experts.0.up_proj.weight"]);
+}
+
+#[test]
+fn each_writers_factor_scales_nvfp4_in_its_own_way() {
+    let compressed =
+        json!({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}});
+    let modelopt = json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}});
+    let mlx = json!({"quantization": {"mode": "nvfp4", "bits": 4, "group_size": 16}});
+    for (config, [codes, scales, factor], stored) in [
+        (compressed, ["a.weight_packed", "a.weight_scale", "a.weight_global_scale"], 4f32),
+        (modelopt, ["a.weight", "a.weight_scale", "a.weight_scale_2"], 0.25),
+        (mlx, ["a.weight", "a.scales", "a.global_scale"], 672.0),
+    ] {
+        // The codes are 1.5 and -6 in turn, and the scales are 1 and 448.
+        let mut tensors = [
+            (codes, "U8", &[1, 16][..], vec![0xf3; 16]),
+            (scales, "F8_E4M3", &[1, 2], vec![0x38, 0x7e]),
+            (factor, "F32", &[], stored.to_le_bytes().into()),
+        ];
+        let matrix = Checkpoint::open(model(&config, &tensors).path()).unwrap().matrix("a.weight", 1, 32).unwrap();
+        assert_eq!(values(&matrix, 0..1)[14..18], [0.375, -1.5, 168.0, -672.0], "{config}");
+
+        tensors[2] = (factor, "F32", &[2], counting(2));
+        assert_refused(model(&config, &tensors).path(), &[factor, "[2]"]);
+        tensors[1] = (scales, "F8_E4M3", &[1, 3], vec![0; 3]);
+        assert_refused(model(&config, &tensors).path(), &["[1, 3]", "not MXFP4 or NVFP4"]);
+    }
+}
+
+#[test]
+fn other_formats_of_the_same_writers_are_refused_by_key() {
+    for (settings, word) in [
+        (json!({"quant_method": "compressed-tensors", "format": "pack-quantized"}), "`format` \"pack-quantized\""),
+        (json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}), "`quant_algo` \"W4A8_AWQ\""),
+    ] {
+        assert_refused(model(&json!({"quantization_config": settings}), &[]).path(), &[word]);
+    }
+}

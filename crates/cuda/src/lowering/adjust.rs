@@ -1,0 +1,43 @@
+//! Lowers the changes of rows in place.
+
+use bytemuck::Zeroable;
+use dalsegno_plan::{Activation, Adjustment, Change};
+
+use super::Lowering;
+use crate::adjust::Adjust;
+use crate::driver::Result;
+use crate::launch::Rows;
+use crate::step::Step;
+
+/// Columns for each warp, where they are independent.
+const RUN: u32 = 128;
+
+impl Lowering<'_> {
+    pub(super) fn adjust(&mut self, op: &Adjustment, output: Rows) -> Result<()> {
+        let input = op.change.input().map_or(Ok(output), |input| self.buffer(input))?;
+        let whole = Adjust {
+            output,
+            input,
+            rows: self.rows(),
+            end: self.plan[op.output].width as u32,
+            run: RUN,
+            ..Adjust::zeroed()
+        };
+        let (change, parameters) = match op.change {
+            Change::Scale(constant) => ("SCALE", Adjust { constant, ..whole }),
+            Change::SoftCap(constant) => ("SOFT_CAP", Adjust { constant, ..whole }),
+            Change::Add(_) => ("ADD", whole),
+            Change::Gate { activation, first, .. } => (
+                if activation == Activation::Gelu { "GELU" } else { "SILU" },
+                Adjust { input_first: first as u32, ..whole },
+            ),
+            Change::Normalize(ref columns, ref norm) => {
+                let [first, end, run] = [columns.start, columns.end, norm.weight.len()].map(|count| count as u32);
+                let weight = self.vector(Some(norm.weight.clone()))?;
+                ("NORMALIZE", Adjust { weight, first, end, run, constant: norm.epsilon, ..whole })
+            }
+        };
+        self.push(Step::Adjust(change, parameters));
+        Ok(())
+    }
+}

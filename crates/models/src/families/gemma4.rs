@@ -1,0 +1,122 @@
+//! Gemma 4: Gemma 3 with larger heads in its full layers, normalized values, a factor after each layer and capped
+//! logits. The small models add an input for each layer, and their last layers borrow the keys and values of earlier
+//! ones. Others run experts beside each MLP.
+
+use dalsegno_checkpoint::Checkpoint;
+use dalsegno_plan::{Activation, Adjustment, Change, MAX_EXPERTS, Op, Plan};
+use serde_json::json;
+
+use crate::Error;
+use crate::blocks::experts::COUNT_KEYS;
+use crate::blocks::{AttentionParts, Decoder, ExpertParts, MAX_LAYERS, Style, Values, full_heads, rope, windows};
+use crate::settings::Settings;
+
+const DEFAULTS: [(&str, usize); 13] = [
+    ("vocab_size", 262_144),
+    ("hidden_size", 2304),
+    ("intermediate_size", 9216),
+    ("num_hidden_layers", 30),
+    ("num_attention_heads", 8),
+    ("num_key_value_heads", 4),
+    ("head_dim", 256),
+    ("global_head_dim", 512),
+    ("max_position_embeddings", 131_072),
+    ("sliding_window", 512),
+    ("sliding_window_pattern", 6),
+    ("vocab_size_per_layer_input", 262_144),
+    ("hidden_size_per_layer_input", 256),
+];
+/// Before those, for the models that read images with no encoder.
+const UNIFIED_DEFAULTS: [(&str, usize); 3] =
+    [("max_position_embeddings", 262_144), ("sliding_window", 1024), ("hidden_size_per_layer_input", 0)];
+
+const STYLE: Style = Style {
+    activation: Activation::Gelu,
+    norm_offset: 0.0,
+    post_norms: true,
+    scaled_embedding: true,
+    rotations: rope::by_head_size,
+};
+
+pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
+    let settings = settings(checkpoint)?;
+    // Text is causal under this one.
+    settings.require_neutral("use_bidirectional_attention", |value| value == "vision" || value == false)?;
+    let mut windows = windows::gemma(&settings, settings.required_count("num_hidden_layers", 1..=MAX_LAYERS)?)?;
+    // Transformers makes the last layer a full one, whatever the config says.
+    windows.last_mut().map(Option::take);
+    let is_full: Vec<bool> = windows.iter().map(Option::is_none).collect();
+    let (full_heads, values, experts) =
+        (full_heads(&settings, &is_full)?, values(&settings, &is_full)?, experts(&settings)?);
+    let (bias, doubles) = (settings.is_on("attention_bias")?, settings.is_on("use_double_wide_mlp")?);
+    let attention = AttentionParts {
+        input_bias: bias,
+        output_bias: bias,
+        head_norms: true,
+        scalar: Some(1.0),
+        ..Default::default()
+    };
+
+    let taken = ["final_logit_softcapping", "use_bidirectional_attention", "per_layer_config", "global_head_dim"];
+    let rest = settings.clone().without(&taken).without(&COUNT_KEYS).with_default("global_head_dim", full_heads.size);
+    let mut decoder = Decoder::styled(checkpoint, &rest, STYLE)?;
+    let inputs = decoder.layer_inputs(&settings)?;
+    for (layer, (window, values)) in windows.into_iter().zip(values).enumerate() {
+        let heads = window.is_none().then_some(full_heads);
+        decoder.attention(layer, AttentionParts { window, heads, values, ..attention })?;
+        let borrows = matches!(values, Values::Borrowed(_));
+        if borrows {
+            // The published checkpoints have these all the same.
+            for part in ["k_proj", "k_norm", "v_proj"] {
+                decoder.leave_out(&format!("model.layers.{layer}.self_attn.{part}."));
+            }
+        }
+        let width = decoder.mlp_width()? * if borrows && doubles { 2 } else { 1 };
+        match &experts {
+            Some(experts) => decoder.mlp_beside_experts(layer, width, experts)?,
+            None => decoder.mlp_of_width(layer, width, false)?,
+        }
+        if let Some(inputs) = inputs {
+            decoder.add_layer_input(layer, inputs)?;
+        }
+        decoder.scale_residual(layer)?;
+    }
+    let mut plan = decoder.finish()?;
+    if let Some(cap) = settings.positive("final_logit_softcapping")? {
+        plan.head.push(Op::Adjust(Adjustment { change: Change::SoftCap(cap as f32), output: plan.logits }));
+    }
+    Ok(plan)
+}
+
+fn settings(checkpoint: &Checkpoint) -> Result<Settings, Error> {
+    let settings = Settings::new(checkpoint.config());
+    let is_unified = settings.text("model_type")?.is_some_and(|name| name.contains("unified"));
+    let rotations = json!({
+        "sliding_attention": {"rope_type": "default"},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    });
+    let settings = settings.with_defaults(if is_unified { &UNIFIED_DEFAULTS } else { &[] }).with_defaults(&DEFAULTS);
+    Ok(settings.or_else("rope_parameters", rotations))
+}
+
+/// Each of the last `num_kv_shared_layers` borrows from the last layer of its type that has keys and values.
+fn values(settings: &Settings, is_full: &[bool]) -> Result<Vec<Values>, Error> {
+    const KEY: &str = "num_kv_shared_layers";
+    let lenders = &is_full[..is_full.len() - settings.count(KEY, 0..=is_full.len())?.unwrap_or(0)];
+    let keys_serve = settings.is_on("attention_k_eq_v")?;
+    let of_layer = |(layer, &full): (usize, &bool)| match lenders.iter().rposition(|&other| other == full) {
+        _ if layer < lenders.len() => Ok(if full && keys_serve { Values::NormalizedKeys } else { Values::Normalized }),
+        Some(lender) => Ok(Values::Borrowed(lender)),
+        None => Err(settings.invalid(KEY, "few enough to leave a layer of each type with keys and values")),
+    };
+    is_full.iter().enumerate().map(of_layer).collect()
+}
+
+fn experts(settings: &Settings) -> Result<Option<ExpertParts>, Error> {
+    if !settings.is_on("enable_moe_block")? {
+        return Ok(None);
+    }
+    let count = settings.required_count("num_experts", 1..=MAX_EXPERTS)?;
+    let parts = ExpertParts::new(settings, count, ["top_k_experts", "moe_intermediate_size"])?;
+    Ok(Some(ExpertParts { router: "router.proj", routed: "experts", ..parts }))
+}

@@ -1,0 +1,46 @@
+//! The small steps between products that only some families have. Each changes a buffer's rows in place.
+
+use std::ops::Range;
+
+use crate::{Activation, BufferId, Norm};
+
+/// Changes each row of a buffer.
+#[derive(Clone, Debug)]
+pub struct Adjustment {
+    /// What happens to a row.
+    pub change: Change,
+    /// The buffer.
+    pub output: BufferId,
+}
+
+/// What an [`Adjustment`] does.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// Multiplies every value.
+    Scale(f32),
+    /// `cap * tanh(x / cap)` of every value.
+    SoftCap(f32),
+    /// Normalizes each head of these columns by itself. A head is as long as the norm's weight.
+    Normalize(Range<usize>, Norm),
+    /// Adds the row of another buffer of the same width.
+    Add(BufferId),
+    /// `activation(x) * partner`.
+    Gate {
+        /// Not [`Activation::Clamped`].
+        activation: Activation,
+        /// Another buffer, which may be wider.
+        partner: BufferId,
+        /// Its column that goes with the first of the output.
+        first: usize,
+    },
+}
+
+impl Change {
+    /// The other buffer that it reads.
+    pub fn input(&self) -> Option<BufferId> {
+        match *self {
+            Self::Add(input) | Self::Gate { partner: input, .. } => Some(input),
+            Self::Scale(_) | Self::SoftCap(_) | Self::Normalize(..) => None,
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! An [`Adjustment`](crate::Adjustment) of one row.
+
+use super::{gate, normalize, sigmoid};
+use crate::Change;
+
+/// `input` is the row of [`Change::input`], if there is one.
+#[inline(always)]
+pub fn adjust(change: &Change, input: &[f32], row: &mut [f32]) {
+    match *change {
+        Change::Scale(factor) => row.iter_mut().for_each(|value| *value *= factor),
+        // A `tanh` is twice the sigmoid of twice its argument, less one.
+        Change::SoftCap(cap) => {
+            let slope = 2.0 / cap;
+            for value in row {
+                *value = sigmoid(*value * slope).mul_add(2.0 * cap, -cap);
+            }
+        }
+        Change::Normalize(ref columns, ref norm) => {
+            for head in row[columns.clone()].chunks_exact_mut(norm.weight.len()) {
+                normalize(head, norm);
+            }
+        }
+        Change::Add(_) => row.iter_mut().zip(input).for_each(|(value, addend)| *value += addend),
+        Change::Gate { activation, first, .. } => {
+            for (value, &partner) in row.iter_mut().zip(&input[first..]) {
+                *value = gate(activation, *value, partner);
+            }
+        }
+    }
+}
