@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use dalsegno_plan::{Matrix, Rows};
+use dalsegno_plan::{Matrix, Provenance, Rows};
 
 use crate::folder::{self, Found};
 use crate::gguf::{self, Metadata};
@@ -150,8 +151,25 @@ impl Checkpoint {
     /// The files that hold the tensors, in the order of their names. These are the open ones, whatever their paths
     /// lead to by now.
     pub fn files(&self) -> io::Result<Vec<File>> {
-        let files = self.tensors.values().map(|tensor| (&tensor.data.file.path, &tensor.data.file.handle));
-        BTreeMap::from_iter(files).into_values().map(File::try_clone).collect()
+        self.open_files().into_values().map(File::try_clone).collect()
+    }
+
+    /// The files as they are now. A file's change time cannot be set back, as its modification time can.
+    pub fn provenance(&self) -> Result<Provenance, Error> {
+        let mut provenance = Provenance::default();
+        if let Origin::Synthetic(synthetic) = &self.origin {
+            provenance.place = format!("{synthetic:?} {:?}", self.config);
+        }
+        for (path, file) in self.open_files() {
+            let it = file.metadata().map_err(|cause| Error::io(path, cause))?;
+            provenance.place += &format!("{:?}", std::path::absolute(path).map_err(|cause| Error::io(path, cause))?);
+            provenance.revision += &format!("{:?}", (it.ino(), it.len(), it.ctime(), it.ctime_nsec()));
+        }
+        Ok(provenance)
+    }
+
+    fn open_files(&self) -> BTreeMap<&PathBuf, &File> {
+        self.tensors.values().map(|tensor| (&tensor.data.file.path, &tensor.data.file.handle)).collect()
     }
 
     /// Describes the files.

@@ -25,5 +25,5 @@ pub fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
     let settings = settings::Settings::new(checkpoint.config());
     let name = settings.text("model_type")?.ok_or_else(|| settings.missing("model_type"))?;
     let (_, family) = FAMILIES.iter().find(|(known, _)| *known == name).ok_or_else(|| Error::Family(name.into()))?;
-    family(checkpoint)
+    Ok(Plan { provenance: checkpoint.provenance()?, ..family(checkpoint)? })
 }

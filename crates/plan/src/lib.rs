@@ -31,7 +31,7 @@ pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSo
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{
     Buffer, BufferId, DeltaId, DeltaLayer, EntryId, KvId, KvLayer, KvPlace, MAX_DELTA_HEAD_SIZE, MAX_HEAD_SIZE,
-    MAX_TAPS, MatrixId, Plan, RopeId,
+    MAX_TAPS, MatrixId, Plan, Provenance, RopeId,
 };
 pub use prediction::Prediction;
 pub use state::{Holding, Layout, PAGE_TOKENS, PageId, PagePool, StateId, StateRows};

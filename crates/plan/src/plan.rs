@@ -85,6 +85,15 @@ impl DeltaLayer {
     }
 }
 
+/// Where a plan's weights come from, for keeping something that was made from them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Provenance {
+    /// Tells one model from another, as a path does.
+    pub place: String,
+    /// Changes whenever the weights there do.
+    pub revision: String,
+}
+
 /// A whole model. A family builds it once and a back end compiles it once.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -112,6 +121,8 @@ pub struct Plan {
     pub logits: BufferId,
     /// Positions that a stream may use.
     pub context: usize,
+    /// Of its matrices.
+    pub provenance: Provenance,
 }
 
 impl Plan {
