@@ -24,7 +24,9 @@ fn show(memory: &str) -> Value {
 fn limit(models: u64, tokens: u64) -> String {
     let terms = &show("1G")["memory"]["terms"];
     let sum = |names: &[&str]| names.iter().map(|name| terms[name].as_u64().unwrap()).sum::<u64>();
-    let bytes = sum(&["program", "margin"]) + models * sum(&["weights", "scratch", "tokenizer"]) + tokens * TOKEN_BYTES;
+    let bytes = sum(&["program", "margin"])
+        + models * sum(&["weights", "scratch", "tokenizer", "buffers"])
+        + tokens * TOKEN_BYTES;
     bytes.to_string()
 }
 

@@ -87,6 +87,7 @@ fn a_request_wins_over_its_profile_and_that_over_the_models_defaults() {
         assert_eq!(greet(&server, name, json!({})), text, "{name}");
     }
     assert_eq!(greet(&server, "curt", json!({"max_tokens": 4})), "Hello, big world");
+    assert_eq!(server.ask(COMPLETIONS, &json!({"model": "curt", "prompt": "a"}))["choices"][0]["text"], "Hello");
     assert_eq!(server.post(CHAT, &hi(json!({"model": "greeter:three"}))).status, 404);
     let noise = |name, extra| greet(&server, name, with(json!({"max_tokens": 20, "seed": 1}), extra));
     assert_eq!(noise("noise:cold", json!({})), noise("noise", json!({"temperature": 0})));

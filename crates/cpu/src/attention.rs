@@ -21,8 +21,6 @@ use crate::store::Store;
 const SPAN_QUERIES: usize = 48;
 /// With this many units for each thread, the threads finish close enough together.
 const UNITS_PER_THREAD: usize = 6;
-/// Bounds the memory of pieces that wait to be merged, at about two kilobytes each.
-pub const MAX_PARTIALS: usize = 8 << 10;
 
 /// Consecutive rows of one window.
 struct Span<'a> {
@@ -72,7 +70,7 @@ impl<'a, S: Simd> Attend<'a, S> {
         Self { simd, op, layer, group, store, input, turns, pairs: turns.len() / row, spans }
     }
 
-    /// `waiting` is scratch that is kept between calls.
+    /// `waiting` is scratch that is kept between calls, and never grows past its capacity.
     pub fn run(&self, pool: &mut Pool, waiting: &mut Vec<Partial>, output: &mut [f32]) {
         let (units, output) = (self.layer.heads * self.spans.len(), Disjoint::new(output));
         if !self.op.borrows {
@@ -82,7 +80,7 @@ impl<'a, S: Simd> Attend<'a, S> {
         let pieces = self.spans.iter().map(|span| self.pieces(span).len()).max().unwrap_or(0);
         let queries = self.spans.iter().map(|span| span.positions.len() * self.group).max().unwrap_or(0);
         let slots = units * pieces * queries;
-        if pieces == 1 || units >= UNITS_PER_THREAD * pool.threads() || slots > MAX_PARTIALS {
+        if pieces == 1 || units >= UNITS_PER_THREAD * pool.threads() || slots > waiting.capacity() {
             return pool.run(units, &|units| {
                 let (mut partials, mut merged) = (vec![Partial::EMPTY; queries], Vec::new());
                 for unit in units {

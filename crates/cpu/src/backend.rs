@@ -13,7 +13,7 @@ use dalsegno_plan::{
 
 use crate::attention::Attend;
 use crate::experts::{Mixture, Tools};
-use crate::footprint::{available_limits, buffer_lengths};
+use crate::footprint::{self, available_limits, buffer_lengths};
 use crate::journal::Journal;
 use crate::latent::Latent;
 use crate::linear::Activations;
@@ -74,7 +74,7 @@ impl<S: Simd> Loaded<S> {
             buffers: buffer_lengths(plan, limits.rows, limits.outputs).map(|length| vec![0.0; length]).collect(),
             turns: vec![Vec::new(); plan.ropes.len()],
             activations: Activations::default(),
-            partials: Vec::new(),
+            partials: Vec::with_capacity(footprint::partials(plan)),
             mixed: Vec::new(),
             mixture: Mixture::default(),
             journal: Journal::default(),

@@ -1,9 +1,8 @@
 //! The memory that a plan takes on the CPU, and the limits that follow from what there is.
 
-use dalsegno_plan::scalar::Partial;
-use dalsegno_plan::{BackendError, Footprint, Limits, Plan};
+use dalsegno_plan::scalar::{PIECE, Partial};
+use dalsegno_plan::{BackendError, Footprint, Limits, Op, Plan};
 
-use crate::attention::MAX_PARTIALS;
 use crate::experts::Mixture;
 use crate::journal::Journal;
 use crate::machine;
@@ -14,6 +13,10 @@ const MAX_ROWS: usize = 128;
 /// The logits of a batch take at most this many bytes, unless that leaves fewer rows than [`MIN_OUTPUTS`].
 const LOGIT_BYTES: usize = 16 << 20;
 const MIN_OUTPUTS: usize = 32;
+/// Attention spreads the pieces of up to this many rows over the threads, at the model's whole context.
+const SPREAD_ROWS: usize = 8;
+/// Bounds the memory of pieces that wait to be merged, at about two kilobytes each.
+const MAX_PARTIALS: usize = 8 << 10;
 
 /// What a plan takes at each size of batch, from the largest to the smallest.
 pub fn footprints(plan: &Plan) -> Vec<Footprint> {
@@ -26,8 +29,14 @@ fn footprint(plan: &Plan, rows: usize) -> Footprint {
     let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
     let floats = buffer_lengths(plan, rows, outputs).sum::<usize>() + rows * (2 * widest_input + channels);
     let scratch = (floats + Mixture::floats(plan, rows) + Journal::floats(plan)) * size_of::<f32>()
-        + MAX_PARTIALS * size_of::<Partial>();
+        + partials(plan) * size_of::<Partial>();
     Footprint { rows, outputs, weights: Weights::bytes(&plan.matrices), scratch, staging: 0 }
+}
+
+/// How many pieces of attention may wait to be merged.
+pub fn partials(plan: &Plan) -> usize {
+    let heads = plan.trunk.iter().map(|op| if let Op::Attend(op) = op { op.heads } else { 0 }).max().unwrap_or(0);
+    (SPREAD_ROWS * heads).saturating_mul(plan.context.div_ceil(PIECE)).min(MAX_PARTIALS)
 }
 
 /// The values in each of the plan's buffers.

@@ -33,6 +33,8 @@ pub struct Ask {
     pub format_param: Option<&'static str>,
     /// How long the model stays loaded afterwards, if the request says.
     pub keep_alive: Option<KeepAlive>,
+    /// The route's own limit, for a request and a model that have none.
+    pub default_max_tokens: Option<usize>,
 }
 
 impl Ask {
@@ -46,6 +48,7 @@ impl Ask {
             options,
             format_param: None,
             keep_alive: None,
+            default_max_tokens: None,
         })
     }
 }
@@ -93,6 +96,7 @@ impl Generation {
         })?;
 
         target.fill_options(&mut ask.options);
+        ask.options.max_tokens = ask.options.max_tokens.or(ask.default_max_tokens);
         ask.prompts.iter_mut().for_each(|(_, prompt)| target.fill_prompt(prompt));
         let choices_per_prompt = ask.choices;
         let lease = call.state.lease(&target).await?;

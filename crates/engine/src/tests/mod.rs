@@ -4,6 +4,7 @@ mod caching;
 mod constraints;
 mod engine;
 mod fake;
+mod guard;
 mod histories;
 mod requests;
 mod rig;

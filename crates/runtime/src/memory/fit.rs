@@ -10,8 +10,9 @@ use dalsegno_plan::{BackendError, Footprint, PAGE_TOKENS, Plan};
 use super::{Bytes, Guard, Memory, MemoryError, Term};
 use crate::{Device, DeviceError, LoadError, LoadOptions, Located};
 
-/// Bytes for each token of the vocabulary: in the tokenizer and the grammars' trie, and besides while they are parsed.
-const TOKENIZER_BYTES: usize = 400;
+/// Bytes for each token of the vocabulary: in the tokenizer, in the grammars' trie, and while the tokenizer is parsed.
+const TOKENIZER_BYTES: usize = 256;
+const GRAMMAR_BYTES: usize = 320;
 const PARSING_BYTES: usize = 800;
 /// Entries on their way to and from the disk take this part of the host's limit, up to a size that keeps a disk busy.
 const TRANSIT_SHARE: usize = 64;
@@ -70,7 +71,8 @@ impl Fit {
         let (layout, vocabulary) = (plan.layout(), plan.vocabulary());
         let transit = MOST_TRANSIT.min(guard.limit()[Memory::Host] / TRANSIT_SHARE);
         let entry = layout.pools.iter().map(|pool| pool.page_bytes).fold(layout.state_bytes(), usize::max);
-        let buffers = if options.cache.has_disk() { transit + TRANSIT_ENTRIES * entry } else { 0 };
+        let in_transit = if options.cache.has_disk() { transit + TRANSIT_ENTRIES * entry } else { 0 };
+        let buffers = in_transit + vocabulary * GRAMMAR_BYTES;
         let beside = Memory::Host.bytes(vocabulary * TOKENIZER_BYTES + buffers);
         let available = (guard.room() - beside)[memory];
         let footprint = Footprint::choose(&footprints, available);
@@ -105,11 +107,13 @@ impl Fit {
     /// What it takes for as long as it is loaded.
     pub fn terms(&self, batch: usize) -> Vec<Term> {
         let footprint = &self.footprints[batch];
+        // Main memory is resident only as far as it is used, and few batches need many rows of logits.
+        let logits = footprint.outputs * self.vocabulary * size_of::<f32>() * usize::from(self.memory == Memory::Host);
         vec![
             ("weights", self.memory.bytes(footprint.weights)),
-            ("scratch", self.memory.bytes(footprint.scratch) + Memory::Host.bytes(footprint.staging)),
+            ("scratch", self.memory.bytes(footprint.scratch - logits) + Memory::Host.bytes(footprint.staging)),
             ("tokenizer", Memory::Host.bytes(self.vocabulary * TOKENIZER_BYTES)),
-            ("disk_buffers", Memory::Host.bytes(self.buffers)),
+            ("buffers", Memory::Host.bytes(self.buffers + logits)),
         ]
     }
 
@@ -118,9 +122,9 @@ impl Fit {
         self.terms(batch).into_iter().map(|(_, bytes)| bytes).sum()
     }
 
-    /// What it takes besides while it loads.
+    /// What it takes besides while it loads, when its buffers are not in use yet.
     pub fn loading(&self) -> Bytes {
-        Memory::Host.bytes(self.vocabulary * PARSING_BYTES)
+        Memory::Host.bytes(self.vocabulary * PARSING_BYTES) - Memory::Host.bytes(self.buffers)
     }
 
     /// What one stream takes on its way to `tokens` positions. Every stream takes a page.

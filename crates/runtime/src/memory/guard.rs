@@ -10,7 +10,7 @@ use crate::device::fall_back;
 use crate::{Device, DeviceError};
 
 /// The code that is run, its threads and its sockets.
-const PROGRAM_BYTES: usize = 32 << 20;
+const PROGRAM_BYTES: usize = 28 << 20;
 /// What NVIDIA's driver and compiler take of the host.
 const DRIVER_HOST_BYTES: usize = 768 << 20;
 /// What the driver takes of the card for a context, before anything can be measured.

@@ -28,7 +28,7 @@ impl Route for Completions {
         };
         let (mut ask, form) = request::parse(body, prompts(&body.get("prompt")?)?, alternatives)?;
         ask.options.echo = body.get("echo")?.flag()?;
-        ask.options.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        ask.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
 
         let suffix = body.get("suffix")?;
         if suffix.string()?.is_some_and(|suffix| !suffix.is_empty()) {
