@@ -127,3 +127,16 @@ fn a_model_that_can_never_fit_is_refused_before_any_load() {
     assert_eq!((refusal.status, &refusal.json()["error"]["code"]), (400, &json!("insufficient_memory")));
     assert!(!server.log().contains("loaded"));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_request_too_large_to_parse_or_tokenize_within_the_limit_is_refused_before_it_passes_it() {
+    let server = start("100M", &["noise"]);
+    for prompt in [json!("word ".repeat(200_000)), json!(vec![1; 1_000_000])] {
+        let error = server.post(COMPLETIONS, &json!({"prompt": prompt})).json()["error"].clone();
+        assert!(error["code"] == "insufficient_memory" && error["memory"]["terms"]["request"].is_u64(), "{error}");
+    }
+    let host = &server.get("/admin/memory", &[]).json()["host"];
+    assert!(host["peak"].as_u64().unwrap() < 100 << 20 && host["limit"] == 100 << 20, "{host}");
+    server.ask(COMPLETIONS, &request("noise", 1, 1));
+}

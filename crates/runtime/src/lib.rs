@@ -29,7 +29,7 @@ pub use device::{Device, DeviceError, DeviceOptions, backend};
 pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;
 pub use locate::{LocateError, Located, discover, locate};
-pub use memory::{Bytes, Fit, Guard, Memory, MemoryError, MemoryOptions, Reservation, Seat, Term};
+pub use memory::{Bytes, Fit, Guard, Memory, MemoryError, MemoryOptions, Place, Reservation, Seat, Term, Workspace};
 pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};
 pub use reply::Reply;

@@ -91,7 +91,7 @@ pub struct Model {
     pub(crate) compiler: OnceLock<Result<Compiler, dalsegno_grammar::Error>>,
     pub(crate) engine: Engine,
     /// Last, so that its memory is free before anyone else is given it.
-    seat: Option<Seat>,
+    pub(crate) seat: Option<Seat>,
 }
 
 impl Model {

@@ -10,7 +10,7 @@ use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, S
 use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
 
 use crate::assembler::Assembler;
-use crate::{CacheUse, Delta, Format, Model, Reply, Step};
+use crate::{CacheUse, Delta, Format, MemoryError, Model, Reply, Step};
 
 /// Stop strings in one request.
 const MAX_STOPS: usize = 64;
@@ -20,6 +20,9 @@ const MAX_STOP_BYTES: usize = 1024;
 
 /// Text of up to this many bytes is tokenized even if it cannot fit, so that its refusal has the exact count.
 const ALWAYS_TOKENIZED: usize = 1 << 20;
+
+/// The memory that tokenizing takes for each byte of text.
+const TOKENIZING_BYTES: usize = 128;
 
 /// What the model is to continue.
 #[derive(Clone, Debug)]
@@ -96,6 +99,9 @@ pub enum RequestError {
     /// The prompt is empty, holds an unknown token, or was refused by the template or the tokenizer.
     #[error("{0}")]
     Prompt(String),
+    /// The text is too long to tokenize within the limit on memory.
+    #[error(transparent)]
+    Memory(MemoryError),
     /// The model had failed before.
     #[error(transparent)]
     Engine(EngineError),
@@ -232,6 +238,11 @@ impl Model {
             fewest if fewest <= self.context() || bytes <= ALWAYS_TOKENIZED => Ok(()),
             fewest => Err(RequestError::TooLong { tokens: fewest, exact: false, context: self.context() }),
         };
+        let place = |text: &str| {
+            may_fit(text.len())?;
+            let place = self.seat.as_ref().map(|seat| seat.workspace.enter(text.len() * TOKENIZING_BYTES));
+            place.transpose().map_err(RequestError::Memory)
+        };
         match prompt {
             Prompt::Chat(conversation) => {
                 conversation.check_tools()?;
@@ -239,11 +250,11 @@ impl Model {
                 may_fit(conversation.messages.iter().map(|message| message.content.len() + self.longest_token).sum())?;
                 // Rendering is cheap beside tokenizing, and shows what tools and template variables add.
                 let prompt = self.chat.prompt(conversation)?;
-                may_fit(prompt.text().len())?;
+                let _place = place(prompt.text())?;
                 Ok((self.chat.tokenize(&prompt)?, prompt.layout))
             }
             Prompt::Text(text) => {
-                may_fit(text.len())?;
+                let _place = place(text)?;
                 Ok((self.chat.tokenizer().encode(text)?, Layout::default()))
             }
             Prompt::Tokens(tokens) => Ok((tokens.clone(), Layout::default())),

@@ -55,6 +55,9 @@ impl Call {
         parse: impl FnOnce(&Field) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         check_length(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
+        // A body does not wait for the first models to load: its stream must be kept alive meanwhile.
+        let workspace = self.state.pool.get().map(|pool| pool.guard().workspace.clone());
+        let too_large = |error| ApiError::too_large("the body", error);
         let (started, patience) = (Instant::now(), self.state.limits.client_timeout);
         let (mut bytes, mut room) = (Vec::new(), Vec::new());
         let mut chunks = body.into_data_stream();
@@ -71,13 +74,19 @@ impl Call {
             check_length(bytes.len() + chunk.len())?;
             bytes.extend_from_slice(&chunk);
             while bytes.len() > SMALL_BODY * (1 + room.len()) {
+                workspace.iter().try_for_each(|workspace| workspace.check(2 * SMALL_BODY)).map_err(too_large)?;
                 room.push(self.state.body_bytes.try_acquire_many(SMALL_BODY as u32).map_err(|_| {
                     let message = "too many large bodies are being read; try again shortly";
                     ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
                 })?);
             }
         }
-        blocking(move || parse(&Field::root(&json::parse(&bytes)?))).await?
+        blocking(move || {
+            let cost = json::cost(&bytes)?;
+            let _place = workspace.as_ref().map(|workspace| workspace.enter(cost)).transpose().map_err(too_large)?;
+            parse(&Field::root(&json::parse(&bytes)?))
+        })
+        .await?
     }
 }
 

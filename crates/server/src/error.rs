@@ -48,7 +48,7 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log")
     }
 
-    /// `what` can never fit. The status is one that clients do not retry.
+    /// `what` has no room. The status is one that clients do not retry.
     pub fn too_large(what: &str, error: MemoryError) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "insufficient_memory", format!("{what} does not fit")).with_memory(error)
     }
@@ -77,6 +77,7 @@ impl ApiError {
                 Self { overflow: Some(Overflow { prompt: tokens, context }), ..bad_prompt("context_length_exceeded") }
             }
             RequestError::Prompt(_) => bad_prompt("invalid_value"),
+            RequestError::Memory(error) => Self::too_large("the prompt", error).with_param(prompt_param),
             RequestError::Engine(error) => error.into(),
         }
     }

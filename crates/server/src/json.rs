@@ -23,8 +23,13 @@ pub fn parse(body: &[u8]) -> Result<Value, ApiError> {
     }
 }
 
+/// The memory that parsing a body and copying out its strings takes.
+pub fn cost(body: &[u8]) -> Result<usize, ApiError> {
+    Ok(2 * body.len() + check_shape(body)? * 2 * size_of::<Value>())
+}
+
 /// A parsed value takes up to a hundred times the room of its text, so values are counted before any is built.
-fn check_shape(body: &[u8]) -> Result<(), ApiError> {
+fn check_shape(body: &[u8]) -> Result<usize, ApiError> {
     let (mut depth, mut values, mut containers) = (0usize, 0, 0);
     let mut rest = body;
     while let [byte, after @ ..] = rest {
@@ -46,7 +51,7 @@ fn check_shape(body: &[u8]) -> Result<(), ApiError> {
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
         }
     }
-    Ok(())
+    Ok(values)
 }
 
 /// What follows the quote that closes a string.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dalsegno_cuda::{Gpu, Meter, RESERVE_BYTES};
 use dalsegno_engine::guard::{Budget, Turns};
 
-use super::{Bytes, Memory, MemoryError, Term};
+use super::{Bytes, Memory, MemoryError, Term, Workspace};
 use crate::device::fall_back;
 use crate::{Device, DeviceError};
 
@@ -30,6 +30,8 @@ pub struct MemoryOptions {
 
 /// What the models of one process share.
 pub struct Guard {
+    /// For requests in flight.
+    pub workspace: Arc<Workspace>,
     limit: Bytes,
     base: [Term; 2],
     /// By [`Memory`].
@@ -66,7 +68,8 @@ impl Guard {
         let room = limit - program - margin;
         let budgets = Memory::ALL.map(|memory| Budget::new(room[memory]));
         let base = [("program", program), ("margin", margin)];
-        Ok(Self { limit, base, budgets, turns: Default::default(), device, card })
+        let workspace = Workspace::new(margin[Memory::Host], host).into();
+        Ok(Self { workspace, limit, base, budgets, turns: Default::default(), device, card })
     }
 
     /// The kinds of memory that this machine has.

@@ -5,8 +5,10 @@ mod fit;
 mod guard;
 mod seat;
 mod terms;
+mod workspace;
 
 pub use fit::Fit;
 pub use guard::{Guard, MemoryOptions};
 pub use seat::{Reservation, Seat};
 pub use terms::{Bytes, Memory, MemoryError, Term};
+pub use workspace::{Place, Workspace};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dalsegno_engine::guard::{Account, Statement, Tenancy, Tiers, Turns};
 use dalsegno_plan::Limits;
 
-use super::{Bytes, Fit, Guard, Memory};
+use super::{Bytes, Fit, Guard, Memory, Workspace};
 use crate::{Device, LoadOptions};
 
 /// Fixed bytes in each budget.
@@ -13,6 +13,7 @@ pub struct Reservation([Arc<Account>; 2]);
 
 /// The memory for one model, and its place in the queue for its device.
 pub struct Seat {
+    pub(crate) workspace: Arc<Workspace>,
     reservation: Reservation,
     memory: Memory,
     limits: Limits,
@@ -32,6 +33,7 @@ impl Guard {
     pub fn seat(&self, fit: &Fit, batch: usize) -> Seat {
         Seat {
             reservation: self.reserve(fit.fixed(batch) + fit.loading()),
+            workspace: self.workspace.clone(),
             memory: fit.memory,
             limits: fit.footprints[batch].limits(fit.room),
             context: fit.context(),
