@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times `dalsegno serve` and llama-server on the CPU, from one HTTP client, in alternating runs.
 
-llama-server runs twice, with flash attention on and off, and each figure is compared with the better of the two.
+llama-server runs twice, with flash attention on and off. Both take the first round, and for each figure the better one
+takes the others.
 
 prefill  one prompt, up to its first token
 decode   generating after a short prompt
@@ -32,6 +33,8 @@ SHORT_PROMPT = 8
 TOKEN_IDS = range(1000, 20000)  # Ordinary tokens in any real vocabulary.
 VECTOR_INSTRUCTIONS = re.compile(r"\b(AVX2|AVX512|NEON) = 1")
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+Runs = dict[str, list[float]]  # Each server's rates, by round.
 
 
 @dataclass
@@ -153,9 +156,13 @@ def peer_command(options: argparse.Namespace, flash_attention: str) -> list[str]
     return [str(options.llama_server), *(str(word) for setting in settings.items() for word in setting)]
 
 
+def better_peer(runs: Runs) -> str:
+    return max(("on", "off"), key=lambda mode: runs[mode][0])
+
+
 def compare(options: argparse.Namespace) -> None:
     warm_up = list(TOKEN_IDS[:SHORT_PROMPT])
-    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    rates: dict[str, dict[str, Runs]] = {case: defaultdict(lambda: defaultdict(list)) for case in options.cases}
     with ExitStack() as stack:
         # The peers start first, which also brings a shared file into the page cache.
         servers = {mode: stack.enter_context(serve(peer_command(options, mode))) for mode in ("on", "off")}
@@ -173,17 +180,21 @@ def compare(options: argparse.Namespace) -> None:
         order = [("on", servers["on"]), ("ours", ours), ("off", servers["off"])]
         for turn in range(options.rounds):
             for case in options.cases:
+                rivals = {better_peer(runs) for runs in rates[case].values()} or set(servers)
                 for name, server in order:
-                    for row, rate in measure(server, case, f"{turn} {case}", options).items():
-                        rates[row][name].append(rate)
+                    if name == "ours" or name in rivals:
+                        for row, rate in measure(server, case, f"{turn} {case}", options).items():
+                            rates[case][row][name].append(rate)
             order.reverse()
         peak = ours.peak_megabytes()
 
     print(f"{options.model.name}, {options.threads} threads, tokens a second, median of {options.rounds}")
-    print(f"{'':16}{'dalsegno':>10}{'flash on':>10}{'flash off':>10}{'ratio':>8}")
-    for row, runs in rates.items():
-        mine, on, off = (statistics.median(runs[name]) for name in ("ours", "on", "off"))
-        print(f"{row:16}{mine:10.1f}{on:10.1f}{off:10.1f}{mine / max(on, off):8.2f}")
+    print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}  ratio in each round")
+    for row, runs in (item for rows in rates.values() for item in rows.items()):
+        mode = better_peer(runs)
+        mine, theirs = statistics.median(runs["ours"]), statistics.median(runs[mode])
+        rounds = " ".join(f"{a / b:.2f}" for a, b in zip(runs["ours"], runs[mode], strict=True))
+        print(f"{row:16}{mine:10.1f}{theirs:11.1f}{mode:>7}{mine / theirs:8.2f}  {rounds}")
     print(f"first token {first_token:.2f} s after starting")
     if loaded and peak:
         print(f"peak resident memory {loaded:.0f} MB up to then, {peak:.0f} MB in all")
