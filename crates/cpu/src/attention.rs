@@ -212,7 +212,7 @@ impl<'a, S: Simd> Attend<'a, S> {
             false => [ptr::null_mut(); 2],
         };
         let pages = from_fn(|offset| page(index * PAGES + offset));
-        let following = page(((index + 1) * PAGES).min(used.end - 1))[0];
+        let following = from_fn(|offset| page(((index + 1) * PAGES + offset).min(used.end - 1))[0].cast_const());
         let piece = Piece { pages, following, head_size, scale: self.op.scale };
 
         let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())

@@ -6,12 +6,12 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use dalsegno_plan::scalar::{BLOCK, Precision, gate, remainder};
+use dalsegno_plan::scalar::{BLOCK, Precision, remainder};
 use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
 
-use crate::kernels::Sums;
 use crate::kernels::float::{self, CHUNK, Chunk};
 use crate::kernels::quantized::{self, Block};
+use crate::kernels::{Sums, activate};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::Simd;
 use crate::weights::{Packed, STRIP, Weights};
@@ -191,18 +191,11 @@ impl<S: Simd> Product<'_, S> {
         for strip in strips {
             let count = self.multiply(self.matrices[0], strip, bias, gates);
             self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
-            self.simd.enter(
-                #[inline(always)]
-                || {
-                    for (row, (gates, ups)) in gates[..self.rows].iter().zip(&*ups).enumerate() {
-                        // SAFETY: these columns belong to this strip alone.
-                        let output = unsafe { output.part(row * width + strip * STRIP, count) };
-                        for ((output, &value), &up) in output.iter_mut().zip(&gates.0).zip(&ups.0) {
-                            *output = gate(activation, value, up);
-                        }
-                    }
-                },
-            );
+            activate(self.simd, activation, &mut gates[..self.rows], ups);
+            for (row, gated) in gates[..self.rows].iter().enumerate() {
+                // SAFETY: these columns belong to this strip alone.
+                unsafe { output.part(row * width + strip * STRIP, count) }.copy_from_slice(&gated.0[..count]);
+            }
         }
     }
 

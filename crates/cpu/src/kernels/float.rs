@@ -60,7 +60,7 @@ impl Multiply<'_> {
             let start = strip.bytes[index * CHUNK * along..].as_ptr();
             let grid = Grid { float, start, along, across: strip.stride };
             let steps = CHUNK.min(columns - index * CHUNK);
-            let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread: strip.stride, rate };
+            let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread: strip.stride, rate, inputs: None };
             let mut done = 0;
             while done < rows {
                 let (chunks, sums, count) = (&chunks[done..], &mut sums[done..], tile_rows::<W>(rows - done));
@@ -90,6 +90,7 @@ unsafe fn tile<W: Wide, const ROWS: usize>(
     sums: &mut [Sums],
     ahead: &mut Ahead,
 ) {
+    ahead.inputs = Some(chunks.as_ptr().wrapping_add(ROWS).cast());
     let first = sums.as_mut_ptr();
     let (inputs, sums) = (from_fn(|row| chunks[row].0.as_ptr()), from_fn(|row| first.wrapping_add(row).cast()));
     // SAFETY: a chunk has `CHUNK` steps and a sum has `PANELS` halves.

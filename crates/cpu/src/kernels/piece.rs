@@ -17,6 +17,8 @@ use crate::simd::{Kernel, LANES, LINE, Simd, WIDE, Wide};
 
 /// Pages in a piece.
 pub const PAGES: usize = PIECE / PAGE_TOKENS;
+/// How many pages ahead of their use keys and values are prefetched.
+const LEAD: usize = 2;
 
 /// Vectors in a tile: the keys of one page, or as many elements of a value.
 const VECTORS: usize = PAGE_TOKENS / WIDE;
@@ -26,8 +28,8 @@ const HALF_BYTES: usize = LANES * size_of::<u16>();
 pub struct Piece {
     /// Where each page's keys and values start.
     pub pages: [[*mut u16; 2]; PAGES],
-    /// The keys that are likely to be read after this piece. They are only prefetched.
-    pub following: *const u16,
+    /// The keys of the pages that are likely to be read after this piece. They are only prefetched.
+    pub following: [*const u16; LEAD],
     pub head_size: usize,
     pub scale: f32,
 }
@@ -107,10 +109,14 @@ impl Piece {
         partials: &mut [Partial],
     ) {
         let pages = queries[0].keys.start / PAGE_TOKENS..queries[ROWS - 1].keys.end.div_ceil(PAGE_TOKENS);
-        let next = |page: usize, half: usize, last: *const u16| Ahead {
-            next: if page + 1 < pages.end { self.pages[page + 1][half] } else { last }.cast(),
-            spread: self.head_size * PAGE_TOKENS * size_of::<u16>() / BEAT,
-            rate: LINE,
+        // All keys are read, then all values, and then the following keys.
+        let ahead = |read: usize| {
+            let next = match read + LEAD {
+                later if later < pages.len() => self.pages[pages.start + later][0],
+                later if later < 2 * pages.len() => self.pages[pages.start + later - pages.len()][1],
+                later => self.following[later - 2 * pages.len()],
+            };
+            Ahead { next: next.cast(), spread: LINE, rate: BEAT * LINE, inputs: None }
         };
 
         let first = scores.as_mut_ptr();
@@ -119,7 +125,7 @@ impl Piece {
             let grid = Grid { float: Float::F16, start, along: 2 * VECTORS * HALF_BYTES, across: HALF_BYTES };
             let inputs = from_fn(|row| queries[row].elements.as_ptr());
             let sums = from_fn(|row| first.wrapping_add(row).cast::<f32>().wrapping_add(page * PAGE_TOKENS));
-            let mut ahead = next(page, 0, self.pages[pages.start][1]);
+            let mut ahead = ahead(page - pages.start);
             // SAFETY: a page has `head_size` steps of keys, and a row of scores has room for each page.
             unsafe { accumulate::<W, VECTORS, ROWS>(wide, grid, self.head_size, inputs, sums, true, &mut ahead) };
         }
@@ -138,7 +144,7 @@ impl Piece {
                 let clamp = |key: usize| key.clamp(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS);
                 clamp(queries[row].keys.start)..clamp(queries[row].keys.end)
             };
-            let mut ahead = next(page, 1, self.following);
+            let mut ahead = ahead(pages.len() + page - pages.start);
             // SAFETY: the keys lie in this page, and a partial has room for any head.
             unsafe {
                 if seen(0) == seen(ROWS - 1) {

@@ -15,7 +15,12 @@ pub const BEAT: usize = 4;
 /// The rows of the next tile, when so many are left: 1, 2, [`TILE_ROWS`] or twice that.
 #[inline(always)]
 pub fn tile_rows<W: Wide>(left: usize) -> usize {
-    if W::ROOMY && left >= 2 * TILE_ROWS { 2 * TILE_ROWS } else { left.min(TILE_ROWS) }
+    match left {
+        _ if W::ROOMY && left >= 2 * TILE_ROWS => 2 * TILE_ROWS,
+        // One row has too few chains to keep the multipliers busy, so two and two are quicker than three and one.
+        4 => 2,
+        _ => left.min(TILE_ROWS),
+    }
 }
 
 /// Half vectors in memory: half `h` of step `s` is `s * along + h * across` bytes from the start.
@@ -33,6 +38,8 @@ pub struct Ahead {
     pub next: *const u8,
     pub spread: usize,
     pub rate: usize,
+    /// The next tile's inputs, end to end, if they are not in the cache.
+    pub inputs: Option<*const f32>,
 }
 
 /// For each row, adds `inputs[row][step]` times the grid's `VECTORS` vectors to `sums[row]`, for each of `steps`.
@@ -65,9 +72,14 @@ pub unsafe fn accumulate<W: Wide, const VECTORS: usize, const ROWS: usize>(
                 wide.prefetch(ahead.next.wrapping_add(line * ahead.spread));
             }
             ahead.next = ahead.next.wrapping_add(ahead.rate);
-            for offset in 0..BEAT {
-                advance(wide, grid, beat * BEAT + offset, inputs, &mut held);
+            if let Some(inputs) = ahead.inputs {
+                wide.prefetch(inputs.wrapping_add(beat * BEAT * ROWS).cast());
             }
+            // Written out, because the compiler would leave a loop.
+            advance(wide, grid, beat * BEAT, inputs, &mut held);
+            advance(wide, grid, beat * BEAT + 1, inputs, &mut held);
+            advance(wide, grid, beat * BEAT + 2, inputs, &mut held);
+            advance(wide, grid, beat * BEAT + 3, inputs, &mut held);
         }
         for step in steps / BEAT * BEAT..steps {
             advance(wide, grid, step, inputs, &mut held);

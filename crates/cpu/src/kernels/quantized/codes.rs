@@ -56,8 +56,9 @@ pub trait Codes<W: Wide> {
 
 /// Codes are stored in `STORED` bits and unpack to `BITS`, which is more if they index a table. A block has `RUNS`
 /// scales.
+#[derive(Clone, Copy)]
 pub struct Format<W, const STORED: usize, const BITS: usize, const RUNS: usize> {
-    wide: W,
+    pub wide: W,
     pub layout: Layout,
     mins: bool,
     minus_zero: f32,

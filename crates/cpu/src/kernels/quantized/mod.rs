@@ -18,7 +18,7 @@ use bytemuck::{Pod, Zeroable, cast};
 use dalsegno_plan::scalar::{BLOCK, quantize};
 use dalsegno_plan::{Levels, Scheme};
 
-use self::codes::{Codes, DIGIT, Format, Packed, QUADS, Unpacked};
+use self::codes::{Codes, DIGIT, Format, QUADS, Unpacked};
 use super::Sums;
 use crate::simd::{Kernel, QUAD, Simd, WIDE, Wide};
 use crate::weights::{PANELS, Strip};
@@ -73,88 +73,84 @@ impl Multiply<'_> {
     /// Codes are stored in `STORED` bits and unpack to `BITS`.
     fn run_as<W: Wide, const STORED: usize, const BITS: usize>(self, wide: W) {
         match self.scheme.group {
-            ..BLOCK => self.walk::<W, STORED, BITS, 2>(wide),
-            _ => self.walk::<W, STORED, BITS, 1>(wide),
+            ..BLOCK => Format::<W, STORED, BITS, 2>::new(wide, self.scheme).multiply(self),
+            _ => Format::<W, STORED, BITS, 1>::new(wide, self.scheme).multiply(self),
         }
     }
+}
 
-    /// A block has `RUNS` scales.
-    fn walk<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize>(self, wide: W) {
-        let Self { scheme, strip, input, sums } = self;
-        let (format, rows) = (Format::<W, STORED, BITS, RUNS>::new(wide, scheme), sums.len());
-        let layout = format.layout;
-        assert!(input.len().is_multiple_of(layout.blocks * rows));
-        assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + layout.panel_bytes(input.len() / rows * BLOCK));
-        wide.enter(
+impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<W, STORED, BITS, RUNS> {
+    /// Whether there are tiles of two rows. They are more code to build, so what is seldom used goes without: no file
+    /// format has groups of 16 with plain codes of four, five or eight bits.
+    const PAIRS: bool = !W::PLAIN && (RUNS == 1 || STORED < BITS || matches!(BITS, 2 | 3 | 6));
+    /// Likewise of three and four. Codes of five and six bits need twice the registers to pass through 16-bit sums.
+    const FOURS: bool = Self::PAIRS && (W::BYTE_DOTS || !matches!(BITS, 5 | 6));
+
+    fn multiply(self, Multiply { strip, input, sums, .. }: Multiply<'_>) {
+        let blocks = input.len() / sums.len();
+        assert!(blocks.is_multiple_of(self.layout.blocks));
+        assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + self.layout.panel_bytes(blocks * BLOCK));
+        // SAFETY: the strip has just been checked.
+        self.wide.enter(
             #[inline(always)]
-            move || {
-                let (mut header, mut codes, mut left) = (strip.bytes.as_ptr(), strip.bytes.as_ptr(), 0);
-                for blocks in input.chunks_exact(rows) {
-                    if left == 0 {
-                        (header, codes, left) = (codes, codes.wrapping_add(layout.header_bytes), layout.blocks);
-                    }
-                    for pair in 0..PANELS / 2 {
-                        let offset = 2 * pair * strip.stride;
-                        // SAFETY: the strip has a block for each of a row's, and these are its place and its unit's.
-                        let packed = unsafe { format.block(header.add(offset), codes.add(offset), strip.stride) };
-                        multiply_block(wide, &packed, pair, blocks, sums);
-                    }
-                    (codes, left) = (codes.wrapping_add(layout.block_bytes), left - 1);
+            move || unsafe {
+                match sums.len() {
+                    1 if Self::PAIRS => self.walk::<1>(strip, input, sums),
+                    2 if Self::PAIRS => self.walk::<2>(strip, input, sums),
+                    3 if Self::FOURS => self.walk::<3>(strip, input, sums),
+                    4 if Self::FOURS => self.walk::<4>(strip, input, sums),
+                    _ => self.walk::<0>(strip, input, sums),
                 }
             },
         );
     }
-}
 
-/// Passes every row over one block of a pair of panels.
-#[inline(always)]
-fn multiply_block<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize>(
-    wide: W,
-    packed: &Packed<'_, W, STORED, BITS, RUNS>,
-    pair: usize,
-    mut blocks: &[Block],
-    mut sums: &mut [Sums],
-) {
-    // The least code that will do. No file format has groups of 16 with other codes than these.
-    if const { W::PLAIN || RUNS == 2 && !matches!(BITS, 2 | 3 | 6) } {
-        tiles::<W, 1, BITS, RUNS>(wide, &Unpacked::new(packed), pair, blocks, sums);
-        return;
-    }
-    let most = const { tile_rows::<W>(BITS) };
-    if blocks.len() > 2 * most {
-        let unpacked = Unpacked::new(packed);
-        let done = match const { tile_rows::<W>(BITS) } {
-            2 => tiles::<W, 2, BITS, RUNS>(wide, &unpacked, pair, blocks, sums),
-            _ => tiles::<W, 4, BITS, RUNS>(wide, &unpacked, pair, blocks, sums),
-        };
-        (blocks, sums) = (&blocks[done..], &mut sums[done..]);
-    }
-    for (blocks, sums) in blocks.chunks(most).zip(sums.chunks_mut(most)) {
-        match blocks.len() {
-            1 => tile::<W, 1, RUNS, _>(wide, packed, pair, blocks, sums),
-            3 if const { tile_rows::<W>(BITS) > 2 } => tile::<W, 3, RUNS, _>(wide, packed, pair, blocks, sums),
-            4 if const { tile_rows::<W>(BITS) > 2 } => tile::<W, 4, RUNS, _>(wide, packed, pair, blocks, sums),
-            _ => tile::<W, 2, RUNS, _>(wide, packed, pair, blocks, sums),
+    /// `FEW` is the number of rows if they are one tile, and otherwise zero.
+    ///
+    /// # Safety
+    /// Each panel of the strip must have this format, and a block for each of a row of the input.
+    #[inline(always)]
+    unsafe fn walk<const FEW: usize>(self, strip: Strip<'_>, input: &[Block], sums: &mut [Sums]) {
+        let Self { wide, layout, .. } = self;
+        let sums = if FEW > 0 { &mut sums[..FEW] } else { sums };
+        let (mut header, mut codes, mut left) = (strip.bytes.as_ptr(), strip.bytes.as_ptr(), 0);
+        for blocks in input.chunks_exact(sums.len()) {
+            if left == 0 {
+                (header, codes, left) = (codes, codes.wrapping_add(layout.header_bytes), layout.blocks);
+            }
+            for pair in 0..PANELS / 2 {
+                let offset = 2 * pair * strip.stride;
+                // SAFETY: these are the places of this block and of its unit.
+                let packed = unsafe { self.block(header.add(offset), codes.add(offset), strip.stride) };
+                if const { FEW > 0 } {
+                    tile::<W, FEW, RUNS, _>(wide, &packed, pair, blocks, sums);
+                    continue;
+                }
+                let (unpacked, mut done) = (Unpacked::new(&packed), 0);
+                if Self::FOURS {
+                    done += tiles::<W, 4, RUNS, _>(wide, &unpacked, pair, blocks, sums);
+                }
+                if Self::PAIRS {
+                    done += tiles::<W, 2, RUNS, _>(wide, &unpacked, pair, &blocks[done..], &mut sums[done..]);
+                }
+                tiles::<W, 1, RUNS, _>(wide, &unpacked, pair, &blocks[done..], &mut sums[done..]);
+            }
+            (codes, left) = (codes.wrapping_add(layout.block_bytes), left - 1);
         }
     }
 }
 
-/// The most rows in a tile. Codes of five and six bits that pass through 16-bit sums need two sets of registers.
-const fn tile_rows<W: Wide>(bits: usize) -> usize {
-    if !W::BYTE_DOTS && matches!(bits, 5 | 6) { 2 } else { 4 }
-}
-
 /// Multiplies as many rows as fill whole tiles, and returns their count.
 #[inline(always)]
-fn tiles<W: Wide, const ROWS: usize, const BITS: usize, const RUNS: usize>(
+fn tiles<W: Wide, const ROWS: usize, const RUNS: usize, C: Codes<W>>(
     wide: W,
-    unpacked: &Unpacked<W, BITS, RUNS>,
+    codes: &C,
     pair: usize,
     blocks: &[Block],
     sums: &mut [Sums],
 ) -> usize {
     for (blocks, sums) in blocks.as_chunks::<ROWS>().0.iter().zip(sums.as_chunks_mut::<ROWS>().0) {
-        tile::<W, ROWS, RUNS, _>(wide, unpacked, pair, blocks, sums);
+        tile::<W, ROWS, RUNS, C>(wide, codes, pair, blocks, sums);
     }
     blocks.len() / ROWS * ROWS
 }
