@@ -8,6 +8,7 @@ prefill  one prompt, up to its first token
 decode   generating after a short prompt
 streams  several such streams at once, while all of them are generating
 long     prefill, and then decode, of one long prompt
+crowded  decode, while another process keeps one core busy
 """
 
 import argparse
@@ -25,7 +26,7 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,17 @@ class Server:
         """The most memory that it has had resident, where the system tells."""
         status = Path(f"/proc/{self.pid}/status")
         return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e6 if status.exists() else None
+
+    def idle_share(self) -> float | None:
+        """The share of a core that it uses in the next second, where the system tells."""
+
+        def seconds() -> float:
+            tasks = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
+            return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+        before = seconds()
+        time.sleep(1)
+        return seconds() - before if before else None
 
 
 @dataclass
@@ -84,6 +96,15 @@ def serve(command: list[str]) -> Iterator[Server]:
             process.terminate()
 
 
+@contextmanager
+def neighbour() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
 def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
     """Streams a completion, and notes when each piece of text came."""
     request = {
@@ -96,6 +117,7 @@ def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
         "seed": 1,
         "ignore_eos": True,
         "cache_prompt": False,
+        "draft": False,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -128,13 +150,13 @@ def measure(server: Server, case: str, seed: str, options: argparse.Namespace) -
     length = {"prefill": options.prefill, "long": options.long}.get(case, SHORT_PROMPT)
     streams, tokens = options.streams if case == "streams" else 1, 1 if case == "prefill" else options.generate
     prompts = [random.Random(f"{seed} {stream}").choices(TOKEN_IDS, k=length) for stream in range(streams)]
-    with ThreadPoolExecutor(streams) as clients:
+    with neighbour() if case == "crowded" else nullcontext(), ThreadPoolExecutor(streams) as clients:
         replies = list(clients.map(lambda prompt: complete(server, prompt, tokens), prompts))
     rates = {}
     if case in ("prefill", "long"):
         rates[f"prefill {length}"] = length / (replies[0].arrivals[0] - replies[0].sent)
     if case != "prefill":
-        row = {"decode": "decode", "streams": f"{streams} streams", "long": f"decode at {length}"}[case]
+        row = {"streams": f"{streams} streams", "long": f"decode at {length}"}.get(case, case)
         rates[row] = decode_rate(replies, tokens)
     return rates
 
@@ -186,7 +208,7 @@ def compare(options: argparse.Namespace) -> None:
                         for row, rate in measure(server, case, f"{turn} {case}", options).items():
                             rates[case][row][name].append(rate)
             order.reverse()
-        peak = ours.peak_megabytes()
+        peak, idle = ours.peak_megabytes(), ours.idle_share()
 
     print(f"{options.model.name}, {options.threads} threads, tokens a second, median of {options.rounds}")
     print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}  ratio in each round")
@@ -198,6 +220,8 @@ def compare(options: argparse.Namespace) -> None:
     print(f"first token {first_token:.2f} s after starting")
     if loaded and peak:
         print(f"peak resident memory {loaded:.0f} MB up to then, {peak:.0f} MB in all")
+    if idle is not None:
+        print(f"idle: {idle:.2%} of a core")
 
 
 def main() -> None:
@@ -206,7 +230,7 @@ def main() -> None:
     parser.add_argument("dalsegno", type=Path, help="a release build")
     parser.add_argument("model", type=Path)
     parser.add_argument("--peer-model", type=Path, help="the GGUF file for llama-server, if MODEL is not one")
-    cases = ["prefill", "decode", "streams", "long"]
+    cases = ["prefill", "decode", "streams", "long", "crowded"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases[:3])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
