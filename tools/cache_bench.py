@@ -63,7 +63,7 @@ def complete(server: Server, seed: object, length: int, tokens: int) -> Json:
 
 def ours(options: argparse.Namespace, folder: Path, *more: str) -> AbstractContextManager[Server]:
     command = [options.dalsegno, "serve", options.model, "--device", "cpu", "--threads", options.threads]
-    return serve([*map(str, command), "--cache-dir", str(folder), *more])
+    return serve([*map(str, command), "--cache-dir", str(folder), "--draft", "off", *more])
 
 
 def message(role: str, seed: object, words: int) -> dict[str, str]:

@@ -15,13 +15,15 @@ use super::subject::{Subject, SubjectArgs};
 
 /// Tokens of prompt for each stream of the `streams` case.
 const STREAM_PROMPT: usize = 512;
+/// Rows in each step of the `window` case.
+const WINDOW_ROWS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     subject: SubjectArgs,
 
-    /// What to measure [default: all but stall; on the CPU, depth only with --depth]
+    /// What to measure [default: all but stall and window; on the CPU, depth only with --depth]
     #[arg(long, value_delimiter = ',', value_name = "CASE,...")]
     cases: Vec<Kind>,
 
@@ -33,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "128")]
     generate: NonZeroUsize,
 
-    /// Tokens of prompt in the depth case [default: 2048 on the CPU, 8192 on a GPU]
+    /// Tokens of prompt in the depth case [default: 2048 on the CPU, 8192 on a GPU] and the window case [default: 1]
     #[arg(long, value_name = "N")]
     depth: Option<NonZeroUsize>,
 
@@ -66,12 +68,16 @@ enum Kind {
     Streams,
     /// Reading one prompt beside a running stream, and that stream's longest gap
     Stall,
+    /// Steps that check a token and 7 drafts, and what they cost against plain ones
+    Window,
 }
 
 impl Args {
     fn kinds(&self, on_cpu: bool) -> impl Iterator<Item = Kind> {
         Kind::value_variants().iter().copied().filter(move |kind| match self.cases.as_slice() {
-            [] => *kind != Kind::Stall && (*kind != Kind::Depth || !on_cpu || self.depth.is_some()),
+            [] => {
+                !matches!(kind, Kind::Stall | Kind::Window) && (*kind != Kind::Depth || !on_cpu || self.depth.is_some())
+            }
             cases => cases.contains(kind),
         })
     }
@@ -84,6 +90,7 @@ impl Args {
             Kind::Prefill => (self.prefill, by_device(512, 4096)),
             Kind::Stall => (self.prefill, 3000),
             Kind::Decode => (None, 1),
+            Kind::Window => (self.depth, 1),
             Kind::Depth => (self.depth, by_device(2048, 8192)),
             Kind::Streams => (self.stream_prompt, STREAM_PROMPT.min(context / 4)),
         };
@@ -99,7 +106,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Subject { name, plan, backend, on_cpu, load_time } = args.subject.load()?;
+    let Subject { name, plan, backend, on_cpu, load_time } = args.subject.load(false)?;
     let max_streams = args.case(Kind::Streams, on_cpu, plan.context).streams.max(2);
     let options = Options { max_streams, ..Options::new(&plan) };
     // Unless gaps are measured, the streams may as well get through their prompts quickly and start at one depth.
@@ -126,14 +133,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         super::job::progress(results.len() as u64, total);
         let stalls =
             if kind == Kind::Stall { stalls(&mut bench, case.prompt, args.repeats.get(), on_cpu)? } else { Vec::new() };
+        let pairs = if kind == Kind::Window { windows(&mut bench, case, args.repeats.get())? } else { Vec::new() };
         let mut rates = match kind {
+            Kind::Window => pairs.iter().map(|[_, wide]| *wide).collect(),
             Kind::Stall => stalls.iter().map(|stall| case.prompt as f64 / stall.beside.as_secs_f64()).collect(),
             _ => measure(&mut bench, case, args.repeats.get(), on_cpu)?,
         };
         rates.sort_by(f64::total_cmp);
         let gap = stalls.iter().map(|stall| stall.longest_gap.as_secs_f64()).reduce(f64::max);
         let slowdown = stalls.iter().map(|stall| stall.beside.div_duration_f64(stall.alone)).reduce(f64::max);
-        let median = rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]);
+        let cost = (kind == Kind::Window).then(|| middle(pairs.iter().map(|[plain, wide]| plain / wide).collect()));
+        let median = middle(rates.clone());
         let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);
         let Case { streams, prompt, generated } = case;
         let experts = match kind {
@@ -151,6 +161,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             writeln!(out, "{}", bandwidth.map(|bandwidth| format!("{bandwidth:>9.1}")).unwrap_or_default())?;
             if let Some(share) = experts {
                 writeln!(out, "        a step runs {:.1}% of the routed experts", share * 100.0)?;
+            }
+            if let Some(cost) = cost {
+                writeln!(out, "        a window of {WINDOW_ROWS} costs {cost:.3} times a window of 1")?;
             }
             if let Some((gap, slowdown)) = gap.zip(slowdown) {
                 writeln!(
@@ -170,6 +183,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         if let Some(share) = experts {
             result["expert_share"] = share.into();
         }
+        if let Some(cost) = cost {
+            (result["window_rows"], result["window_cost"]) = (WINDOW_ROWS.into(), cost.into());
+        }
         results.push(result);
     }
     if args.json {
@@ -178,6 +194,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         writeln!(out, "{report:#}")?;
     }
     Ok(())
+}
+
+/// The median of at least one value.
+fn middle(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+/// Steps a second with windows of one row and of several, in turns and after a brief run of each.
+fn windows(bench: &mut Bench<'_>, case: Case, repeats: usize) -> anyhow::Result<Vec<[f64; 2]>> {
+    let mut pair = |case| Ok([bench.windows(case, 1)?, bench.windows(case, WINDOW_ROWS)?]);
+    pair(Case { generated: 2, prompt: 1, ..case })?;
+    (0..repeats).map(|_| pair(case)).collect()
 }
 
 /// The rates of the timed runs.

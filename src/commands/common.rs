@@ -1,15 +1,31 @@
 //! What the commands that run a model share: the device options, and finding MODEL.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use dalsegno_runtime::{Device, DeviceOptions, Located};
+use dalsegno_runtime::{Device, DeviceOptions, Draft, Located};
 
 use super::pull;
 
 /// Finds MODEL. A hub id that the cache lacks is downloaded, with a progress bar.
 pub fn locate(model: impl AsRef<Path>) -> anyhow::Result<Located> {
     Ok(dalsegno_runtime::locate(model, pull::resolve)?)
+}
+
+/// What guesses tokens ahead.
+#[derive(clap::Args, Clone, Debug)]
+pub struct DraftArgs {
+    /// What guesses tokens ahead, which never changes a reply: look-up, and the checkpoint's prediction head (mtp) or a
+    /// smaller MODEL with the same tokenizer [default: auto]
+    #[arg(long, env = "DALSEGNO_DRAFT", value_name = "auto|off|lookup|mtp|MODEL")]
+    pub draft: Option<Draft<PathBuf>>,
+}
+
+impl DraftArgs {
+    /// The choice, else `fallback`, with any model found.
+    pub fn locate(self, fallback: Option<Draft<PathBuf>>) -> anyhow::Result<Draft> {
+        Ok(self.draft.or(fallback).unwrap_or_default().locate(|model| locate(model))?)
+    }
 }
 
 /// Where a model runs.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::{Backend, Plan};
+use dalsegno_runtime::{Device, DeviceOptions};
 
 use super::common::{self, DeviceArgs};
 
@@ -38,7 +39,14 @@ pub struct Subject {
 }
 
 impl SubjectArgs {
-    pub fn load(&self) -> anyhow::Result<Subject> {
+    /// Puts another plan on the device that the subject is on.
+    pub fn beside(&self, plan: &Plan, on_cpu: bool) -> anyhow::Result<Box<dyn Backend>> {
+        let device = if on_cpu { Device::Cpu } else { Device::Cuda };
+        Ok(dalsegno_runtime::backend(plan, DeviceOptions { device, ..self.device.options() })?)
+    }
+
+    /// With the prediction head only if it `predicts`.
+    pub fn load(&self, predicts: bool) -> anyhow::Result<Subject> {
         let located = self.model.as_deref().map(common::locate).transpose()?;
         let start = Instant::now();
         let (name, checkpoint) = match located {
@@ -48,7 +56,10 @@ impl SubjectArgs {
                 (format!("{shape} shape, {}", self.weights), Checkpoint::shape(shape, &self.weights)?)
             }
         };
-        let plan = dalsegno_models::plan(&checkpoint)?;
+        let mut plan = dalsegno_models::plan(&checkpoint)?;
+        if !predicts {
+            plan.drop_prediction();
+        }
         let backend = dalsegno_runtime::backend(&plan, self.device.options())?;
         let on_cpu = backend.describe().starts_with("CPU");
         Ok(Subject { name, plan, backend, on_cpu, load_time: start.elapsed() })

@@ -4,12 +4,14 @@ use std::io::{self, Write};
 
 use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
+use dalsegno_checkpoint::Checkpoint;
 use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};
-use dalsegno_engine::Options;
 use dalsegno_engine::verify::{Baseline, Check, Effort, verify};
-use dalsegno_plan::Plan;
+use dalsegno_engine::{DraftModel, Options};
+use dalsegno_plan::{Op, Plan};
 use serde_json::json;
 
+use super::common;
 use super::subject::{Subject, SubjectArgs};
 
 /// The longest prompts end just short of a multiple of 1024, so that their replies cross it.
@@ -21,6 +23,8 @@ const THREADS: [(usize, usize); 3] = [(1, 512), (3, 512), (7, 64)];
 /// The longest prompt on each further instruction set, and on the portable path, which is many times slower.
 const INSTRUCTIONS_PROMPT: usize = 512;
 const PORTABLE_PROMPT: usize = Effort::MIN_LONGEST_PROMPT;
+/// A model of up to this many weights is loaded twice, to draft for itself.
+const SELF_DRAFT_WEIGHTS: usize = 500_000_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,13 +36,25 @@ pub struct Args {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Effort::MIN_LONGEST_PROMPT as u64..))]
     longest_prompt: Option<usize>,
 
+    /// A smaller model to check drafts with [default: a blurred copy of a model of up to 500 million weights]
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<String>,
+
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Subject { name, plan, backend, on_cpu, .. } = args.subject.load()?;
+    let Subject { name, plan, backend, on_cpu, .. } = args.subject.load(true)?;
+    let draft_model = match draft_plan(args.draft.as_deref(), &plan)? {
+        Some(small) => Some(DraftModel {
+            backend: args.subject.beside(&small, on_cpu)?,
+            vocabulary: small.vocabulary(),
+            context: small.context,
+        }),
+        None => None,
+    };
     let device = backend.describe();
     let mut effort = if on_cpu { CPU_EFFORT } else { GPU_EFFORT };
     effort.longest_prompt = args.longest_prompt.unwrap_or(effort.longest_prompt);
@@ -59,7 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         checks.push(check);
     };
-    let baseline = verify(backend, Options::new(&plan), effort, &mut report)?;
+    let baseline = verify(backend, draft_model, Options::new(&plan), effort, &mut report)?;
     if on_cpu {
         vary_cpu(&baseline, &plan, &mut report)?;
     } else {
@@ -71,6 +87,26 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     ensure!(failed == 0, "{failed} of {} checks failed", checks.len());
     print(format!("\nAll {} checks passed.", checks.len()));
     Ok(printed?)
+}
+
+/// The model that was named, or else a copy of a small subject, with a norm changed so that it is sometimes wrong.
+fn draft_plan(model: Option<&str>, subject: &Plan) -> anyhow::Result<Option<Plan>> {
+    let weights: usize = subject.matrices.iter().map(|matrix| matrix.rows * matrix.columns).sum();
+    let mut plan = match model {
+        Some(model) => dalsegno_models::plan(&Checkpoint::open(&common::locate(model)?.path)?)?,
+        None if weights > SELF_DRAFT_WEIGHTS => return Ok(None),
+        None => {
+            let mut copy = subject.clone();
+            for op in &mut copy.head {
+                if let Op::Norm { norm, .. } = op {
+                    norm.weight.iter_mut().step_by(4).for_each(|weight| *weight /= 2.0);
+                }
+            }
+            copy
+        }
+    };
+    plan.drop_prediction();
+    Ok(Some(plan))
 }
 
 fn vary_cpu(baseline: &Baseline, plan: &Plan, report: &mut dyn FnMut(Check)) -> anyhow::Result<()> {

@@ -7,6 +7,7 @@ mod chat;
 mod commands;
 mod dialect;
 mod dialects;
+mod drafts;
 mod exactness;
 mod guards;
 mod harness;

@@ -58,7 +58,8 @@ pub(crate) enum Restore {
 impl Restore {
     /// For a tensor of a model whose norms were shifted. A delta layer's own norm has no one to add.
     pub fn of_shifted_norm(name: &str) -> Option<Self> {
-        (name.ends_with("norm.weight") && !name.ends_with("linear_attn.norm.weight")).then_some(Self::Shift)
+        let is_norm = name.ends_with("norm.weight") || name.starts_with("mtp.pre_fc_norm_");
+        (is_norm && !name.ends_with("linear_attn.norm.weight")).then_some(Self::Shift)
     }
 
     pub fn apply(self, stored: f32) -> f32 {

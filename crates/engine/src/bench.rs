@@ -1,14 +1,14 @@
 //! Measures an [`Engine`] as its callers see it: scheduling, sampling and delivery included.
 //!
-//! No request uses the cache, and no two share a prompt. Times are those that the engine stamps on its events, so
-//! they do not depend on how promptly the measuring thread is woken.
+//! No request uses the cache or a drafter, and no two share a prompt. Times are those that the engine stamps on its
+//! events, so they do not depend on how promptly the measuring thread is woken.
 
 use std::time::{Duration, Instant};
 
 use dalsegno_plan::{Encoding, Expert, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
 
 use crate::trial::seeded_prompt;
-use crate::{Engine, Event, Filters, Reply, Request, TrialError};
+use crate::{Drafts, Engine, Event, Filters, Reply, Request, Source, TrialError};
 
 /// The same for every model, so that figures compare.
 const FILTERS: Filters = Filters { temperature: 0.6, top_k: 20, top_p: 0.95, min_p: 0.0 };
@@ -172,9 +172,28 @@ impl<'a> Bench<'a> {
         Ok(Stall { alone, beside: read - long.submitted, longest_gap })
     }
 
+    /// Steps a second of one stream whose windows have `rows` rows. Every draft is wrong, so each step gives one token
+    /// and pays for taking the other rows back.
+    pub fn windows(&mut self, case: Case, rows: usize) -> Result<f64, TrialError> {
+        let tokens = case.generated + rows + 1;
+        self.check(Case { generated: tokens, ..case })?;
+        let drafts = Drafts::Fixed { source: Source::Script, depth: rows - 1 };
+        let (prediction, logit_bias) = (vec![0; tokens], vec![(0, f32::NEG_INFINITY)]);
+        let mut stream = self
+            .submit_as(case.prompt, Request { drafts, prediction, logit_bias, ..Request::new(Vec::new(), tokens) })?;
+        let times = (0..=case.generated).map(|_| stream.next_token()).collect::<Result<Option<Vec<_>>, _>>()?;
+        let is_full = stream.reply.usage().drafted_tokens == case.generated * (rows - 1);
+        let times = times.filter(|_| is_full).ok_or(TrialError::Window(rows))?;
+        Ok(case.generated as f64 / (times[case.generated] - times[0]).as_secs_f64())
+    }
+
     fn submit(&mut self, prompt: usize, max_tokens: usize) -> Result<Timed, TrialError> {
+        self.submit_as(prompt, Request::new(Vec::new(), max_tokens))
+    }
+
+    fn submit_as(&mut self, prompt: usize, request: Request) -> Result<Timed, TrialError> {
         self.requests += 1;
-        let request = Request::new(seeded_prompt(self.requests, prompt, self.engine.vocabulary()), max_tokens);
+        let request = Request { prompt: seeded_prompt(self.requests, prompt, self.engine.vocabulary()), ..request };
         let submitted = Instant::now();
         Ok(Timed {
             submitted,

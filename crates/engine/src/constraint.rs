@@ -7,8 +7,8 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
 use std::time::Instant;
+use std::{io, thread};
 
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::allows;
@@ -35,18 +35,28 @@ pub trait Cursor {
 
     /// Moves past a token that the last mask allowed.
     fn advance(&mut self, token: Token) -> Result<(), String>;
+
+    /// A cursor at the same place, to try drafts on. It may be given tokens that no mask allowed.
+    fn fork(&self) -> Box<dyn Cursor>;
+
+    /// Tokens that are likely to come next because the constraint leaves little else. They are only drafts.
+    fn guess(&self) -> Vec<Token> {
+        Vec::new()
+    }
 }
 
 /// A constraint may recurse as deep as its grammar nests. Only the pages that it touches take memory.
 const STACK_BYTES: usize = 64 << 20;
 
-type Mask = Option<Vec<u32>>;
+pub(crate) type Mask = Option<Vec<u32>>;
 
 /// The engine's end of a constraint's thread, which ends after its current mask once this is dropped.
 pub(crate) struct Masks {
     tokens: mpsc::Sender<Token>,
     masks: Receiver<Result<Mask, String>>,
     next: Option<Mask>,
+    /// Masks still to come for positions that drafts have already passed.
+    passed: usize,
 }
 
 impl Masks {
@@ -58,17 +68,18 @@ impl Masks {
                 results.send(Err(error)).ok();
             }
         };
-        let spawned = thread::Builder::new().name("masks".into()).stack_size(STACK_BYTES).spawn(work);
-        spawned.map_err(|error| EngineError::Constraint(format!("there is no thread for it: {error}")))?;
-        Ok(Self { tokens, masks, next: None })
+        spawn("masks", work).map_err(|error| EngineError::Constraint(format!("there is no thread for it: {error}")))?;
+        Ok(Self { tokens, masks, next: None, passed: 0 })
     }
 
     /// Whether the next mask has come by `deadline`.
     pub(crate) fn wait(&mut self, deadline: Instant) -> Result<bool, EngineError> {
-        if self.next.is_none() {
+        while self.next.is_none() {
             match self.masks.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(mask) => self.next = Some(mask.map_err(EngineError::Constraint)?),
-                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Err(error)) => return Err(EngineError::Constraint(error)),
+                Ok(Ok(_)) if self.passed > 0 => self.passed -= 1,
+                Ok(Ok(mask)) => self.next = Some(mask),
+                Err(RecvTimeoutError::Timeout) => break,
                 Err(RecvTimeoutError::Disconnected) => return Err(EngineError::Constraint("it panicked".into())),
             }
         }
@@ -82,10 +93,24 @@ impl Masks {
 
     /// Asks for the mask after `token`.
     pub(crate) fn advance(&mut self, token: Token) {
-        self.next = None;
+        self.passed += usize::from(self.next.take().is_none());
         // If the thread has gone, the next wait says so.
         self.tokens.send(token).ok();
     }
+}
+
+/// Starts a thread on which a constraint can work.
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work).map(drop)
+}
+
+/// A cursor's mask, which allows at least one of the model's tokens.
+pub(crate) fn mask(cursor: &mut dyn Cursor, vocabulary: usize) -> Result<Mask, String> {
+    let mask = cursor.mask()?;
+    if mask.as_deref().is_some_and(|mask| !(0..vocabulary as Token).any(|token| allows(mask, token))) {
+        return Err("none of the model's tokens can continue the reply".into());
+    }
+    Ok(mask)
 }
 
 fn follow(
@@ -96,11 +121,7 @@ fn follow(
 ) -> Result<(), String> {
     let mut cursor = constraint.start()?;
     loop {
-        let mask = cursor.mask()?;
-        if mask.as_deref().is_some_and(|mask| !(0..vocabulary as Token).any(|token| allows(mask, token))) {
-            return Err("none of the model's tokens can continue the reply".into());
-        }
-        results.send(Ok(mask)).ok();
+        results.send(Ok(mask(&mut *cursor, vocabulary)?)).ok();
         let Ok(token) = picked.recv() else { return Ok(()) };
         cursor.advance(token)?;
     }

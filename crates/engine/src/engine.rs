@@ -15,11 +15,12 @@ use dalsegno_plan::{Backend, BackendError, Plan};
 
 use crate::capacity::Capacity;
 use crate::census::Census;
+use crate::drafts::SmallModel;
 use crate::guard::{Tenancy, Tenant};
 use crate::pace::Pace;
 use crate::scheduler::Scheduler;
 use crate::stream::Stream;
-use crate::{EngineError, Reply, Request, RequestError};
+use crate::{DraftModel, EngineError, Reply, Request, RequestError};
 
 /// How long a dropped engine waits for the disk to take what is left in the cache.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
@@ -85,12 +86,12 @@ impl Engine {
         Self::with_cache(backend, options, dalsegno_cache::Options::default())
     }
 
-    /// [`Engine::sharing`], with the device to itself.
+    /// [`Engine::sharing`], with the device to itself and no draft model.
     pub fn with_cache(backend: Box<dyn Backend>, options: Options, cache: dalsegno_cache::Options) -> Self {
-        Self::sharing(backend, options, cache, None)
+        Self::sharing(backend, options, cache, None, None)
     }
 
-    /// Moves the back end to a new thread.
+    /// Moves the back end to a new thread, with any draft model and what that may cache.
     ///
     /// # Panics
     /// If the system has no thread to give.
@@ -99,6 +100,7 @@ impl Engine {
         options: Options,
         cache: dalsegno_cache::Options,
         tenancy: Option<Tenancy>,
+        draft: Option<(DraftModel, dalsegno_cache::Options)>,
     ) -> Self {
         let capacity = Capacity::new(&options, backend.as_ref());
         let device = backend.describe();
@@ -113,7 +115,10 @@ impl Engine {
         let census = Census::default();
         let counter = census.clone();
         let work = move || {
+            let (mut model, model_cache) = draft.unzip();
             let mut scheduler = Scheduler::new(Cache::new(&mut *backend, room.limits.bytes, cache, reporter), room);
+            scheduler.drafting.model =
+                model.as_mut().zip(model_cache).map(|(model, cache)| SmallModel::new(model, cache));
             let serve = || serve(&mut scheduler, options.max_stall, tenancy, &arrivals, &counter);
             let cause = match panic::catch_unwind(AssertUnwindSafe(serve)) {
                 Ok(Ok(())) => return,
@@ -181,10 +186,10 @@ fn serve(
             Err(TryRecvError::Disconnected) => {
                 drop(tenant);
                 scheduler.stop();
-                return scheduler.cache.flush(FLUSH_PATIENCE);
+                return scheduler.caches().try_for_each(|cache| cache.flush(FLUSH_PATIENCE));
             }
             Err(TryRecvError::Empty) => {
-                let patience = if scheduler.is_idle() { scheduler.cache.rest()? } else { Some(MEMORY_POLL) };
+                let patience = if scheduler.is_idle() { rest(scheduler)? } else { Some(MEMORY_POLL) };
                 let models = match &mut tenant {
                     Some(tenant) => tenant.prepare(scheduler)?,
                     None => (!scheduler.is_idle()).then_some(1),
@@ -195,13 +200,19 @@ fn serve(
                 };
                 pace.models = models as u32;
                 let step = scheduler.step(|decoding| pace.prompt_rows(decoding))?;
-                pace.record(step.rows, step.decoded, step.elapsed);
+                pace.record(step.rows, step.decoded + step.drafted, step.elapsed);
                 census.record(scheduler.cache.backend(), step.rows, step.decoded)?;
                 tenant.iter_mut().for_each(|tenant| tenant.record(&step));
-                tracing::trace!(step.rows, step.windows, step.decoded, step.paused, ?step.elapsed);
+                tracing::trace!(step.rows, step.windows, step.decoded, step.drafted, step.paused, ?step.elapsed);
             }
         }
     }
+}
+
+/// Lets the caches do a little of their idle work. Returns how soon to call again, if at all.
+fn rest(scheduler: &mut Scheduler<'_>) -> Result<Option<Duration>, BackendError> {
+    let pauses = scheduler.caches().map(Cache::rest).collect::<Result<Vec<_>, _>>()?;
+    Ok(pauses.into_iter().flatten().min())
 }
 
 fn panic_message(payload: &(dyn Any + Send)) -> &str {

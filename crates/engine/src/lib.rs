@@ -5,10 +5,12 @@
 //! Scheduling changes when a token is computed, never which token it is: [`verify`] checks that on a real back end,
 //! and [`bench`](mod@bench) measures it.
 
+mod batch;
 pub mod bench;
 mod capacity;
 mod census;
 mod constraint;
+mod drafts;
 mod engine;
 pub mod guard;
 mod pace;
@@ -28,6 +30,7 @@ pub use constraint::{Constraint, Cursor};
 pub use dalsegno_cache::Caching;
 pub use dalsegno_plan::Token;
 pub use dalsegno_plan::sampling::{Filters, Logprobs, MAX_TOP_LOGPROBS};
+pub use drafts::{DraftModel, Drafts, MAX_DEPTH, Source};
 pub use engine::{Engine, Options, SubmitError};
 pub use reply::{EngineError, Event, Finish, Reply, Usage};
 pub use request::{Penalties, Request, RequestError};

@@ -7,6 +7,7 @@ use dalsegno_plan::sampling::Adjustment;
 
 use crate::{Penalties, Request};
 
+#[derive(Clone)]
 pub(crate) struct PenaltyTable {
     penalties: Penalties,
     /// At most one for each token.
@@ -31,6 +32,19 @@ impl PenaltyTable {
 
     pub(crate) fn adjustments(&self) -> &[Adjustment] {
         &self.adjustments
+    }
+
+    /// The adjustments that would hold after each of `drafts`. Empty if no token can change them.
+    pub(crate) fn after(&self, drafts: &[Token]) -> Vec<Vec<Adjustment>> {
+        if self.penalties == Penalties::default() {
+            return Vec::new();
+        }
+        let mut table = self.clone();
+        let after = |&token: &Token| {
+            table.record(token);
+            table.adjustments.clone()
+        };
+        drafts.iter().map(after).collect()
     }
 
     /// Counts a generated token.

@@ -54,6 +54,10 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens generated, a stop token included.
     pub generated_tokens: usize,
+    /// Drafts that were given a row.
+    pub drafted_tokens: usize,
+    /// Those of them that the model picked too, and so saved a step.
+    pub accepted_tokens: usize,
     /// From submission to leaving the queue.
     pub queue_time: Duration,
     /// From there to the end of the prompt, which also yields the first token.

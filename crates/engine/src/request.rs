@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::{Filters, MAX_TOP_LOGPROBS};
 
-use crate::{Caching, Constraint};
+use crate::{Caching, Constraint, Drafts};
 
 /// Any model's distribution is flat long before this, while a banned token still cannot be drawn.
 const MAX_TEMPERATURE: f32 = 1000.0;
@@ -38,6 +38,10 @@ pub struct Request {
     pub prompt_logprobs: Option<usize>,
     /// `None` neither reads nor writes the cache. The reply is the same either way.
     pub caching: Option<Caching>,
+    /// Whether tokens are guessed ahead. The reply is the same either way.
+    pub drafts: Drafts,
+    /// What the caller expects the reply to be like, which serves only to draft from.
+    pub prediction: Vec<Token>,
 }
 
 /// What a token loses by having appeared. The default is nothing.
@@ -104,7 +108,7 @@ impl RequestError {
 }
 
 impl Request {
-    /// A greedy request with no stop tokens, penalties, log-probabilities or caching.
+    /// A greedy request with no stop tokens, penalties, log-probabilities, caching or drafts.
     pub fn new(prompt: Vec<Token>, max_tokens: usize) -> Self {
         Self {
             prompt,
@@ -119,6 +123,8 @@ impl Request {
             logprobs: None,
             prompt_logprobs: None,
             caching: None,
+            drafts: Drafts::Off,
+            prediction: Vec::new(),
         }
     }
 
@@ -129,6 +135,7 @@ impl Request {
             _ => {}
         }
         known("prompt", self.prompt.iter().copied(), vocabulary)?;
+        known("prediction", self.prediction.iter().copied(), vocabulary)?;
         known("stop_token_ids", self.stop_tokens.iter().copied(), vocabulary)?;
         known("logit_bias", self.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
 

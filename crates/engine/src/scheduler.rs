@@ -1,8 +1,9 @@
 //! Continuous batching: which windows make up the next batch, and which streams have room to run.
 //!
 //! The same calls give the same batches, except that a stream sits out while its mask or its cached state is on its
-//! way. Running streams are older than waiting ones, and a stream only ever loses its memory to an older one, so the
-//! oldest always ends. The cache owns that memory; the scheduler knows only bytes and positions.
+//! way, and that drafts go by the clock. Running streams are older than waiting ones, and a stream only ever loses its
+//! memory to an older one, so the oldest always ends. The cache owns that memory; the scheduler knows only bytes and
+//! positions.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -12,15 +13,14 @@ use dalsegno_cache::Cache;
 use dalsegno_plan::BackendError;
 
 use crate::EngineError;
+use crate::batch::{Batch, MASK_PATIENCE};
 use crate::capacity::Capacity;
+use crate::drafts::Drafting;
 use crate::sharing::Sharing;
 use crate::stream::Stream;
 
 /// Short prompts go first, except in one of this many steps, so that they cannot starve a long one.
 const OLDEST_FIRST_PERIOD: u64 = 4;
-
-/// How long a batch waits for its masks, all told, once the forward pass has been handed over.
-const MASK_PATIENCE: Duration = Duration::from_millis(1);
 
 /// How long a step spends on copying cached state to the device while streams decode.
 const RESTORE_SLICE: Duration = Duration::from_millis(10);
@@ -32,8 +32,11 @@ const RESTORE_PATIENCE: Duration = Duration::from_millis(100);
 pub(crate) struct Step {
     pub(crate) rows: usize,
     pub(crate) windows: usize,
-    /// Windows that held only a stream's newest token.
+    /// Windows that held only a stream's newest token, and any drafts.
     pub(crate) decoded: usize,
+    /// Rows that held drafts, and how many of those were kept.
+    pub(crate) drafted: usize,
+    pub(crate) accepted: usize,
     /// Streams that gave up computed positions to make room.
     pub(crate) paused: usize,
     /// How long the batch took.
@@ -42,6 +45,7 @@ pub(crate) struct Step {
 
 pub(crate) struct Scheduler<'a> {
     pub(crate) cache: Cache<'a>,
+    pub(crate) drafting: Drafting<'a>,
     pub(crate) capacity: Capacity,
     /// Oldest first.
     pub(crate) running: Vec<Stream>,
@@ -54,8 +58,18 @@ pub(crate) struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    pub(crate) fn new(cache: Cache<'a>, capacity: Capacity) -> Self {
-        Self { cache, capacity, running: Vec::new(), waiting: VecDeque::new(), crowded: false, admitted: 0, steps: 0 }
+    pub(crate) fn new(mut cache: Cache<'a>, capacity: Capacity) -> Self {
+        let drafting = Drafting::new(capacity.vocabulary, cache.backend().predicts());
+        Self {
+            cache,
+            drafting,
+            capacity,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            crowded: false,
+            admitted: 0,
+            steps: 0,
+        }
     }
 
     pub(crate) fn add(&mut self, stream: Stream) {
@@ -66,15 +80,17 @@ impl<'a> Scheduler<'a> {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// Runs one batch. Given how many streams are decoding, `prompt_rows` says how many rows prompts may add.
+    /// Runs one batch. Given the rows of streams that decode, `prompt_rows` says how many rows prompts may add.
     pub(crate) fn step(&mut self, prompt_rows: impl Fn(usize) -> usize) -> Result<Step, BackendError> {
         self.unpark();
         self.retire();
         self.admit();
         self.restore()?;
-        let mut shares = self.share_rows(prompt_rows);
+        let depths = self.choose_drafts();
+        let mut shares = self.share_rows(depths.iter().sum(), prompt_rows);
         let paused = self.reserve(&shares)?;
         shares.truncate(self.running.len());
+        self.add_drafts(&depths, &mut shares)?;
         let step = self.run(&shares)?;
         self.retire();
         self.cache.save_after(step.elapsed, step.decoded > 0)?;
@@ -85,7 +101,12 @@ impl<'a> Scheduler<'a> {
     /// Ends every stream with [`EngineError::Stopped`], and leaves what they computed in the cache.
     pub(crate) fn stop(&mut self) {
         self.waiting.clear();
-        self.running.drain(..).for_each(|mut stream| stream.vacate(&mut self.cache));
+        std::mem::take(&mut self.running).iter_mut().for_each(|stream| self.vacate(stream));
+    }
+
+    /// The model's cache, and the draft model's.
+    pub(crate) fn caches(&mut self) -> impl Iterator<Item = &mut Cache<'a>> {
+        [&mut self.cache].into_iter().chain(self.drafting.model.as_mut().map(|model| &mut model.cache))
     }
 
     /// Ends every stream with `error`, without another call to the back end.
@@ -105,10 +126,16 @@ impl<'a> Scheduler<'a> {
     /// Drops the streams that have ended or been cancelled.
     pub(crate) fn retire(&mut self) {
         self.waiting.retain(|stream| !stream.is_over());
-        for mut stream in self.running.extract_if(.., |stream| stream.is_over()) {
-            stream.vacate(&mut self.cache);
+        for mut stream in Vec::from_iter(self.running.extract_if(.., |stream| stream.is_over())) {
+            self.vacate(&mut stream);
             self.crowded = false;
         }
+    }
+
+    /// Leaves the state of a stream that stops running to the caches.
+    pub(crate) fn vacate(&mut self, stream: &mut Stream) {
+        self.drafting.forget(stream);
+        stream.vacate(&mut self.cache);
     }
 
     /// Starts waiting streams in order, while the tokens known so far all fit.
@@ -165,10 +192,30 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// The rows of each running stream in the next batch: one for each that decodes, then chunks of prompts.
-    fn share_rows(&self, prompt_rows: impl Fn(usize) -> usize) -> Vec<usize> {
+    /// The drafts of each running stream in the next batch. They leave half of the spare rows to any prompts.
+    fn choose_drafts(&self) -> Vec<usize> {
+        let decoding = self.running.iter().filter(|stream| stream.is_decoding()).count();
+        let spare = self.capacity.limits.rows.min(self.capacity.limits.outputs) - decoding;
+        self.drafting.choose(&self.running, if decoding < self.running.len() { spare / 2 } else { spare })
+    }
+
+    /// Lengthens the shares by their drafts where there is memory. No stream is paused for a draft.
+    fn add_drafts(&mut self, depths: &[usize], shares: &mut [usize]) -> Result<(), BackendError> {
+        for ((stream, rows), &depth) in self.running.iter_mut().zip(shares).zip(depths) {
+            let depth = depth.min(stream.lease.rows(&self.cache).saturating_sub(1));
+            if depth > 0 && self.cache.reserve(&mut stream.lease, 1 + depth)? {
+                stream.try_drafts(depth);
+                *rows += depth;
+            }
+        }
+        Ok(())
+    }
+
+    /// The rows of each running stream in the next batch, beside `drafts`: one for each that decodes, then chunks of
+    /// prompts.
+    fn share_rows(&self, drafts: usize, prompt_rows: impl Fn(usize) -> usize) -> Vec<usize> {
         let mut shares: Vec<usize> = self.running.iter().map(|stream| usize::from(stream.is_decoding())).collect();
-        let decoding = shares.iter().sum();
+        let decoding = shares.iter().sum::<usize>() + drafts;
         // A first token waits for the whole step too, so one that is near keeps the step as brief as decoding would.
         let active = self.running.iter().filter(|stream| !stream.is_following() && !stream.is_parked());
         let nearest = active.map(|stream| if stream.lease.is_resuming() { 0 } else { stream.rows_to_go() }).min();
@@ -202,7 +249,7 @@ impl<'a> Scheduler<'a> {
                 && let Some(mut newest) = self.running.pop()
             {
                 let tokens = newest.lease.position();
-                newest.vacate(&mut self.cache);
+                self.vacate(&mut newest);
                 self.crowded = !self.running.is_empty();
                 if self.crowded {
                     paused += usize::from(tokens > 0);
@@ -216,46 +263,10 @@ impl<'a> Scheduler<'a> {
     }
 
     fn run(&mut self, shares: &[usize]) -> Result<Step, BackendError> {
-        let windows: Vec<_> = batch(&self.running, shares).map(|(stream, &rows)| stream.window(rows)).collect();
-        if windows.is_empty() {
+        let Some(mut batch) = Batch::launch(&mut self.running, shares, self.cache.backend())? else {
             return Ok(Step::default());
-        }
-        let start = Instant::now();
-        self.cache.backend().forward(&windows)?;
-        let decoded = batch(&self.running, shares).filter(|(stream, _)| stream.is_decoding()).count();
-        let step = Step { rows: shares.iter().sum(), windows: windows.len(), decoded, ..Step::default() };
-        self.await_masks(shares)?;
-        let picks: Vec<_> = batch(&self.running, shares).flat_map(|(stream, &rows)| stream.picks(rows)).collect();
-        let results = self.cache.backend().sample(&picks)?;
-        if results.len() != picks.len() {
-            return Err(BackendError::Device(format!("{} picks gave {} results", picks.len(), results.len())));
-        }
-        let (mut results, elapsed) = (results.into_iter(), start.elapsed());
-        for (stream, &rows) in self.running.iter_mut().zip(shares).filter(|&(_, &rows)| rows > 0) {
-            stream.advance(rows, &mut results, &mut self.cache)?;
-        }
-        Ok(Step { elapsed, ..step })
+        };
+        let results = batch.pick(self.cache.backend(), &self.drafting)?;
+        batch.settle(results, &mut self.cache, &mut self.drafting)
     }
-
-    /// Waits briefly for the masks of the batch that is running, and parks the streams whose masks do not come.
-    fn await_masks(&mut self, shares: &[usize]) -> Result<(), BackendError> {
-        let deadline = Instant::now() + MASK_PATIENCE;
-        let mut outputs = 0;
-        for (stream, &rows) in self.running.iter_mut().zip(shares).filter(|&(_, &rows)| rows > 0) {
-            outputs += stream.outputs(rows);
-            if stream.is_mask_late(rows, deadline) {
-                // Fetching the logits waits for the device, which gives the mask more time.
-                let logits = self.cache.backend().logits(outputs - 1)?;
-                if stream.is_mask_late(rows, deadline) {
-                    stream.park(logits);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The streams that have a share of rows.
-fn batch<'a>(streams: &'a [Stream], shares: &'a [usize]) -> impl Iterator<Item = (&'a Stream, &'a usize)> {
-    streams.iter().zip(shares).filter(|&(_, &rows)| rows > 0)
 }

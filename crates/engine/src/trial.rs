@@ -31,6 +31,9 @@ pub enum TrialError {
     /// The streams of a benchmark would have to take turns.
     #[error("{0} streams do not fit on the device together; ask for fewer, or for shorter prompts")]
     Crowded(usize),
+    /// A benchmark's windows came out shorter than it says.
+    #[error("windows of {0} rows do not fit on the device")]
+    Window(usize),
 }
 
 /// Tokens drawn evenly from the vocabulary. Each seed gives another prompt.

@@ -11,6 +11,7 @@ use llguidance::Matcher;
 use llguidance::toktrie::TokenizerEnv;
 
 use crate::error::brief;
+use crate::guess::{Spacing, guess};
 use crate::thinking::Budget;
 use crate::vocabulary::Trie;
 
@@ -31,14 +32,17 @@ impl Constraint for Compiled {
     fn start(&self) -> Result<Box<dyn Cursor>, String> {
         let copy = |matcher: &Mutex<Matcher>| matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
         let (matcher, budget) = (self.matcher.as_ref().map(copy), self.budget.clone());
-        Ok(Box::new(Place { trie: Arc::clone(&self.trie), matcher, budget }))
+        Ok(Box::new(Place { trie: Arc::clone(&self.trie), matcher, budget, spacing: Spacing::default() }))
     }
 }
 
+/// A clone shares the lexer's state.
+#[derive(Clone)]
 struct Place {
     trie: Arc<Trie>,
     matcher: Option<Matcher>,
     budget: Option<Budget>,
+    spacing: Spacing,
 }
 
 impl Cursor for Place {
@@ -54,6 +58,15 @@ impl Cursor for Place {
 
     fn advance(&mut self, token: Token) -> Result<(), String> {
         self.budget = self.budget.take().and_then(|budget| budget.advance(self.trie.tok_trie().token(token)));
+        self.spacing.read(self.trie.tok_trie().token(token));
         self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_token(token).map_err(brief))
+    }
+
+    fn fork(&self) -> Box<dyn Cursor> {
+        Box::new(self.clone())
+    }
+
+    fn guess(&self) -> Vec<Token> {
+        self.matcher.clone().map_or(Vec::new(), |matcher| guess(matcher, self.spacing.clone(), self.trie.tok_trie()))
     }
 }

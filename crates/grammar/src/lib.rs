@@ -8,6 +8,7 @@ mod compiler;
 mod cursor;
 mod error;
 mod grammar;
+mod guess;
 mod lark;
 mod part;
 mod schema;

@@ -26,4 +26,7 @@ pub enum Error {
 
     #[error(transparent)]
     Checkpoint(#[from] dalsegno_checkpoint::Error),
+    /// The prediction head has a form that cannot be run.
+    #[error("{0}")]
+    Prediction(&'static str),
 }

@@ -22,6 +22,8 @@ pub struct Prediction {
     pub first_matrix: usize,
     /// Likewise the attention layers.
     pub first_kv_layer: usize,
+    /// Likewise the layers of entries.
+    pub first_entry_layer: usize,
 }
 
 impl Plan {
@@ -30,6 +32,7 @@ impl Plan {
         if let Some(prediction) = self.prediction.take() {
             self.matrices.truncate(prediction.first_matrix);
             self.kv_layers.truncate(prediction.first_kv_layer);
+            self.entry_layers.truncate(prediction.first_entry_layer);
         }
     }
 }

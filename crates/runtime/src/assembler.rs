@@ -155,6 +155,8 @@ impl Assembler {
             cached_tokens: usage.cached_tokens,
             completion_tokens: usage.generated_tokens,
             reasoning_tokens: self.reasoning_tokens,
+            drafted_tokens: usage.drafted_tokens,
+            accepted_tokens: usage.accepted_tokens,
             prompt_time: usage.prompt_time,
             completion_time: usage.generation_time,
         };

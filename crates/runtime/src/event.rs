@@ -112,6 +112,10 @@ pub struct Usage {
     pub completion_tokens: usize,
     /// Those of them that reasoning took, with its markers.
     pub reasoning_tokens: usize,
+    /// Tokens that were guessed ahead.
+    pub drafted_tokens: usize,
+    /// Those of them that the model picked too.
+    pub accepted_tokens: usize,
     /// From leaving the queue to the first token.
     pub prompt_time: Duration,
     /// From the first token to the last.

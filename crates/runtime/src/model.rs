@@ -5,11 +5,11 @@ use std::{panic, thread};
 
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
-use dalsegno_engine::{Engine, EngineError, Token};
+use dalsegno_engine::{Drafts, Engine, EngineError, Token};
 use dalsegno_grammar::Compiler;
 use dalsegno_plan::Plan;
 
-use crate::{CacheOptions, DeviceError, DeviceOptions, Located, Memory, Seat, Statement, backend};
+use crate::{CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, Memory, Seat, Statement, backend};
 
 /// How to run a model. None of it changes the tokens of a reply on one back end.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,8 @@ pub struct LoadOptions {
     pub max_streams: Option<usize>,
     /// What it keeps for later requests, and where.
     pub cache: CacheOptions,
+    /// What guesses tokens ahead.
+    pub draft: Draft,
 }
 
 impl LoadOptions {
@@ -29,6 +31,9 @@ impl LoadOptions {
     pub(crate) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan, LoadError> {
         let mut plan = dalsegno_models::plan(checkpoint)?;
         plan.context = self.context.unwrap_or(usize::MAX).min(plan.context);
+        if !matches!(self.draft, Draft::Auto | Draft::Mtp) {
+            plan.drop_prediction();
+        }
         Ok(plan)
     }
 
@@ -77,6 +82,9 @@ pub enum LoadError {
     /// The device cannot run it.
     #[error(transparent)]
     Device(#[from] DeviceError),
+    /// It cannot have the drafters that were asked for.
+    #[error(transparent)]
+    Draft(#[from] DraftError),
 }
 
 /// A loaded model, which any number of threads may ask at once. Dropping it ends its replies with an error.
@@ -89,6 +97,7 @@ pub struct Model {
     /// Bytes in the tokenizer's longest token.
     pub(crate) longest_token: usize,
     pub(crate) compiler: OnceLock<Result<Compiler, dalsegno_grammar::Error>>,
+    pub(crate) drafts: Drafts,
     pub(crate) engine: Engine,
     /// Last, so that its memory is free before anyone else is given it.
     pub(crate) seat: Option<Seat>,
@@ -121,7 +130,10 @@ impl Model {
         });
         let (chat, backend) = (chat?, backend?);
 
-        let cache = options.cache.tiers(backend.describe().starts_with("CPU"), disk);
+        let on_cpu = backend.describe().starts_with("CPU");
+        let limits = seat.as_ref().and_then(Seat::draft_limits);
+        let drafter = options.load_draft_model(&located.name, &chat, on_cpu, limits)?;
+        let cache = options.cache.tiers(on_cpu, disk);
         let tenancy = seat.as_ref().map(|seat| seat.move_in(cache.host_bytes));
         let defaults = checkpoint.generation().clone();
         let tokenizer = chat.tokenizer();
@@ -137,7 +149,8 @@ impl Model {
             defaults,
             stop_tokens,
             compiler: OnceLock::new(),
-            engine: Engine::sharing(backend, options.engine(&plan), cache, tenancy),
+            drafts: if matches!(options.draft, Draft::Off) { Drafts::Off } else { Drafts::On },
+            engine: Engine::sharing(backend, options.engine(&plan), cache, tenancy, drafter),
             seat,
         })
     }

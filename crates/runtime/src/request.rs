@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 use std::sync::Arc;
 
 use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, StopMatcher};
-use dalsegno_engine::{EngineError, Filters, Penalties, Request, SubmitError, Token};
+use dalsegno_engine::{Drafts, EngineError, Filters, Penalties, Request, SubmitError, Token};
 
 use crate::assembler::Assembler;
 use crate::{CacheUse, Delta, Format, MemoryError, Model, Reply, Step};
@@ -70,6 +70,10 @@ pub struct Options {
     pub echo: bool,
     /// Whether it uses the cache, and whom it shares with. The reply is the same.
     pub cache: CacheUse,
+    /// `draft: false`: no token is guessed ahead. The reply is the same.
+    pub undrafted: bool,
+    /// Text that the reply is expected to be much like, to draft from.
+    pub prediction: String,
 }
 
 /// Why a request was not started.
@@ -189,6 +193,7 @@ impl Model {
             self.constraint(self.chat.grammar(&layout, options.format.as_ref())?, layout.thinking(budget))?;
         let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
         let ban = ban.map(|token| (token, f32::NEG_INFINITY));
+        let drafts = if options.undrafted { Drafts::Off } else { self.drafts };
         let request = Request {
             stop_tokens: if options.ignore_eos && constraint.is_none() { Vec::new() } else { self.stop_tokens.clone() },
             seed: options.seed.unwrap_or_else(draw_seed),
@@ -208,6 +213,8 @@ impl Model {
             logprobs: options.logprobs,
             prompt_logprobs: options.logprobs.filter(|_| options.echo),
             caching: self.caching(prompt, &tokens, &options.cache),
+            drafts,
+            prediction: if drafts == Drafts::On { self.predicted(&options.prediction) } else { Vec::new() },
             ..Request::new(tokens, max_tokens)
         };
         Ok(Job { request, stops: StopMatcher::new(&options.stop), decoder, layout: Arc::new(layout), echo })

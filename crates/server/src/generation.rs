@@ -178,6 +178,8 @@ impl Generation {
         }
         self.usage.completion_tokens += usage.completion_tokens;
         self.usage.reasoning_tokens += usage.reasoning_tokens;
+        self.usage.drafted_tokens += usage.drafted_tokens;
+        self.usage.accepted_tokens += usage.accepted_tokens;
         self.usage.prompt_time = self.usage.prompt_time.max(usage.prompt_time);
         self.usage.completion_time = self.usage.completion_time.max(usage.completion_time);
     }

@@ -24,6 +24,7 @@ pub fn sampling(fields: &Field) -> Result<(Options, Number), ApiError> {
         stop: stops(&fields.get("stop")?)?,
         ignore_eos: fields.get("ignore_eos")?.flag()?,
         cache: cache(fields)?,
+        undrafted: fields.get("draft")?.switch()? == Some(false),
         ..Options::default()
     };
     Ok((options, if seed < 0 { (seed as i64).into() } else { (seed as u64).into() }))

@@ -14,7 +14,7 @@ use dalsegno_runtime::{
     draw_seed,
 };
 
-use super::common::{self, DeviceArgs};
+use super::common::{self, DeviceArgs, DraftArgs};
 use input::PipedInput;
 
 const DIM: &str = "\x1b[2m";
@@ -60,6 +60,9 @@ pub struct Args {
     stdin: bool,
 
     #[command(flatten)]
+    draft: DraftArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -69,8 +72,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let options = LoadOptions {
         device: args.device.options(),
         context: args.context.map(NonZeroUsize::get),
+        draft: args.draft.clone().locate(None)?,
         ..LoadOptions::default()
     };
+    options.draft.check(&located)?;
     let model = Model::load(&located, options)?;
     if !model.has_template() {
         ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", model.name());

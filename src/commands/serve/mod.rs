@@ -12,7 +12,7 @@ use clap::builder::BoolishValueParser;
 use dalsegno_runtime::{Guard, Home, LoadOptions};
 use dalsegno_server::{Access, Config, Keys, Limits, Server};
 
-use super::common::DeviceArgs;
+use super::common::{DeviceArgs, DraftArgs};
 use super::memory::MemoryArgs;
 use cache::CacheArgs;
 use pool::PoolArgs;
@@ -95,6 +95,9 @@ pub struct Args {
     cache: CacheArgs,
 
     #[command(flatten)]
+    draft: DraftArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -109,6 +112,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         context: args.context.or(file.context).map(NonZeroUsize::get),
         max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
         cache,
+        ..LoadOptions::default()
     };
     let (default, seconds) = (Limits::default(), |seconds: u32| Duration::from_secs(seconds.into()));
     let limits = Limits {
@@ -135,7 +139,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })?;
     let address = server.address();
     let load = move || {
-        let pool = args.pool.options(file, options)?;
+        let draft = args.draft.locate(file.draft.clone())?;
+        let pool = args.pool.options(file, LoadOptions { draft, ..options })?;
+        pool.named.iter().try_for_each(|model| pool.load.draft.check(model))?;
         let guard = Guard::new(memory, pool.load.device.device)?;
         Ok((pool, guard))
     };

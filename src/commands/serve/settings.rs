@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::{env, fs, io};
 
 use anyhow::{Context, anyhow};
-use dalsegno_runtime::{Device, Home, StateForm};
+use dalsegno_runtime::{Device, Draft, Home, StateForm};
 use dalsegno_server::{Defaults, ModelSettings};
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
@@ -67,6 +67,8 @@ pub struct Settings {
     #[serde(deserialize_with = "named")]
     pub device: Option<Device>,
     pub threads: Option<NonZeroUsize>,
+    #[serde(deserialize_with = "named")]
+    pub draft: Option<Draft<PathBuf>>,
 }
 
 /// Read first, so that a newer file is refused for its version and not for a key that it adds.

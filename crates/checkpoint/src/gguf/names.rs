@@ -51,6 +51,14 @@ const QWEN35_PARTS: [(&str, &str); 10] = [
     ("ssm_dt.bias", "linear_attn.dt_bias"),
 ];
 
+/// What the first predicting layer has beside the parts of any layer.
+const PREDICTION_PARTS: [(&str, &str); 4] = [
+    ("nextn.eh_proj", "mtp.fc"),
+    ("nextn.enorm", "mtp.pre_fc_norm_embedding"),
+    ("nextn.hnorm", "mtp.pre_fc_norm_hidden"),
+    ("nextn.shared_head_norm", "mtp.norm"),
+];
+
 const FLINT_PARTS: [(&str, &str); 1] = [("attn_sinks.weight", "self_attn.softmax_offset")];
 
 const GPT_OSS_PARTS: [(&str, &str); 3] = [
@@ -146,6 +154,7 @@ fn rename(config: &Config, own_parts: &[(&str, &str)], name: &str) -> Option<Str
         (index < count(config, "mtp_num_hidden_layers")?).then_some(index)
     };
     match predicting() {
+        Some(0) if look_up(&PREDICTION_PARTS, part).is_some() => look_up(&PREDICTION_PARTS, part),
         Some(index) => Some(format!("mtp.layers.{index}.{}", ours.as_deref().unwrap_or(part))),
         None => Some(format!("model.layers.{layer}.{}", ours?)),
     }

@@ -42,7 +42,7 @@ impl Scheduler<'_> {
             let occupied = self.cache.confine(bytes)?;
             let Some(mut newest) = self.running.pop_if(|_| occupied > bytes) else { return Ok((occupied, paused)) };
             paused += usize::from(newest.lease.position() > 0);
-            newest.vacate(&mut self.cache);
+            self.vacate(&mut newest);
             self.waiting.push_front(newest);
             self.crowded = !self.running.is_empty();
         }

@@ -40,9 +40,20 @@ impl Cursor for Narrow {
         self.reply.push(token);
         Ok(())
     }
+
+    fn fork(&self) -> Box<dyn Cursor> {
+        Box::new(self.clone())
+    }
+
+    fn guess(&self) -> Vec<Token> {
+        vec![self.reply.iter().sum::<Token>() % 29; 3]
+    }
 }
 
-fn narrow(seed: u64, hook: impl Fn(usize) -> Result<Option<Vec<u32>>, String> + Send + Sync + 'static) -> Request {
+pub(super) fn narrow(
+    seed: u64,
+    hook: impl Fn(usize) -> Result<Option<Vec<u32>>, String> + Send + Sync + 'static,
+) -> Request {
     let constraint = Arc::new(Narrow { hook: Arc::new(hook), reply: Vec::new() });
     Request { constraint: Some(constraint), prompt_logprobs: Some(1), ..request(seed, 30, 40) }
 }

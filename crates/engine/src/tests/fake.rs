@@ -65,6 +65,12 @@ pub(super) struct Fake {
     pub(super) memory: usize,
     /// Whether a row adds its terms backwards: a planted fault.
     pub(super) reverses: fn(Row) -> bool,
+    /// Whether rows that are taken back stay in the state all the same: another.
+    pub(super) keeps_all: bool,
+    /// Whether it has a prediction head, which is then always right.
+    pub(super) predicts: bool,
+    /// The value of each row of the last batch.
+    pub(super) hidden: Vec<f32>,
     /// Changes each logit, given the row's position and the token that the logit is for.
     pub(super) distort: fn(usize, Token, f32) -> f32,
     /// Runs before each batch.
@@ -82,6 +88,9 @@ impl Fake {
             layout: layouts()[0].clone(),
             memory: limits.bytes / PAGE_BYTES,
             reverses: |_| false,
+            keeps_all: false,
+            predicts: false,
+            hidden: Vec::new(),
             distort: |_, _, logit| logit,
             before_batch: Box::new(|| Ok(())),
             ledger: Arc::default(),
@@ -186,6 +195,7 @@ impl Backend for Fake {
         ledger.batches.push(windows.iter().map(|window| (window.start, window.tokens.len())).collect());
         self.logits.clear();
         self.journal.clear();
+        self.hidden.clear();
         for window in windows {
             let end = window.positions().end;
             assert!(window.start < end && window.outputs <= window.tokens.len());
@@ -205,6 +215,7 @@ impl Backend for Fake {
                     self.logits.push(row.map(|(token, logit)| (self.distort)(position, token, logit)).collect());
                 }
             }
+            self.hidden.extend(&values);
             match window.tentative {
                 true => self.journal.extend(window.state.map(|slot| (slot, values))),
                 false => ledger.states.extend(window.state.map(|slot| (slot, value))),
@@ -215,12 +226,28 @@ impl Backend for Fake {
 
     fn keep(&mut self, rows: &[usize]) -> Result<(), BackendError> {
         assert_eq!(rows.len(), self.journal.len());
-        let kept = self
-            .journal
-            .drain(..)
-            .zip(rows)
-            .filter_map(|((slot, values), &rows)| Some((slot, *values[..rows].last()?)));
-        self.ledger.lock().unwrap().states.extend(kept);
+        for ((slot, values), &rows) in self.journal.drain(..).zip(rows) {
+            let last = if self.keeps_all { values.last() } else { values[..rows].last() };
+            self.ledger.lock().unwrap().states.extend(last.map(|&value| (slot, value)));
+        }
+        Ok(())
+    }
+
+    fn predicts(&self) -> bool {
+        self.predicts
+    }
+
+    fn predict(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<(), BackendError> {
+        let before = std::mem::take(&mut self.hidden);
+        self.logits.clear();
+        for (window, &source) in windows.iter().zip(sources) {
+            for (pool, pages) in self.layout.pools.iter().zip(window.pages) {
+                assert!(pages[pool.pages(window.positions())].iter().all(Option::is_some));
+            }
+            let rows = window.positions().zip(window.tokens).zip(&before[source..]);
+            self.hidden.extend(rows.map(|((position, &token), &value)| next_value(value, token, position + 1, false)));
+            self.logits.extend(self.hidden[self.hidden.len() - window.outputs..].iter().map(|&value| logits(value)));
+        }
         Ok(())
     }
 
@@ -239,7 +266,7 @@ fn noise(key: u64, token: Token, index: usize) -> f32 {
     (noise_key(key, token, index) >> 40) as f32 / (1 << 24) as f32 * 6.0 - 3.0
 }
 
-/// A stream has just the pages that its window touches, and shares none that it writes.
+/// A stream has just the pages that its window touches, give or take one for drafts, and shares none that it writes.
 fn check_sharing(layout: &Layout, windows: &[Window<'_>]) {
     let all: Vec<PageId> = windows.iter().flat_map(|window| window.pages).flatten().flatten().copied().collect();
     let mut slots = HashSet::new();
@@ -247,7 +274,10 @@ fn check_sharing(layout: &Layout, windows: &[Window<'_>]) {
         assert_eq!((window.pages.len(), window.state.is_none()), (layout.pools.len(), layout.state.is_empty()));
         assert!(window.state.is_none_or(|slot| slots.insert(slot)));
         for (pool, pages) in layout.pools.iter().zip(window.pages) {
-            assert!((0..pages.len()).filter(|&page| pages[page].is_some()).eq(pool.pages(window.positions())));
+            let touched = pool.pages(window.positions());
+            assert!((touched.end..=touched.end + 1).contains(&pages.len()));
+            assert!(pages[..touched.start.saturating_sub(1)].iter().all(Option::is_none));
+            assert!(pages[touched].iter().all(Option::is_some));
             let written = pages[window.start / PAGE_TOKENS..].iter().flatten();
             written.for_each(|page| assert_eq!(all.iter().filter(|&other| other == page).count(), 1));
         }
@@ -322,12 +352,12 @@ fn adjustment(request: &Request, tokens: &[Token], token: Token) -> Adjustment {
     }
 }
 
-/// A reply's events, without its timings and what it says of the cache.
+/// A reply's events, without its timings and what it says of the cache and of drafts.
 pub(super) fn untimed(reply: impl Iterator<Item = Result<Event, EngineError>>) -> Result<Vec<Event>, EngineError> {
     let mut events = reply.collect::<Result<Vec<_>, _>>()?;
     if let Some(Event::End { usage, .. }) = events.last_mut() {
         [usage.queue_time, usage.prompt_time, usage.generation_time] = [Duration::ZERO; 3];
-        usage.cached_tokens = 0;
+        [usage.cached_tokens, usage.drafted_tokens, usage.accepted_tokens] = [0; 3];
     }
     Ok(events)
 }

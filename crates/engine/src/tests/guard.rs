@@ -50,7 +50,7 @@ impl Device {
         let tiers = Tiers { host: Some((accounts[1].clone(), usize::MAX)), transit: 0 };
         let tenancy = Tenancy { device: accounts[0].clone(), tiers, turns: self.turns.clone() };
         let cache = dalsegno_cache::Options { device_bytes: usize::MAX, ..Default::default() };
-        (Engine::sharing(Box::new(fake), options(), cache, Some(tenancy)), accounts)
+        (Engine::sharing(Box::new(fake), options(), cache, Some(tenancy), None), accounts)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod caching;
 mod constraints;
+mod drafts;
 mod engine;
 mod fake;
 mod guard;

@@ -48,7 +48,7 @@ impl<'a> Rig<'a> {
             steps.push(self.step(prompt_rows));
             assert!(steps.len() < 10_000_000, "the scheduler makes no progress");
         }
-        self.scheduler.cache.flush(Duration::MAX).unwrap();
+        self.scheduler.caches().for_each(|cache| cache.flush(Duration::MAX).unwrap());
         let status = self.monitor.status();
         assert_eq!((status.running_bytes, status.device_bytes), (0, self.held_pages() * super::PAGE_BYTES));
         steps

@@ -6,18 +6,26 @@ use std::time::Duration;
 
 use dalsegno_plan::Limits;
 
-use super::fake::{Fake, PAGE_BYTES, Row, layouts};
-use super::{ROOMY, options};
+use super::fake::{Fake, PAGE_BYTES, Row, VOCABULARY, layouts};
+use super::{CONTEXT, ROOMY, options};
 use crate::bench::{Bench, Case};
 use crate::verify::{Baseline, Check, Effort, verify};
-use crate::{Engine, EngineError, Options, TrialError};
+use crate::{DraftModel, Engine, EngineError, Options, TrialError};
 
 const EFFORT: Effort = Effort { longest_prompt: 700, largest_batch: 9 };
 const QUICK: Effort = Effort { longest_prompt: 100, ..EFFORT };
 
 fn verified(fake: Fake, effort: Effort) -> (Baseline, Vec<Check>) {
     let mut checks = Vec::new();
-    (verify(Box::new(fake), options(), effort, &mut |check| checks.push(check)).unwrap(), checks)
+    let small = Fake { layout: fake.layout.clone(), ..Fake::new(fake.limits) };
+    let small = DraftModel { backend: Box::new(small), vocabulary: VOCABULARY, context: CONTEXT };
+    (
+        verify(Box::new(Fake { predicts: true, ..fake }), Some(small), options(), effort, &mut |check| {
+            checks.push(check)
+        })
+        .unwrap(),
+        checks,
+    )
 }
 
 /// The name and message of each check that fails when some rows add their terms backwards.
@@ -60,6 +68,27 @@ fn state_that_depends_on_where_a_window_began_is_caught_by_every_resume() {
 fn another_order_of_summation_for_several_rows_is_caught() {
     let checks = ["chunks of 1", "batches", "staggered arrivals", "prefill equals decode", "paused for pages"];
     assert_caught_by(&failures(|row| row.rows > 1, QUICK), &checks);
+}
+
+#[test]
+fn state_that_is_not_taken_back_is_caught_wherever_a_draft_is_wrong() {
+    let (_, checks) = verified(Fake { layout: layouts()[3].clone(), keeps_all: true, ..Fake::new(ROOMY) }, QUICK);
+    let failures: Vec<_> = checks.into_iter().filter_map(|check| Some((check.name, check.failure?))).collect();
+    assert_caught_by(
+        &failures,
+        &["drafts always wrong", "drafts wrong in turn", "drafts in a batch", "drafts by look-up"],
+    );
+    assert!(failures.iter().all(|(name, _)| name != "drafts always right"));
+}
+
+#[test]
+fn a_benchmark_of_windows_runs_windows_of_that_size_or_fails() {
+    let (fake, case) = (Fake::new(Limits { outputs: 8, ..ROOMY }), Case { streams: 1, prompt: 10, generated: 20 });
+    let ledger = Arc::clone(&fake.ledger);
+    let engine = Engine::start(Box::new(fake), options());
+    assert!(Bench::new(&engine).windows(case, 8).unwrap().is_normal());
+    assert!((10..30).all(|start| ledger.lock().unwrap().batches.contains(&vec![(start, 8)])));
+    assert!(matches!(Bench::new(&engine).windows(case, 9), Err(TrialError::Window(9))));
 }
 
 #[test]

@@ -8,9 +8,10 @@ use dalsegno_plan::Backend;
 use super::suite::Case;
 use super::transcript::Transcript;
 use crate::capacity::Capacity;
+use crate::drafts::SmallModel;
 use crate::scheduler::{Scheduler, Step};
 use crate::stream::Stream;
-use crate::{Options, Request, SubmitError, TrialError};
+use crate::{DraftModel, Options, Request, SubmitError, TrialError};
 
 /// How requests are run. The default sends them all at once, in the largest chunks.
 #[derive(Default)]
@@ -49,12 +50,18 @@ impl Run {
 
 pub(super) struct Driver<'a> {
     backend: &'a mut dyn Backend,
+    pub(super) draft_model: Option<&'a mut DraftModel>,
     pub(super) capacity: Capacity,
 }
 
 impl<'a> Driver<'a> {
     pub(super) fn new(backend: &'a mut dyn Backend, options: &Options) -> Self {
-        Self { capacity: Capacity::new(options, backend), backend }
+        Self { capacity: Capacity::new(options, backend), backend, draft_model: None }
+    }
+
+    /// Whether the model has a prediction head.
+    pub(super) fn predicts(&self) -> bool {
+        self.backend.predicts()
     }
 
     pub(super) fn alone(&mut self, request: &Request) -> Result<Transcript, TrialError> {
@@ -64,7 +71,17 @@ impl<'a> Driver<'a> {
     /// Runs the cases together and holds each reply against the one that it got alone.
     pub(super) fn compare(&mut self, cases: &[&Case], schedule: &Schedule) -> Result<Run, TrialError> {
         let requests: Vec<&Request> = cases.iter().map(|case| &case.request).collect();
-        let (transcripts, steps) = self.run(&requests, schedule)?;
+        self.compare_as(cases, &requests, schedule)
+    }
+
+    /// The same, with other requests that must get those replies.
+    pub(super) fn compare_as(
+        &mut self,
+        cases: &[&Case],
+        requests: &[&Request],
+        schedule: &Schedule,
+    ) -> Result<Run, TrialError> {
+        let (transcripts, steps) = self.run(requests, schedule)?;
         Ok(Run { steps, failure: cases.iter().zip(&transcripts).find_map(|(case, actual)| case.difference(actual)) })
     }
 
@@ -80,7 +97,10 @@ impl<'a> Driver<'a> {
         let (mut capacity, monitor) = (self.capacity.clone(), Monitor::default());
         capacity.limits.bytes = capacity.limits.bytes.min(bytes.unwrap_or(usize::MAX));
         let cache = Cache::new(self.backend, capacity.limits.bytes, cache, monitor.clone());
-        Session { scheduler: Scheduler::new(cache, capacity.clone()), capacity, monitor }
+        let mut scheduler = Scheduler::new(cache, capacity.clone());
+        scheduler.drafting.is_timed = false;
+        scheduler.drafting.model = self.draft_model.as_mut().map(|model| SmallModel::new(model, Default::default()));
+        Session { scheduler, capacity, monitor }
     }
 }
 
@@ -94,7 +114,7 @@ pub(super) struct Session<'a> {
 impl Session<'_> {
     /// Lets the cache write to the disk and meet its budgets, as it does between requests.
     pub(super) fn rest(&mut self) -> Result<(), TrialError> {
-        Ok(self.scheduler.cache.flush(Duration::from_secs(600))?)
+        Ok(self.scheduler.caches().try_for_each(|cache| cache.flush(Duration::from_secs(600)))?)
     }
 
     /// Frees the back end.

@@ -5,6 +5,7 @@
 //! shape that it claims fails like one that finds a difference.
 
 mod checks;
+mod drafts;
 mod drive;
 mod resume;
 mod suite;
@@ -17,7 +18,7 @@ use dalsegno_plan::Backend;
 use self::drive::{Driver, Schedule};
 use self::suite::{Case, Suite};
 use self::transcript::Transcript;
-use crate::{Engine, Options, TrialError};
+use crate::{DraftModel, Drafts, Engine, Options, Request, TrialError};
 
 /// How far another kind of device may be from this one, as the mean and the worst difference in log-probability.
 /// Where log-probabilities spread by less than one, as with random weights, both shrink in proportion: otherwise two
@@ -61,6 +62,7 @@ pub struct Baseline {
 /// that the next can have its memory.
 pub fn verify(
     mut backend: Box<dyn Backend>,
+    mut draft_model: Option<DraftModel>,
     options: Options,
     effort: Effort,
     report: &mut dyn FnMut(Check),
@@ -69,6 +71,8 @@ pub fn verify(
     let mut driver = Driver::new(&mut *backend, &options);
     let suite = Suite::record(&mut driver, effort)?;
     checks::run(&mut driver, &suite, report)?;
+    driver.draft_model = draft_model.as_mut();
+    drafts::run(&mut driver, &suite, report)?;
     report(live(&Engine::start(backend, options), &suite)?);
     Ok(Baseline { suite, options })
 }
@@ -77,12 +81,16 @@ pub fn verify(
 fn live(engine: &Engine, suite: &Suite) -> Result<Check, TrialError> {
     Check::timed("engine thread", || {
         let cases: Vec<&Case> = suite.short().chain(&suite.crowd).collect();
-        let replies = cases.iter().map(|case| engine.submit(case.request.clone())).collect::<Result<Vec<_>, _>>()?;
+        let drafted = |case: &Case| {
+            let prediction = case.expected.tokens_from(case.length()).take(suite::REPLY / 2).collect();
+            Request { drafts: Drafts::On, prediction, ..case.request.clone() }
+        };
+        let replies = cases.iter().map(|case| engine.submit(drafted(case))).collect::<Result<Vec<_>, _>>()?;
         let mut failure = None;
         for (case, reply) in cases.iter().zip(replies) {
             failure = failure.or(case.difference(&Transcript::read(&case.request, reply)?));
         }
-        Ok((format!("{} requests sent at once, chunks sized by time", cases.len()), failure))
+        Ok((format!("{} requests sent at once, chunks and drafts sized by time", cases.len()), failure))
     })
 }
 

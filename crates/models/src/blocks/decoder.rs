@@ -151,15 +151,19 @@ impl<'a> Decoder<'a> {
         Ok(output)
     }
 
-    /// Adds the head, and checks that no tensor is left over.
+    /// Ends a model without a prediction head.
     pub fn finish(mut self) -> Result<Plan, Error> {
+        self.close().map(|()| self.plan)
+    }
+
+    /// Adds the head, and checks that no tensor is left over.
+    pub(super) fn close(&mut self) -> Result<(), Error> {
         let norm = self.norm_residual("model.norm")?;
         let weights = vec![self.head_matrix()?];
         let score =
             Op::Linear { input: self.normed, weights, bias: None, output: self.plan.logits, write: Write::Store };
         self.plan.head = vec![norm, score];
-        self.weights.require_all_taken()?;
-        Ok(self.plan)
+        self.weights.require_all_taken()
     }
 
     /// A tied checkpoint may store its head all the same. As in transformers, it is used if it really differs.

@@ -8,6 +8,7 @@ pub(crate) mod experts;
 mod full_heads;
 mod layer_inputs;
 mod parallel;
+mod prediction;
 pub(crate) mod rope;
 pub(crate) mod windows;
 
@@ -17,6 +18,7 @@ pub(crate) use delta::DeltaParts;
 pub(crate) use dimensions::MAX_LAYERS;
 pub(crate) use experts::{ExpertParts, Shared};
 pub(crate) use full_heads::full_heads;
+pub(crate) use prediction::PredictionParts;
 
 /// The most positions that a model may have. Past it, f32 cannot tell one position from the next.
 const MAX_CONTEXT: usize = 1 << 24;

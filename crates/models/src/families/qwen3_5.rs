@@ -6,7 +6,7 @@ use dalsegno_plan::{Plan, Score};
 
 use crate::Error;
 use crate::blocks::experts::COUNT_KEYS;
-use crate::blocks::{AttentionParts, Decoder, DeltaParts, ExpertParts, Shared, Style, rope, windows};
+use crate::blocks::{AttentionParts, Decoder, DeltaParts, ExpertParts, PredictionParts, Shared, Style, rope, windows};
 use crate::settings::Settings;
 
 const DEFAULTS: [(&str, usize); 9] = [
@@ -31,6 +31,14 @@ const EXPERT_DEFAULTS: [(&str, usize); 4] = [
 const DEFAULT_EXPERTS: usize = 256;
 
 const STYLE: Style = Style { norm_offset: 1.0, rotations: rope::partial, ..Style::LLAMA };
+
+const PREDICTION: PredictionParts<'_> = PredictionParts {
+    layer: "mtp.layers.0.",
+    embedding_norm: "mtp.pre_fc_norm_embedding",
+    hidden_norm: "mtp.pre_fc_norm_hidden",
+    join: "mtp.fc",
+    output_norm: "mtp.norm",
+};
 
 pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
     layers(checkpoint, Settings::new(checkpoint.config()), None)
@@ -62,15 +70,17 @@ fn layers(checkpoint: &Checkpoint, settings: Settings, experts: Option<ExpertPar
         AttentionParts { input_bias: bias, output_bias: bias, head_norms: true, gated: true, ..Default::default() };
 
     let mut decoder = Decoder::styled(checkpoint, &settings, STYLE)?;
-    // The head that predicts further tokens plays no part in the next one.
     decoder.leave_out("mtp.");
     let full = windows::full_layers(&settings, decoder.layers(), "linear_attention", "full_attention_interval")?;
-    for (layer, attends) in full.into_iter().enumerate() {
+    let add_layer = |decoder: &mut Decoder<'_>, layer, attends| {
         if attends { decoder.attention(layer, attention) } else { decoder.delta(layer, delta) }?;
         match &experts {
-            Some(experts) => decoder.experts(layer, experts)?,
-            None => decoder.mlp(layer, false)?,
+            Some(experts) => decoder.experts(layer, experts),
+            None => decoder.mlp(layer, false),
         }
+    };
+    for (layer, attends) in full.into_iter().enumerate() {
+        add_layer(&mut decoder, layer, attends)?;
     }
-    decoder.finish()
+    decoder.finish_predicting(&PREDICTION, |decoder, layer| add_layer(decoder, layer, true))
 }

@@ -2,6 +2,7 @@
 
 mod configs;
 mod experts;
+mod prediction;
 mod references;
 mod support;
 mod synthetic;

@@ -5,9 +5,10 @@
 
 use dalsegno_checkpoint::{Checkpoint, Summary};
 use dalsegno_engine::Capacity;
-use dalsegno_plan::{BackendError, Footprint, PAGE_TOKENS, Plan};
+use dalsegno_plan::{BackendError, Footprint, Limits, PAGE_TOKENS, Plan};
 
 use super::{Bytes, Guard, Memory, MemoryError, Term};
+use crate::draft::draft_footprint;
 use crate::{Device, DeviceError, LoadError, LoadOptions, Located};
 
 /// Bytes for each token of the vocabulary: in the tokenizer, in the grammars' trie, and while the tokenizer is parsed.
@@ -34,6 +35,8 @@ pub struct Fit {
     /// The bytes that it has for state when it is alone.
     pub(super) room: usize,
     pub(super) transit: usize,
+    /// The limits of its draft model, and all that this takes.
+    pub(super) draft: Option<(Limits, Bytes)>,
     buffers: usize,
     vocabulary: usize,
     capacity: Capacity,
@@ -44,12 +47,22 @@ impl Fit {
     pub fn new(located: &Located, options: &LoadOptions, guard: &Guard) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(&located.path)?;
         let plan = options.plan(&checkpoint)?;
-        let on = |memory, footprints| Self::on(memory, footprints, &checkpoint, &plan, options, guard);
-        let on_cpu = || on(Memory::Host, dalsegno_cpu::footprints(&plan));
+        let draft = options.draft_plan()?;
+        let on = |memory, footprints, draft| Self::on(memory, footprints, draft, &checkpoint, &plan, options, guard);
+        let on_cpu = || {
+            on(
+                Memory::Host,
+                dalsegno_cpu::footprints(&plan),
+                draft.as_ref().map(|plan| (plan, dalsegno_cpu::footprints(plan))),
+            )
+        };
         if !guard.memories().contains(&Memory::Device) {
             return Ok(on_cpu());
         }
-        let on_gpu = dalsegno_cuda::footprints(&plan).map(|footprints| on(Memory::Device, footprints));
+        let on_gpu = dalsegno_cuda::footprints(&plan).and_then(|footprints| {
+            let draft = draft.as_ref().map(|plan| dalsegno_cuda::footprints(plan).map(|footprints| (plan, footprints)));
+            Ok(on(Memory::Device, footprints, draft.transpose()?))
+        });
         if guard.device == Device::Cuda {
             return Ok(on_gpu.map_err(DeviceError::from)?);
         }
@@ -63,6 +76,7 @@ impl Fit {
     fn on(
         memory: Memory,
         mut footprints: Vec<Footprint>,
+        draft: Option<(&Plan, Vec<Footprint>)>,
         checkpoint: &Checkpoint,
         plan: &Plan,
         options: &LoadOptions,
@@ -74,14 +88,19 @@ impl Fit {
         let in_transit = if options.cache.has_disk() { transit + TRANSIT_ENTRIES * entry } else { 0 };
         let buffers = in_transit + vocabulary * GRAMMAR_BYTES;
         let beside = Memory::Host.bytes(vocabulary * TOKENIZER_BYTES + buffers);
-        let available = (guard.room() - beside)[memory];
+        let draft = draft.map(|(plan, own)| {
+            let room = (guard.room() - beside)[memory].saturating_sub(footprints[0].bytes());
+            let (footprint, limits) = draft_footprint(plan, &own, room);
+            (limits, memory.bytes(footprint.bytes() + limits.bytes) + Memory::Host.bytes(footprint.staging))
+        });
+        let available = (guard.room() - beside - draft.map_or(Bytes::default(), |(_, bytes)| bytes))[memory];
         let footprint = Footprint::choose(&footprints, available);
         footprints.retain(|other| other.rows <= footprint.rows);
         let addressable = if memory == Memory::Device { dalsegno_cuda::addressable_bytes(plan) } else { usize::MAX };
         let room = available.saturating_sub(footprint.bytes()).min(addressable);
         let capacity = Capacity::planned(&options.engine(plan), footprint.limits(room), layout);
         let (summary, full_context) = (checkpoint.summary(), plan.context);
-        Self { summary, memory, full_context, footprints, room, transit, buffers, vocabulary, capacity }
+        Self { summary, memory, full_context, footprints, room, transit, draft, buffers, vocabulary, capacity }
     }
 
     /// Where it runs, as `--device` spells it.
@@ -109,12 +128,13 @@ impl Fit {
         let footprint = &self.footprints[batch];
         // Main memory is resident only as far as it is used, and few batches need many rows of logits.
         let logits = footprint.outputs * self.vocabulary * size_of::<f32>() * usize::from(self.memory == Memory::Host);
-        vec![
+        let own = [
             ("weights", self.memory.bytes(footprint.weights)),
             ("scratch", self.memory.bytes(footprint.scratch - logits) + Memory::Host.bytes(footprint.staging)),
             ("tokenizer", Memory::Host.bytes(self.vocabulary * TOKENIZER_BYTES)),
             ("buffers", Memory::Host.bytes(self.buffers + logits)),
-        ]
+        ];
+        own.into_iter().chain(self.draft.map(|(_, bytes)| ("draft_model", bytes))).collect()
     }
 
     /// The sum of those.

@@ -17,6 +17,7 @@ pub struct Seat {
     reservation: Reservation,
     memory: Memory,
     limits: Limits,
+    draft_limits: Option<Limits>,
     context: usize,
     loading: Bytes,
     transit: usize,
@@ -36,6 +37,7 @@ impl Guard {
             workspace: self.workspace.clone(),
             memory: fit.memory,
             limits: fit.footprints[batch].limits(fit.room),
+            draft_limits: fit.draft.map(|(limits, _)| limits),
             context: fit.context(),
             loading: fit.loading(),
             transit: fit.transit,
@@ -54,6 +56,10 @@ impl Seat {
         options.device.device = if self.memory == Memory::Host { Device::Cpu } else { Device::Cuda };
         options.device.limits = Some(self.limits);
         options.context = Some(self.context);
+    }
+
+    pub(crate) fn draft_limits(&self) -> Option<Limits> {
+        self.draft_limits
     }
 
     /// Gives back what only loading took, and returns the engine's part. `host_tier` bounds a GPU's cache on the host.

@@ -213,7 +213,7 @@ pub fn timings(usage: Usage) -> Value {
         "prompt_ms": milliseconds(usage.prompt_time),
         "predicted_n": usage.completion_tokens,
         "predicted_ms": milliseconds(usage.completion_time),
-        "draft_n": 0,
-        "draft_n_accepted": 0,
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
     })
 }

@@ -1,7 +1,7 @@
 //! The fields that chat and text completions share.
 
 use dalsegno_runtime::{Options, Prompt};
-use serde_json::Number;
+use serde_json::{Number, Value};
 
 use crate::error::ApiError;
 use crate::generation::{Ask, MAX_CHOICES};
@@ -42,12 +42,22 @@ pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usiz
 
 /// How to reply, and the seed to report. Responses takes these fields too.
 pub fn options(body: &Field, logprobs: Option<usize>) -> Result<(Options, Number), ApiError> {
-    // These can only ever change speed.
-    body.get("draft")?.flag()?;
-    body.get("prediction")?.object()?;
-
+    let prediction = prediction(&body.get("prediction")?)?;
     let (sampling, seed) = options::sampling(body)?;
     let max_tokens = body.get("max_tokens")?.count(0, usize::MAX)?;
     let max_tokens = body.get("max_completion_tokens")?.count(0, usize::MAX)?.or(max_tokens);
-    Ok((Options { max_tokens, format: format::read(body)?, logprobs, ..sampling }, seed))
+    Ok((Options { max_tokens, format: format::read(body)?, logprobs, prediction, ..sampling }, seed))
+}
+
+/// The text of a predicted output: a string, or text parts.
+fn prediction(field: &Field) -> Result<String, ApiError> {
+    let (kind, content) = (field.get("type")?, field.get("content")?);
+    if kind.string()?.is_some_and(|kind| kind != "content") {
+        return Err(kind.invalid("must be \"content\""));
+    }
+    match content.value() {
+        Value::String(text) => Ok(text.clone()),
+        Value::Null | Value::Array(_) => content.items()?.map(|part| part.get("text")?.required_string()).collect(),
+        _ => Err(content.expected("a string or an array of text parts")),
+    }
 }

@@ -6,19 +6,24 @@
 //! A stream whose mask is late keeps a copy of its logits and sits out until the mask comes. It then draws by the
 //! scalar statement, which gives the bits that the back end would have given.
 
+mod drafted;
+
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dalsegno_cache::{Cache, Lease};
 use dalsegno_plan::sampling::{self, Choice, Logprobs, Pick, Picked, noise_key};
 use dalsegno_plan::{BackendError, Token, Window};
 
+use self::drafted::Drafted;
 use crate::capacity::Capacity;
 use crate::constraint::Masks;
+use crate::drafts::{Offers, Scout};
 use crate::penalties::PenaltyTable;
 use crate::reply::{self, Sender};
 use crate::sharing::Sharing;
-use crate::{Caching, EngineError, Event, Finish, Reply, Request, RequestError, Usage};
+use crate::{Caching, Drafts, EngineError, Event, Finish, Reply, Request, RequestError, Usage};
 
 pub(crate) struct Stream {
     /// Its prompt has moved to `tokens`, its limit fits the context, and its stop tokens are sorted.
@@ -35,6 +40,10 @@ pub(crate) struct Stream {
     penalties: PenaltyTable,
     /// Takes over the request's constraint when the stream leaves the queue.
     masks: Option<Masks>,
+    /// Present if it has a constraint and is drafted.
+    scout: Option<Scout>,
+    pub(crate) offers: Offers,
+    drafted: Drafted,
     /// The logits of its last row, while they wait for their mask.
     parked: Option<Vec<f32>>,
     prompt_logprobs: Vec<Logprobs>,
@@ -56,6 +65,9 @@ impl Stream {
         let mut stream = Self {
             penalties: PenaltyTable::new(&request),
             masks: None,
+            scout: None,
+            offers: Offers::default(),
+            drafted: Drafted::default(),
             parked: None,
             tokens: mem::take(&mut request.prompt),
             lease: Lease::default(),
@@ -90,6 +102,19 @@ impl Stream {
 
     pub(crate) fn tokens(&self) -> &[Token] {
         &self.tokens
+    }
+
+    /// Tokens in its reply so far.
+    pub(crate) fn generated(&self) -> usize {
+        self.usage.generated_tokens
+    }
+
+    pub(crate) fn request(&self) -> &Request {
+        &self.request
+    }
+
+    pub(crate) fn penalties(&self) -> &PenaltyTable {
+        &self.penalties
     }
 
     pub(crate) fn caching(&self) -> Option<&Caching> {
@@ -132,10 +157,13 @@ impl Stream {
         if self.usage.queue_time == Duration::ZERO {
             self.usage.queue_time = self.submitted.elapsed();
         }
-        match self.request.constraint.take().map(|constraint| Masks::start(constraint, vocabulary)) {
-            Some(Ok(masks)) => self.masks = Some(masks),
-            Some(Err(error)) => self.fail(error),
-            None => {}
+        let Some(constraint) = self.request.constraint.take() else { return };
+        if self.request.drafts != Drafts::Off {
+            self.scout = Scout::start(Arc::clone(&constraint), vocabulary, self.tokens.len());
+        }
+        match Masks::start(constraint, vocabulary) {
+            Ok(masks) => self.masks = Some(masks),
+            Err(error) => self.fail(error),
         }
     }
 
@@ -185,8 +213,9 @@ impl Stream {
     }
 
     pub(crate) fn window(&self, rows: usize) -> Window<'_> {
-        let tokens = &self.tokens[self.lease.position()..][..rows];
-        self.lease.window(tokens, self.outputs(rows))
+        let tentative = !self.drafts().is_empty();
+        let tokens = if tentative { &self.drafted.tokens } else { &self.tokens[self.lease.position()..][..rows] };
+        Window { tentative, ..self.lease.window(tokens, self.outputs(rows)) }
     }
 
     /// One pick for each output of [`Stream::window`].
@@ -196,28 +225,45 @@ impl Stream {
 
     fn pick(&self, position: usize) -> Pick<'_> {
         let request = &self.request;
-        match self.tokens.get(position) {
-            Some(&token) => Pick { choice: Choice::Given(token), logprobs: request.prompt_logprobs },
-            None => {
-                let key = noise_key(request.seed, request.choice, position);
-                let (adjustments, mask) = (self.penalties.adjustments(), self.masks.as_ref().and_then(Masks::next));
-                let choice = Choice::Draw { adjustments, mask, filters: request.filters, key };
-                Pick { choice, logprobs: request.logprobs }
-            }
+        if let Some(&token) = self.tokens.get(position) {
+            return Pick { choice: Choice::Given(token), logprobs: request.prompt_logprobs };
         }
+        let (adjustments, mask) = match (position - self.tokens.len()).checked_sub(1) {
+            None => (None, self.masks.as_ref().and_then(Masks::next)),
+            Some(draft) if draft < self.checkable_drafts() => {
+                (self.drafted.adjustments.get(draft), self.drafted.masks.get(draft).and_then(Option::as_deref))
+            }
+            // Its mask is missing, so it will be dropped.
+            Some(_) => return Pick { choice: Choice::Given(0), logprobs: None },
+        };
+        let adjustments = adjustments.map_or(self.penalties.adjustments(), Vec::as_slice);
+        let key = noise_key(request.seed, request.choice, position);
+        Pick { choice: Choice::Draw { adjustments, mask, filters: request.filters, key }, logprobs: request.logprobs }
     }
 
-    /// Moves past a window that has run, taking the results of its picks from `results`.
-    pub(crate) fn advance(
-        &mut self,
-        rows: usize,
-        results: &mut impl Iterator<Item = Option<Picked>>,
-        cache: &mut Cache<'_>,
-    ) -> Result<(), BackendError> {
+    /// Takes the results of a window's picks from `results`, and gives how many of its rows stand.
+    pub(crate) fn advance(&mut self, rows: usize, results: &mut impl Iterator<Item = Option<Picked>>) -> usize {
         self.has_run = true;
-        for result in results.take(self.outputs(rows)) {
+        let (outputs, checkable, length) = (self.outputs(rows), self.checkable_drafts(), self.tokens.len());
+        let drafts = mem::take(&mut self.drafted).tokens.into_iter().skip(1);
+        let known = rows - drafts.len();
+        for result in results.take(outputs - drafts.len()) {
             self.take(result);
         }
+        let mut accepted = 0;
+        for (index, (draft, result)) in drafts.zip(results).enumerate() {
+            if accepted == index && index < checkable && !self.ended && self.tokens.get(length + index) == Some(&draft)
+            {
+                accepted += 1;
+                self.usage.accepted_tokens += 1;
+                self.take(result);
+            }
+        }
+        known + accepted
+    }
+
+    /// Moves its lease past `rows` rows that stand.
+    pub(crate) fn commit(&mut self, rows: usize, cache: &mut Cache<'_>) -> Result<(), BackendError> {
         let end = self.lease.position() + rows;
         cache.commit(&mut self.lease, &self.tokens[..end])
     }
@@ -247,15 +293,21 @@ impl Stream {
             return self.close_prompt_if_scored();
         }
         self.tokens.push(token);
+        self.offers.observe(token);
         self.penalties.record(token);
         self.usage.generated_tokens += 1;
-        let stop = self.request.stop_tokens.binary_search(&token).is_ok();
+        let stop = self.is_stop(token);
         self.sender.send(Ok(Event::Token { token, logprobs, stop }), self.usage);
         if stop || self.usage.generated_tokens == self.request.max_tokens {
             self.end(if stop { Finish::Stop } else { Finish::Length });
         } else if let Some(masks) = &mut self.masks {
             masks.advance(token);
+            self.scout.iter().for_each(|scout| scout.advance(token));
         }
+    }
+
+    fn is_stop(&self, token: Token) -> bool {
+        self.request.stop_tokens.binary_search(&token).is_ok()
     }
 
     fn close_prompt_if_scored(&mut self) {

@@ -1,0 +1,108 @@
+//! One batch, in three stages: it is launched, its tokens are picked, and its streams move on.
+//!
+//! Only the first stage decides what the device computes, and the host first waits for the device in the second.
+
+use std::time::{Duration, Instant};
+
+use dalsegno_cache::Cache;
+use dalsegno_plan::sampling::Picked;
+use dalsegno_plan::{Backend, BackendError};
+
+use crate::drafts::{Drafting, Job};
+use crate::scheduler::Step;
+use crate::stream::Stream;
+
+/// How long a batch waits for its masks, all told, once the forward pass has been handed over.
+pub(crate) const MASK_PATIENCE: Duration = Duration::from_millis(1);
+
+/// A batch that the back end has been given.
+pub(crate) struct Batch<'s> {
+    /// Each stream with its rows.
+    members: Vec<(&'s mut Stream, usize)>,
+    step: Step,
+    start: Instant,
+}
+
+impl<'s> Batch<'s> {
+    /// Starts the forward pass over the streams that have a share of rows, if any has.
+    pub(crate) fn launch(
+        streams: &'s mut [Stream],
+        shares: &[usize],
+        backend: &mut dyn Backend,
+    ) -> Result<Option<Self>, BackendError> {
+        let members: Vec<_> = streams.iter_mut().zip(shares.iter().copied()).filter(|&(_, rows)| rows > 0).collect();
+        if members.is_empty() {
+            return Ok(None);
+        }
+        let start = Instant::now();
+        backend.forward(&Vec::from_iter(members.iter().map(|(stream, rows)| stream.window(*rows))))?;
+        let step = Step {
+            rows: shares.iter().sum(),
+            windows: members.len(),
+            decoded: members.iter().filter(|(stream, _)| stream.is_decoding()).count(),
+            drafted: members.iter().map(|(stream, _)| stream.drafts().len()).sum(),
+            ..Step::default()
+        };
+        Ok(Some(Self { members, step, start }))
+    }
+
+    /// One result for each row with logits.
+    pub(crate) fn pick(
+        &mut self,
+        backend: &mut dyn Backend,
+        drafting: &Drafting<'_>,
+    ) -> Result<Vec<Option<Picked>>, BackendError> {
+        let deadline = drafting.mask_deadline(self.start);
+        self.members.iter_mut().for_each(|(stream, _)| stream.await_draft_masks(deadline));
+        self.await_masks(backend)?;
+        let picks: Vec<_> = self.members.iter().flat_map(|(stream, rows)| stream.picks(*rows)).collect();
+        let results = backend.sample(&picks)?;
+        if results.len() != picks.len() {
+            return Err(BackendError::Device(format!("{} picks gave {} results", picks.len(), results.len())));
+        }
+        Ok(results)
+    }
+
+    /// Hands out the results, takes back the rows after a wrong draft, and publishes the others.
+    pub(crate) fn settle(
+        self,
+        results: Vec<Option<Picked>>,
+        cache: &mut Cache<'_>,
+        drafting: &mut Drafting<'_>,
+    ) -> Result<Step, BackendError> {
+        let (mut results, mut jobs, mut tentative, mut row) = (results.into_iter(), Vec::new(), Vec::new(), 0);
+        for (stream, rows) in self.members {
+            let has_drafts = !stream.drafts().is_empty();
+            let kept = stream.advance(rows, &mut results);
+            tentative.extend(has_drafts.then_some(kept));
+            jobs.push(Job { stream, row, rows: kept });
+            row += rows;
+        }
+        if !tentative.is_empty() && !cache.backend().layout().state.is_empty() {
+            cache.backend().keep(&tentative)?;
+        }
+        let accepted = tentative.iter().map(|kept| kept - 1).sum();
+        let step = Step { accepted, elapsed: self.start.elapsed(), ..self.step };
+        drafting.draft(&step, &mut jobs, cache)?;
+        jobs.into_iter().try_for_each(|job| job.stream.commit(job.rows, cache))?;
+        Ok(step)
+    }
+
+    /// Waits briefly for the masks, and parks the streams whose masks do not come.
+    fn await_masks(&mut self, backend: &mut dyn Backend) -> Result<(), BackendError> {
+        let deadline = Instant::now() + MASK_PATIENCE;
+        let mut outputs = 0;
+        for (stream, rows) in &mut self.members {
+            outputs += stream.outputs(*rows);
+            let (known, deadline) = (*rows - stream.drafts().len(), stream.draft_deadline(deadline));
+            if stream.is_mask_late(known, deadline) {
+                // Fetching the logits waits for the device, which gives the mask more time.
+                let logits = backend.logits(outputs - 1 - stream.drafts().len())?;
+                if stream.is_mask_late(known, deadline) {
+                    stream.park(logits);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! A stream's side of drafting: what it has room for, and the window that holds its drafts.
+//!
+//! The pick after a draft is the one that the stream would make had it emitted the drafts so far: with their penalties,
+//! their mask and that position's noise. It counts only if the stream then did.
+
+use std::time::{Duration, Instant};
+
+use dalsegno_plan::sampling::Adjustment;
+
+use super::Stream;
+use crate::constraint::Mask;
+use crate::drafts::{MAX_DEPTH, Scout};
+use crate::{Drafts, Source, Token};
+
+/// How long [`Drafts::Fixed`] waits for a constraint, so that its batches do not depend on the clock.
+const FIXED_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The window in flight, if it has drafts.
+#[derive(Default)]
+pub(super) struct Drafted {
+    /// The newest token, then the drafts.
+    pub(super) tokens: Vec<Token>,
+    /// After each draft. Empty if they are those before the first.
+    pub(super) adjustments: Vec<Vec<Adjustment>>,
+    /// After each draft, as far as they are known. Empty without a constraint.
+    pub(super) masks: Vec<Mask>,
+}
+
+impl Stream {
+    /// How many more tokens `source` may offer. The token after the last draft must be within the limit too.
+    pub(crate) fn draft_room(&self, source: Source) -> usize {
+        let depth = match self.request.drafts {
+            _ if self.is_over() || self.generated() == 0 => 0,
+            Drafts::On if source != Source::Script => MAX_DEPTH,
+            Drafts::Fixed { source: only, depth } if only == source => depth.min(MAX_DEPTH),
+            _ => 0,
+        };
+        let offer = self.offers.tokens(source);
+        let left = self.request.max_tokens.saturating_sub(self.generated() + 1);
+        if offer.last().is_some_and(|&token| self.is_stop(token)) {
+            0
+        } else {
+            depth.min(left).saturating_sub(offer.len())
+        }
+    }
+
+    /// For each draft of its best offer, the chance that it is accepted: infinite if it is to be tried in any case.
+    pub(crate) fn draft_chances(&self) -> Vec<f32> {
+        let (source, is_fixed) = self.best_offer();
+        // A stop token is never read, so it needs no row.
+        let drafts = self.offers.tokens(source).iter().take_while(|&&token| !self.is_stop(token));
+        self.offers
+            .chances(source)
+            .zip(drafts)
+            .map(|(chance, _)| if is_fixed { f32::INFINITY } else { chance })
+            .collect()
+    }
+
+    /// Puts the first `depth` of those drafts in its next window.
+    pub(crate) fn try_drafts(&mut self, depth: usize) {
+        let drafts = &self.offers.tokens(self.best_offer().0)[..depth];
+        self.scout.iter().for_each(|scout| scout.explore(drafts));
+        let tokens = [&self.tokens[self.tokens.len() - 1..], drafts].concat();
+        self.drafted = Drafted { tokens, adjustments: self.penalties.after(drafts), masks: Vec::new() };
+        self.usage.drafted_tokens += depth;
+    }
+
+    /// The drafts in its window.
+    pub(crate) fn drafts(&self) -> &[Token] {
+        self.drafted.tokens.get(1..).unwrap_or_default()
+    }
+
+    /// Takes the masks after its drafts that come by `deadline`.
+    pub(crate) fn await_draft_masks(&mut self, deadline: Instant) {
+        if let Some(scout) = self.scout.as_ref().filter(|_| !self.drafts().is_empty()) {
+            self.drafted.masks = scout.masks(self.tokens.len(), self.draft_deadline(deadline));
+        }
+    }
+
+    /// How many of its drafts can be followed by a pick.
+    pub(super) fn checkable_drafts(&self) -> usize {
+        if self.masks.is_some() { self.drafted.masks.len() } else { self.drafts().len() }
+    }
+
+    pub(crate) fn scout(&self) -> Option<&Scout> {
+        self.scout.as_ref()
+    }
+
+    /// Until when it waits for its constraint, where others wait until `deadline`.
+    pub(crate) fn draft_deadline(&self, deadline: Instant) -> Instant {
+        if matches!(self.request.drafts, Drafts::Fixed { .. }) { deadline + FIXED_PATIENCE } else { deadline }
+    }
+
+    fn best_offer(&self) -> (Source, bool) {
+        match self.request.drafts {
+            Drafts::Fixed { source, .. } => (source, true),
+            _ => (self.offers.best(), false),
+        }
+    }
+}

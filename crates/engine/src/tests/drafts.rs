@@ -1,0 +1,156 @@
+//! Drafted streams: their replies, what each drafter gets right, and that nothing is left held.
+
+use std::sync::Arc;
+
+use dalsegno_plan::Limits;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::constraints::narrow;
+use super::fake::{Fake, PAGE_BYTES, VOCABULARY, expected, layouts, untimed};
+use super::rig::Rig;
+use super::{CONTEXT, ROOMY, options, request};
+use crate::drafts::SmallModel;
+use crate::{Caching, DraftModel, Drafts, Engine, EngineError, Event, Penalties, Reply, Request, Source, Token, Usage};
+
+const PENALTIES: Penalties = Penalties { repetition: 1.2, presence: 0.4, frequency: 0.3 };
+
+fn reply_tokens(request: &Request) -> Vec<Token> {
+    let token = |event| if let Event::Token { token, .. } = event { Some(token) } else { None };
+    expected(request, CONTEXT).into_iter().filter_map(token).collect()
+}
+
+/// With its own reply as its prediction.
+fn foreseen(request: Request, drafts: Drafts) -> Request {
+    Request { prediction: reply_tokens(&request), drafts, ..request }
+}
+
+fn fixed(source: Source) -> Drafts {
+    Drafts::Fixed { source, depth: 4 }
+}
+
+fn checked(mut reply: Reply, request: &Request) -> Usage {
+    assert_eq!(untimed(&mut reply), Ok(expected(request, CONTEXT)));
+    reply.usage()
+}
+
+fn draft_model(fake: Fake) -> DraftModel {
+    DraftModel { backend: Box::new(fake), vocabulary: VOCABULARY, context: CONTEXT }
+}
+
+fn keeping() -> dalsegno_cache::Options {
+    dalsegno_cache::Options { device_bytes: usize::MAX, ..Default::default() }
+}
+
+#[test]
+fn a_drafter_that_is_the_model_itself_is_always_right_with_sampling_and_penalties() {
+    for (layout, source) in
+        layouts().into_iter().flat_map(|layout| [(layout.clone(), Source::Head), (layout, Source::Model)])
+    {
+        let fake = || Fake { layout: layout.clone(), predicts: true, ..Fake::new(ROOMY) };
+        let engine =
+            Engine::sharing(Box::new(fake()), options(), keeping(), None, Some((draft_model(fake()), keeping())));
+        let requests =
+            [1, 2, 3].map(|seed| Request { drafts: fixed(source), penalties: PENALTIES, ..request(seed, 30, 61) });
+        for (reply, request) in
+            requests.clone().map(|request| engine.submit(request).unwrap()).into_iter().zip(requests)
+        {
+            let usage = checked(reply, &request);
+            assert_eq!((usage.drafted_tokens, usage.accepted_tokens), (48, 48), "{source:?} with {layout:?}");
+        }
+    }
+}
+
+#[test]
+fn a_draft_model_resumes_from_its_own_cache() {
+    let small = Fake::new(ROOMY);
+    let ledger = Arc::clone(&small.ledger);
+    let engine =
+        Engine::sharing(Box::new(Fake::new(ROOMY)), options(), keeping(), None, Some((draft_model(small), keeping())));
+    let request = Request { drafts: fixed(Source::Model), caching: Some(Caching::default()), ..request(1, 200, 9) };
+    for first_window in [(0, 201), (200, 1)] {
+        checked(engine.submit(request.clone()).unwrap(), &request);
+        assert_eq!(std::mem::take(&mut ledger.lock().unwrap().batches)[0], [first_window]);
+    }
+}
+
+#[test]
+fn a_right_prediction_saves_most_steps_and_a_wrong_one_is_soon_given_up() {
+    let mut fake = Fake::new(ROOMY);
+    let mut rig = Rig::new(&mut fake, 1);
+    let right = foreseen(request(1, 20, 200), Drafts::On);
+    let wrong = Request { prediction: reply_tokens(&request(2, 20, 200)), ..right.clone() };
+    // Steps are not timed, so the controller keeps to its first guess.
+    rig.scheduler.drafting.is_timed = false;
+    let [right, wrong] = [right, wrong].map(|request| {
+        let reply = rig.submit(&request);
+        rig.finish(usize::MAX);
+        checked(reply, &request)
+    });
+    assert!(right.accepted_tokens > 150 && right.accepted_tokens == right.drafted_tokens, "{right:?}");
+    assert!(wrong.drafted_tokens < 20, "{wrong:?}");
+}
+
+#[test]
+fn a_reply_ends_at_its_stop_token_or_its_limit_inside_a_right_draft() {
+    let engine = Engine::start(Box::new(Fake::new(ROOMY)), options());
+    let long = foreseen(request(1, 20, 30), fixed(Source::Script));
+    for length in 1..12 {
+        let stopped = Request { stop_tokens: vec![long.prediction[length]], ..long.clone() };
+        for request in [stopped, Request { max_tokens: length, ..long.clone() }] {
+            let usage = checked(engine.submit(request.clone()).unwrap(), &request);
+            assert!(usage.accepted_tokens == usage.drafted_tokens && usage.drafted_tokens < usage.generated_tokens);
+        }
+    }
+}
+
+#[test]
+fn a_constraint_fails_a_drafted_reply_where_it_fails_the_undrafted_one() {
+    let engine = Engine::start(Box::new(Fake::new(ROOMY)), options());
+    let prediction = reply_tokens(&narrow(1, |_| Ok(None)));
+    let failing = narrow(1, |index| if index == 7 { Err("too hard".into()) } else { Ok(None) });
+    let events = engine.submit(Request { drafts: fixed(Source::Script), prediction, ..failing }).unwrap();
+    let events: Vec<_> = events.skip(1).collect();
+    assert_eq!((events.len(), &events[7]), (8, &Err(EngineError::Constraint("too hard".into()))));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_mix_of_drafters_pauses_and_cancels_gives_the_plain_replies_and_leaks_nothing(
+        layout in 0..5usize,
+        pages in 14..40usize,
+        rows in 6..90usize,
+        streams in prop::collection::vec((1..70usize, 1..50usize, 0..7usize, 2..9usize, any::<[bool; 3]>(), 0..40usize), 1..8),
+    ) {
+        let limits = Limits { rows, outputs: rows.min(20), bytes: pages * PAGE_BYTES };
+        let fake = || Fake { layout: layouts()[layout].clone(), predicts: true, ..Fake::new(limits) };
+        let mut small = Fake { distort: |position, _, logit| if position % 4 == 0 { -logit } else { logit }, ..fake() };
+        small.memory /= 2;
+        let (ledger, mut small, mut fake) = (Arc::clone(&small.ledger), draft_model(small), fake());
+        let mut rig = Rig::with_cache(&mut fake, 4, keeping());
+        rig.scheduler.drafting.model = Some(SmallModel::new(&mut small, Default::default()));
+
+        let mut replies = Vec::new();
+        for (seed, (prompt, max_tokens, kind, period, [is_bound, is_cached, is_cancelled], steps)) in (0..).zip(streams) {
+            let constraint = narrow(0, |_| Ok(None)).constraint.filter(|_| is_bound);
+            let caching = is_cached.then(Caching::default);
+            let sources = [Source::Script, Source::Constraint, Source::Lookup, Source::Head, Source::Model];
+            let drafts = sources.get(kind).map_or([Drafts::On, Drafts::Off][kind % 2], |&source| fixed(source));
+            let plain = Request { constraint, caching, penalties: PENALTIES, ..request(seed % 3, prompt, max_tokens) };
+            let mut request = foreseen(plain, drafts);
+            request.prediction.iter_mut().step_by(period).for_each(|token| *token = 0);
+            let reply = rig.submit(&request);
+            for _ in 0..steps / 8 {
+                rig.step(rows);
+            }
+            replies.extend((!is_cancelled || steps % 2 == 0).then_some((reply, request)));
+        }
+        rig.finish(rows);
+        for (reply, request) in replies {
+            checked(reply, &request);
+        }
+        prop_assert_eq!(ledger.lock().unwrap().held(), 0);
+    }
+}

@@ -1,0 +1,194 @@
+//! Drafted replies against undrafted ones: with scripted drafts that are right and wrong in every way, and with each
+//! real drafter. The requests are greedy and sampled, free and under a grammar.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Check;
+use super::checks::Outcome;
+use super::drive::{Driver, Run, Schedule};
+use super::suite::{self, Case, Suite};
+use crate::{Caching, Constraint, Cursor, Drafts, Request, Source, Token, TrialError};
+
+/// The drafts in a window, as far as a batch has rows.
+const DEPTH: usize = 7;
+
+pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut(Check)) -> Result<(), TrialError> {
+    let start = Instant::now();
+    // The second crosses a page. With their penalties, the others' picks depend on the drafts before them.
+    let mut free: Vec<&Case> = suite.ladder.iter().take(2).collect();
+    free.extend(suite.crowd.iter().skip(2).take(2));
+    let mut bound = Vec::new();
+    for case in free.iter().rev().take(2) {
+        let stencil = Stencil { vocabulary: driver.capacity.vocabulary as Token, length: 0, sum: 0 };
+        let request = Request { constraint: Some(Arc::new(stencil)), ..case.request.clone() };
+        bound.push(Case { expected: driver.alone(&request)?, request });
+    }
+    let (bound, limits) = (Vec::from_iter(&bound), driver.capacity.limits);
+    let (cases, depth) = ([&free[..], &bound].concat(), DEPTH.min(limits.rows.min(limits.outputs) - 1));
+    let mut trial = Trial { driver, depth };
+
+    let right = Check::timed("drafts always right", || trial.uniform(&cases, false))?;
+    report(Check { elapsed: start.elapsed(), ..right });
+    report(Check::timed("drafts always wrong", || trial.uniform(&cases, true))?);
+    report(Check::timed("drafts wrong in turn", || trial.in_turn(&[free[0], free[free.len() - 1], bound[0]]))?);
+    report(Check::timed("drafts in a batch", || {
+        trial.batched(&Vec::from_iter(suite.short().chain(cases.iter().copied())))
+    })?);
+    report(Check::timed("resumed after drafts", || trial.resumed(free[free.len() - 1]))?);
+    report(Check::timed("drafts by look-up", || trial.drafter(Source::Lookup, &cases))?);
+    report(Check::timed("drafts by grammar", || trial.drafter(Source::Constraint, &bound))?);
+    if trial.driver.predicts() {
+        report(Check::timed("drafts by its head", || trial.drafter(Source::Head, &cases))?);
+    }
+    if trial.driver.draft_model.is_some() {
+        report(Check::timed("drafts by a model", || trial.drafter(Source::Model, &cases))?);
+    }
+    Ok(())
+}
+
+struct Trial<'t, 'a> {
+    driver: &'t mut Driver<'a>,
+    depth: usize,
+}
+
+impl Trial<'_, '_> {
+    /// A case's request, whose prediction is its reply except at the indices that are `wrong`.
+    fn request(&self, case: &Case, source: Source, wrong: impl Fn(usize) -> bool) -> Request {
+        let other = |(index, token)| (token + Token::from(wrong(index))) % self.driver.capacity.vocabulary as Token;
+        let prediction = case.expected.tokens_from(case.length()).enumerate().map(other).collect();
+        Request { drafts: Drafts::Fixed { source, depth: self.depth }, prediction, ..case.request.clone() }
+    }
+
+    fn alone(&mut self, case: &Case, request: Request) -> Result<Run, TrialError> {
+        self.driver.compare_as(&[case], &[&request], &Schedule::default())
+    }
+
+    fn uniform(&mut self, cases: &[&Case], is_wrong: bool) -> Outcome {
+        let mut run = Run::default();
+        for case in cases {
+            run.append(self.alone(case, self.request(case, Source::Script, |_| is_wrong))?);
+        }
+        run.require("had a full window of drafts", |step| step.drafted == self.depth.max(1));
+        if run.steps.iter().any(|step| step.accepted != if is_wrong { 0 } else { step.drafted }) {
+            run.failure.get_or_insert(format!(
+                "a draft that was {}",
+                if is_wrong { "wrong was kept" } else { "right was dropped" }
+            ));
+        }
+        Ok(outcome(cases, run))
+    }
+
+    fn in_turn(&mut self, cases: &[&Case]) -> Outcome {
+        let mut all = Run::default();
+        for (right, case) in (0..self.depth).flat_map(|right| cases.iter().map(move |case| (right, case))) {
+            // The first token comes with the prompt.
+            let mut run = self.alone(case, self.request(case, Source::Script, |index| index == 1 + right))?;
+            run.require(&format!("kept {right} drafts"), |step| step.drafted == self.depth && step.accepted == right);
+            all.append(run);
+        }
+        all.require("had drafts", |step| step.drafted > 0);
+        Ok(outcome(cases, all))
+    }
+
+    /// Each stream is wrong with another period, every fourth is not drafted, and prompts arrive meanwhile.
+    fn batched(&mut self, cases: &[&Case]) -> Outcome {
+        let requests = cases.iter().enumerate().map(|(stream, case)| match stream % 4 {
+            3 => case.request.clone(),
+            _ => self.request(case, Source::Script, |index| index % (2 + stream % 5) == 1),
+        });
+        let requests: Vec<Request> = requests.collect();
+        let schedule =
+            Schedule { arrivals: (0..cases.len()).map(|stream| stream / 3).collect(), ..Schedule::default() };
+        let mut run = self.driver.compare_as(cases, &Vec::from_iter(&requests), &schedule)?;
+        run.require("had drafts beside other streams", |step| step.drafted > 0 && step.decoded > 1);
+        run.require("had drafts beside a prompt", |step| step.drafted > 0 && step.windows > step.decoded);
+        Ok(outcome(cases, run))
+    }
+
+    /// The next turn starts from the state that a drafted reply has left in the cache.
+    fn resumed(&mut self, first: &Case) -> Outcome {
+        let request = Request { prompt: first.scoring().prompt, max_tokens: 2, ..first.request.clone() };
+        let request = Request { prompt_logprobs: None, ..request };
+        let next = Case { expected: self.driver.alone(&request)?, request };
+        let requests = [self.request(first, Source::Script, |index| index % 3 == 1), next.request.clone()];
+        let mut session =
+            self.driver.session(None, dalsegno_cache::Options { device_bytes: usize::MAX, ..Default::default() });
+        let mut run = Run::default();
+        for (case, request) in [first, &next].into_iter().zip(requests) {
+            let request = Request { caching: Some(Caching::default()), ..request };
+            let (transcripts, steps) = session.run(&[&request], &Schedule::default())?;
+            run.append(Run { steps, failure: case.difference(&transcripts[0]) });
+        }
+        let reused = session.monitor.status().recent.front().map_or(0, |reuse| reuse.reused_tokens);
+        session.end()?;
+        run.require("dropped a draft before the resume", |step| {
+            step.accepted < step.drafted && reused + 1 == next.length()
+        });
+        Ok((format!("{reused} of {} tokens taken from the cache", next.length()), run.failure))
+    }
+
+    /// Each case alone, and then all together.
+    fn drafter(&mut self, source: Source, cases: &[&Case]) -> Outcome {
+        let requests: Vec<Request> = cases.iter().map(|case| self.request(case, source, |index| index == 5)).collect();
+        let mut run = self.driver.compare_as(cases, &Vec::from_iter(&requests), &Schedule::default())?;
+        run.require("had drafts beside other streams", |step| step.drafted > 0 && step.decoded > 1);
+        for (case, request) in cases.iter().zip(requests) {
+            run.append(self.alone(case, request)?);
+        }
+        Ok(outcome(cases, run))
+    }
+}
+
+fn outcome(cases: &[&Case], run: Run) -> (String, Option<String>) {
+    let (drafted, accepted) = run.steps.iter().fold((0, 0), |sum, step| (sum.0 + step.drafted, sum.1 + step.accepted));
+    (format!("{accepted} of {drafted} drafts kept, after {}", suite::describe(cases)), run.failure)
+}
+
+/// A grammar that needs no tokenizer. Of every five tokens, two are from a third of the vocabulary and three are
+/// forced. Which ones depends on all tokens before.
+#[derive(Clone, Debug)]
+struct Stencil {
+    vocabulary: Token,
+    length: usize,
+    sum: Token,
+}
+
+impl Stencil {
+    fn forced(&self) -> Option<Token> {
+        (self.length % 5 >= 2).then_some(self.sum)
+    }
+
+    fn after(&self, token: Token) -> Self {
+        Self { length: self.length + 1, sum: (self.sum * 3 + token + 1) % self.vocabulary, ..*self }
+    }
+}
+
+impl Constraint for Stencil {
+    fn start(&self) -> Result<Box<dyn Cursor>, String> {
+        Ok(self.fork())
+    }
+}
+
+impl Cursor for Stencil {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
+        let mut mask = vec![0; self.vocabulary.div_ceil(32) as usize];
+        let allows = |&token: &Token| self.forced().map_or(token % 3 == self.sum % 3, |forced| token == forced);
+        (0..self.vocabulary).filter(allows).for_each(|token| mask[token as usize / 32] |= 1 << (token % 32));
+        Ok(Some(mask))
+    }
+
+    fn advance(&mut self, token: Token) -> Result<(), String> {
+        *self = self.after(token);
+        Ok(())
+    }
+
+    fn fork(&self) -> Box<dyn Cursor> {
+        Box::new(self.clone())
+    }
+
+    fn guess(&self) -> Vec<Token> {
+        let places = std::iter::successors(Some(self.clone()), |place| Some(place.after(place.forced()?)));
+        places.filter_map(|place| place.forced()).collect()
+    }
+}

@@ -1,0 +1,127 @@
+//! A prediction head: it joins a token's embedding with the hidden row before it, runs one more layer, and scores the
+//! result with the model's own output matrix.
+
+use std::mem::{replace, take};
+use std::ops::Range;
+use std::sync::Arc;
+
+use dalsegno_plan::{Encoding, Matrix, Op, Plan, Prediction, ReadError, RowSource, Rows, Write};
+
+use super::Decoder;
+use crate::Error;
+
+/// What a checkpoint calls the parts of its head, without `.weight`.
+pub(crate) struct PredictionParts<'a> {
+    /// How the names of its layer's tensors begin. Blocks know that layer as the one after the model's last.
+    pub layer: &'a str,
+    pub embedding_norm: &'a str,
+    pub hidden_norm: &'a str,
+    /// The matrix that takes the embedding and then the hidden row.
+    pub join: &'a str,
+    pub output_norm: &'a str,
+}
+
+impl Decoder<'_> {
+    /// [`Decoder::finish`], and the prediction head if the checkpoint has one. `layer` adds its layer, given the number.
+    /// The head's tensors must have been [left out](Decoder::leave_out), since the model runs without a damaged head.
+    pub fn finish_predicting(
+        mut self,
+        parts: &PredictionParts<'_>,
+        layer: impl FnOnce(&mut Self, usize) -> Result<(), Error>,
+    ) -> Result<Plan, Error> {
+        self.close()?;
+        if !self.stores(&format!("{}.weight", parts.join)) {
+            return Ok(self.plan);
+        }
+        let bare = self.plan.clone();
+        match self.prediction(parts, layer) {
+            Ok(prediction) => Ok(Plan { prediction: Some(prediction), ..self.plan }),
+            Err(error) => {
+                tracing::warn!("the checkpoint's prediction head is left out: {error}");
+                Ok(bare)
+            }
+        }
+    }
+
+    fn prediction(
+        &mut self,
+        parts: &PredictionParts<'_>,
+        layer: impl FnOnce(&mut Self, usize) -> Result<(), Error>,
+    ) -> Result<Prediction, Error> {
+        let ([Op::Embed { table, scale, .. }, ..], [Op::Norm { norm, .. }, score]) =
+            (&self.plan.trunk[..], &self.plan.head[..])
+        else {
+            return Err(Error::Prediction("the model does not end in one norm and one matrix"));
+        };
+        let (table, scale, after_model, score) = (*table, *scale, norm.clone(), score.clone());
+        let (width, hidden, normed) = (self.size.width, self.plan.hidden, self.normed);
+        let (first_matrix, first_kv_layer) = (self.plan.matrices.len(), self.plan.kv_layers.len());
+        let first_entry_layer = self.plan.entry_layers.len();
+        let (input, model) = (self.buffer("hidden row", width), take(&mut self.plan.trunk));
+
+        // The product with two rows side by side is the sum of each one's product with its half of the matrix.
+        let join = self.weights.matrix(&format!("{}.weight", parts.join), width, 2 * width)?;
+        let halves = halves(&join).ok_or(Error::Prediction("a block of its weights spans both of its inputs"))?;
+        self.plan.trunk.push(Op::Embed { table, scale, output: hidden });
+        let inputs = [(hidden, parts.embedding_norm, Write::Store), (input, parts.hidden_norm, Write::Add)];
+        for ((input, name, write), half) in inputs.into_iter().zip(halves) {
+            let (norm, weights) = (self.norm(name, width)?, vec![self.plan.add_matrix(half)]);
+            self.plan.trunk.push(Op::Norm { input, norm, output: normed, write: Write::Store });
+            self.plan.trunk.push(Op::Linear { input: normed, weights, bias: None, output: hidden, write });
+        }
+        let number = self.layers();
+        self.weights.alias = Some((format!("model.layers.{number}."), parts.layer.into()));
+        layer(self, number)?;
+
+        let after_itself = self.norm(parts.output_norm, width)?;
+        let head =
+            vec![Op::Norm { input: hidden, norm: after_itself.clone(), output: normed, write: Write::Store }, score];
+        let trunk = replace(&mut self.plan.trunk, model);
+        Ok(Prediction {
+            input,
+            after_model,
+            after_itself,
+            trunk,
+            head,
+            first_matrix,
+            first_kv_layer,
+            first_entry_layer,
+        })
+    }
+}
+
+/// The left and the right half of a matrix's columns, if its blocks allow it.
+fn halves(matrix: &Matrix) -> Option<[Matrix; 2]> {
+    let columns = matrix.columns / 2;
+    let is_whole = !matches!(matrix.encoding, Encoding::Quantized(scheme) if !columns.is_multiple_of(scheme.block()));
+    let half =
+        |index| Matrix { columns, source: Arc::new(Half { whole: matrix.source.clone(), index }), ..matrix.clone() };
+    is_whole.then(|| [0, 1].map(half))
+}
+
+struct Half {
+    whole: Arc<dyn RowSource>,
+    index: usize,
+}
+
+impl Half {
+    fn of<T: Copy>(&self, values: &[T], rows: usize) -> Vec<T> {
+        let length = (values.len() / rows.max(1) / 2).max(1);
+        values.chunks(length).skip(self.index).step_by(2).flatten().copied().collect()
+    }
+}
+
+impl RowSource for Half {
+    fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
+        let count = rows.len();
+        self.whole.read(rows, out)?;
+        *out = Rows {
+            data: self.of(&out.data, count),
+            scales: self.of(&out.scales, count),
+            mins: self.of(&out.mins, count),
+            sub_scales: self.of(&out.sub_scales, count),
+            sub_mins: self.of(&out.sub_mins, count),
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+#!/usr/bin/env python3
+"""Sends `dalsegno serve` 1,000 drafted requests, four at a time, and hangs up on every third. Fails if its memory has
+grown since the first hundred.
+
+The default model is a made-up recurrent one with a prediction head. A GPU's memory is read with nvidia-smi.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cache_bench import post, request
+from compare import Server, serve
+
+MODEL = Path(__file__).parent.parent / "crates/models/tests/heads/qwen3_5-gguf/model.gguf"
+WARM, REQUESTS = 100, 1000
+# What the allocator's gaps may add to the resident memory.
+SLACK_MIB = 2.0
+
+
+def send(server: Server, seed: int) -> tuple[int, int]:
+    """The drafts that were tried and kept, as far as the reply was read to its end."""
+    draw = random.Random(seed)
+    prompt = draw.choices(range(3, 70), k=draw.randrange(2, 60))
+    body = {"prompt": prompt, "seed": seed, "max_tokens": 48, "temperature": seed % 2, "ignore_eos": True}
+    if seed % 5 == 0:
+        body["guided_regex"] = "([a-e]{2} the second ledger ){9}"
+    if seed % 3 == 0:
+        with request(server, "/v1/completions", body | {"stream": True, "max_tokens": 190}) as response:
+            for _ in range(draw.randrange(12)):
+                response.readline()
+        return 0, 0
+    timings = post(server, "/v1/completions", body)["timings"]
+    return timings["draft_n"], timings["draft_n_accepted"]
+
+
+def memory(server: Server, device: str) -> dict[str, float]:
+    time.sleep(1)
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    figures = {"host MiB": int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) / 1024}
+    if device == "cuda":
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        figures["device MiB"] = sum(map(float, subprocess.check_output(query).split()))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("dalsegno", type=Path)
+    parser.add_argument("model", type=Path, nargs="?", default=MODEL)
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    command = [options.dalsegno, "serve", options.model, "--device", options.device, "--draft", options.draft]
+    # The first hundred fill a cache of this size.
+    with serve([*map(str, command), "--cache-disk", "0", "--cache-memory", "256K"]) as server:
+        readings, kept = [], 0
+        for seeds in (range(WARM), range(WARM, REQUESTS)):
+            with ThreadPoolExecutor(4) as pool:
+                tried, kept = map(sum, zip(*pool.map(lambda seed: send(server, seed), seeds), strict=True))
+            readings.append(memory(server, options.device))
+            print(f"after {seeds.stop} requests, {kept} of {tried} drafts kept: {json.dumps(readings[-1])}")
+    if not 0 < kept < tried:
+        sys.exit("drafts were not both kept and dropped")
+    if any(readings[1][name] > before + SLACK_MIB for name, before in readings[0].items()):
+        sys.exit("memory has grown")
+
+
+if __name__ == "__main__":
+    main()
