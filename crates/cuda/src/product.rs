@@ -13,12 +13,10 @@ use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
 use crate::layout::{Format, UNIT_COLUMNS};
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("DS_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// Tiles that a block of the `wgmma` kernels takes.
 const PATCH_TILES: usize = 8;
+/// Warps of small blocks whose rings should fit on one multiprocessor.
+const RESIDENT_WARPS: usize = 24;
 
 /// What becomes of a finished product.
 #[derive(Clone, Copy, Debug)]
@@ -144,29 +142,25 @@ impl ProductStep {
         let share = self.tiles().div_ceil(chip.multiprocessors);
         let single = [(1, 16), (2, 12)].into_iter().find_map(|(tiles, warps)| {
             let teams = share.div_ceil(tiles);
-            (octets * bands == 1 && teams * segments <= warps && fits(tiles, teams)).then_some((
-                tiles,
-                teams,
-                knob("STAGES", 2),
-            ))
+            (octets * bands == 1 && teams * segments <= warps && fits(tiles, teams)).then_some((tiles, teams, 2))
         });
         // Otherwise many small blocks, whose tiles share their activations if there are enough to go round.
         let (tiles, teams, stages) = single.unwrap_or_else(|| {
             let plenty = self.tiles() * bands * segments >= 32 * chip.multiprocessors || octets > 1;
             let tiles = if plenty && fits(2, 1) { 2 } else { 1 };
-            let depth = chip.shared / knob("SMALL", 24) / (tiles * self.unit_bytes());
-            (tiles, 1, depth.min(self.units().div_ceil(segments)).clamp(2, knob("DEPTH", 8)))
+            let depth = chip.shared / RESIDENT_WARPS / (tiles * self.unit_bytes());
+            (tiles, 1, depth.min(self.units().div_ceil(segments)).clamp(2, 8))
         });
         let warp_bytes = (stages * tiles * self.unit_bytes()).max(tiles * octets * 32 * 16);
         let kernel = Kernel::new("product_few")
-            .flag("BULK", chip.has_wgmma() && knob("BULK", 1) == 1)
+            .flag("BULK", chip.has_wgmma())
             .define("TILES", tiles)
             .define("TEAMS", teams)
             .define("OCTETS", octets)
             .define("STAGES", stages)
             .define("WARP_BYTES", warp_bytes);
         // Blocks that start early go wherever there is room, so single ones take over half of it to keep them apart.
-        let least = if single.is_some() { chip.shared * knob("LEAST", 51) / 100 } else { 0 };
+        let least = if single.is_some() { chip.shared * 51 / 100 } else { 0 };
         let (blocks, warps) = ([self.tiles().div_ceil(tiles * teams), bands], segments * teams);
         (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
     }
@@ -186,8 +180,8 @@ impl ProductStep {
 
     fn cluster(&self, bucket: Bucket, chip: &Chip) -> (Kernel, Grid) {
         let (octets, segments) = (bucket.rows.div_ceil(8).min(8), self.segments());
-        let resident = if octets <= 4 { knob("RESIDENT", 3) } else { 2 };
-        let most = self.units().div_ceil(segments).min(knob("CSTAGES", 8));
+        let resident = if octets <= 4 { 3 } else { 2 };
+        let most = self.units().div_ceil(segments).min(8);
         let (kernel, shared) = self.staged("product_cluster", octets, chip.shared / resident - 1024, most);
         let blocks = [self.tiles() / PATCH_TILES * segments, bucket.rows.div_ceil(8 * octets)];
         (kernel.define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
