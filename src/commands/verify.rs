@@ -79,7 +79,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if on_cpu {
         vary_cpu(&baseline, &plan, &mut report)?;
     } else {
-        report(baseline.close_on("close to the CPU", &mut CpuBackend::new(&plan, CpuOptions::default())?)?);
+        let routes = plan.trunk.iter().any(|op| matches!(op, dalsegno_plan::Op::Route(_)));
+        report(baseline.close_on("close to the CPU", &mut CpuBackend::new(&plan, CpuOptions::default())?, routes)?);
     }
 
     let failed = checks.iter().filter(|check| check.failure.is_some()).count();

@@ -116,7 +116,7 @@ fn a_second_back_end_must_be_equal_or_close() {
     let (baseline, _) = verified(Fake::new(ROOMY), QUICK);
     let verdicts = |distort| {
         let mut other = Fake { distort, ..Fake::new(ROOMY) };
-        let checks = [baseline.equal_on("equal", &mut other, 100), baseline.close_on("close", &mut other)];
+        let checks = [baseline.equal_on("equal", &mut other, 100), baseline.close_on("close", &mut other, false)];
         checks.map(|check| check.unwrap().failure.is_none())
     };
     assert_eq!(verdicts(|_, _, logit| logit), [true, true]);
@@ -126,10 +126,20 @@ fn a_second_back_end_must_be_equal_or_close() {
 }
 
 #[test]
+fn a_model_that_routes_may_be_far_off_at_a_few_tokens_only() {
+    let (baseline, _) = verified(Fake::new(ROOMY), QUICK);
+    let is_close = |distort| {
+        baseline.close_on("close", &mut Fake { distort, ..Fake::new(ROOMY) }, true).unwrap().failure.is_none()
+    };
+    assert!(is_close(|position, _, logit| if position == 70 { -logit } else { logit }));
+    assert!(!is_close(|position, _, logit| if position % 8 == 0 { -logit } else { logit }));
+}
+
+#[test]
 fn random_weights_with_flat_logits_do_not_pass_as_close_by_being_flat() {
     let (baseline, _) = verified(Fake { distort: |_, _, logit| logit * 0.01, ..Fake::new(ROOMY) }, QUICK);
     let mut unrelated = Fake { distort: |_, token, _| token as f32 * 0.001, ..Fake::new(ROOMY) };
-    assert!(baseline.close_on("close", &mut unrelated).unwrap().failure.is_some());
+    assert!(baseline.close_on("close", &mut unrelated, false).unwrap().failure.is_some());
 }
 
 #[test]

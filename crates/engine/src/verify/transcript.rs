@@ -16,8 +16,9 @@ pub(super) struct Distance {
     /// The standard deviation of the first transcript's log-probabilities.
     pub(super) spread: f64,
     pub(super) mean: f64,
-    pub(super) worst: f64,
-    pub(super) worst_position: usize,
+    /// The difference at the percentile that was asked for.
+    pub(super) high: f64,
+    pub(super) high_position: usize,
 }
 
 impl Transcript {
@@ -58,20 +59,20 @@ impl Transcript {
     }
 
     /// A position that `other` lacks is infinitely far.
-    pub(super) fn distance(&self, other: &Self) -> Distance {
+    pub(super) fn distance(&self, other: &Self, percentile: usize) -> Distance {
         let count = self.entries.len();
         let values = || self.entries.iter().map(|(_, logprobs)| f64::from(logprobs.chosen));
         let centre = values().sum::<f64>() / count as f64;
         let spread = (values().map(|value| (value - centre).powi(2)).sum::<f64>() / count as f64).sqrt();
-        let mut distance = Distance { count, spread, mean: 0.0, worst: 0.0, worst_position: self.start };
+        let mut gaps = Vec::new();
         for (position, (_, ours), theirs) in self.beside(other) {
             let gap = theirs.map_or(f64::INFINITY, |(_, theirs)| f64::from(ours.chosen - theirs.chosen).abs());
-            distance.mean += gap / count as f64;
-            if gap > distance.worst {
-                (distance.worst, distance.worst_position) = (gap, position);
-            }
+            gaps.push((gap, position));
         }
-        distance
+        gaps.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mean = gaps.iter().map(|(gap, _)| gap).sum::<f64>() / count as f64;
+        let (high, high_position) = gaps.get(count.saturating_sub(1) * percentile / 100).copied().unwrap_or_default();
+        Distance { count, spread, mean, high, high_position }
     }
 
     /// Each of its positions, with its own entry and that of `other`.
