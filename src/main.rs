@@ -5,7 +5,7 @@ mod commands;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::Level;
 
 /// A local LLM server that gives the same reply bit for bit, however it was batched.
@@ -25,8 +25,10 @@ struct Cli {
 enum Command {
     /// Ask a model once, or chat with it
     Run(commands::run::Args),
-    /// Serve models over an OpenAI-compatible HTTP API
+    /// Serve models over HTTP, with web pages for chat and monitoring
     Serve(commands::serve::Args),
+    /// Run Claude Code, Codex or OpenCode against a local model
+    Launch(commands::launch::Args),
     /// Describe a model and say whether it fits, without loading its weights
     Show(commands::show::Args),
     /// Download a model from the hub, or bring it up to date
@@ -45,6 +47,8 @@ enum Command {
     Bench(commands::bench::Args),
     /// Check on this machine that batching, chunking, threads and the cache never change a reply
     Verify(commands::verify::Args),
+    /// Print a shell's completion script
+    Completions(commands::completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +58,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Run(args) => commands::run::run(args),
         Command::Serve(args) => commands::serve::run(args),
+        Command::Launch(args) => commands::launch::run(args),
         Command::Show(args) => commands::show::run(args),
         Command::Pull(args) => commands::pull::run(args),
         Command::List(args) => commands::list::run(args),
@@ -63,6 +68,7 @@ fn main() -> ExitCode {
         Command::Cache(args) => commands::cache::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Verify(args) => commands::verify::run(args),
+        Command::Completions(args) => commands::completions::run(args, Cli::command()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,8 +3,10 @@
 pub mod bench;
 pub mod cache;
 pub mod common;
+pub mod completions;
 pub mod job;
 pub mod jobs;
+pub mod launch;
 pub mod list;
 mod memory;
 pub mod ps;

@@ -1,6 +1,6 @@
-//! Calls the admin routes of a running server, which is looked for where `serve` would listen.
+//! Calls a running server, which is looked for where `serve` would listen.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -22,14 +22,17 @@ pub struct RemoteArgs {
     #[arg(long, env = "DALSEGNO_PORT", global = true)]
     port: Option<u16>,
 
-    /// An admin key, if the server has keys [default: the first in settings.toml]
+    /// A key, if the server has keys [default: from settings.toml]
     #[arg(long, env = "DALSEGNO_API_KEY", hide_env_values = true, value_name = "KEY", global = true)]
     api_key: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct Remote {
-    base: String,
-    key: Option<String>,
+    pub base: String,
+    pub key: Option<String>,
+    /// The key with the fewest rights, unless the user gave one.
+    inference_key: Option<String>,
 }
 
 impl RemoteArgs {
@@ -48,11 +51,28 @@ impl RemoteArgs {
             _ => host,
         };
         let base = format!("http://{host}:{}", self.port.or(file.port).unwrap_or(DEFAULT_PORT));
-        Ok(Remote { base, key: self.api_key.or(file.api_key.into_iter().next()) })
+        let inference_key = self.api_key.clone().or(file.inference_key.into_iter().next());
+        Ok(Remote { base, key: self.api_key.or(file.api_key.into_iter().next()), inference_key })
     }
 }
 
 impl Remote {
+    /// Gives up the admin key, if the settings have a lesser one.
+    pub fn for_inference(self) -> Self {
+        Self { key: self.inference_key.clone().or(self.key), ..self }
+    }
+
+    /// The same keys for another server.
+    pub fn at(&self, base: String) -> Self {
+        Self { base, ..self.clone() }
+    }
+
+    /// Whether its address is on this machine, and nothing listens there.
+    pub fn is_absent_here(&self) -> bool {
+        let is_free = |address: SocketAddr| address.ip().is_loopback() && TcpStream::connect(address).is_err();
+        self.base.trim_start_matches("http://").to_socket_addrs().is_ok_and(|mut addresses| addresses.all(is_free))
+    }
+
     pub fn get(&self, path: &str) -> anyhow::Result<Value> {
         self.send("GET", path, String::new())
     }

@@ -16,11 +16,13 @@ mod histories;
 #[path = "../../crates/hub/tests/hub/mock.rs"]
 mod hub;
 mod jobs;
+mod launch;
 mod library;
 mod lifecycle;
 mod limits;
 mod memory;
 mod models;
+mod monitor;
 mod ollama;
 mod pool;
 mod real_model;
@@ -31,3 +33,4 @@ mod settings;
 mod stored;
 mod tokens;
 mod trials;
+mod web;

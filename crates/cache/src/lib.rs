@@ -9,6 +9,7 @@
 
 mod address;
 mod disk;
+mod fork;
 mod form;
 mod lease;
 mod points;
@@ -21,6 +22,7 @@ mod tree;
 
 pub use address::{Scope, common_prefix};
 pub use disk::{DiskOptions, Folder, Holding, Identity};
+pub use fork::Fork;
 pub use form::StateForm;
 pub use lease::{Caching, Lease};
 pub use report::{Monitor, Reuse, Status, Tier};

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use dalsegno_plan::PAGE_TOKENS;
 
+use crate::Fork;
 use crate::route::Offer;
 use crate::tree::Bytes;
 
@@ -49,12 +50,20 @@ pub struct Reuse {
     pub matched_tokens: usize,
     /// The index of the message that this token is in. `None` in a raw prompt, and after the last message.
     pub message: Option<usize>,
+    /// The tokens around that place.
+    pub fork: Fork,
 }
 
 impl Reuse {
     pub(crate) fn new(prompt_tokens: usize, matched_tokens: usize, message_ends: &[usize]) -> Self {
         let message = message_ends.iter().position(|&end| end > matched_tokens);
-        Self { time: SystemTime::now(), prompt_tokens, reused_tokens: 0, by_tier: [0; 3], matched_tokens, message }
+        let (time, fork) = (SystemTime::now(), Fork::default());
+        Self { time, prompt_tokens, reused_tokens: 0, by_tier: [0; 3], matched_tokens, message, fork }
+    }
+
+    /// The index of the token at which it left the nearest cached prompt. `None` if the whole of it had been seen.
+    pub fn diverged_at(&self) -> Option<usize> {
+        Some(self.matched_tokens).filter(|&matched| matched < self.prompt_tokens)
     }
 
     /// Notes that the prompt resumed at `position` from `needs`.

@@ -101,6 +101,7 @@ impl Cache<'_> {
             return Ok(None);
         };
         let mut reuse = Reuse::new(tokens.len(), restore.matched, &search.caching.message_ends);
+        reuse.fork = self.fork(search.caching.scope, &search.on_disk, tokens, restore.matched);
         if self.hand_over(&mut restore, lease)? {
             lease.position = restore.position;
             reuse.count(&restore.needs, restore.position);

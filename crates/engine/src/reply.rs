@@ -13,6 +13,8 @@ use std::time::Duration;
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::Logprobs;
 
+use crate::{Phase, Progress, Watch};
+
 /// What a [`Reply`] yields, in the order of the variants.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -106,15 +108,23 @@ fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
 
 pub(crate) fn channel(usage: Usage) -> (Sender, Reply) {
     let mailbox = Arc::<Mutex<Mailbox>>::default();
-    (Sender(Arc::clone(&mailbox)), Reply { mailbox, usage, ended: false })
+    let watch = Watch::default();
+    watch.lock().usage = usage;
+    (Sender(Arc::clone(&mailbox), watch.clone()), Reply { mailbox, watch, usage, ended: false })
 }
 
 /// The engine's end of a mailbox.
-pub(crate) struct Sender(Arc<Mutex<Mailbox>>);
+pub(crate) struct Sender(Arc<Mutex<Mailbox>>, Watch);
 
 impl Sender {
     pub(crate) fn send(&self, event: Result<Event, EngineError>, usage: Usage) {
+        self.report(|progress| progress.usage = usage);
         self.update(|mailbox| mailbox.letters.push_back((event, usage)));
+    }
+
+    /// Changes what those who watch see.
+    pub(crate) fn report(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut self.1.lock());
     }
 
     /// Whether the [`Reply`] was dropped.
@@ -136,6 +146,7 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
+        self.report(|progress| progress.phase = Phase::Ended);
         self.update(|mailbox| mailbox.sender_gone = true);
     }
 }
@@ -144,6 +155,7 @@ impl Drop for Sender {
 #[derive(Debug)]
 pub struct Reply {
     mailbox: Arc<Mutex<Mailbox>>,
+    watch: Watch,
     usage: Usage,
     ended: bool,
 }
@@ -153,6 +165,11 @@ impl Reply {
     /// the reply itself, on a stop string, reports these and drops the reply.
     pub fn usage(&self) -> Usage {
         self.usage
+    }
+
+    /// A view of the request's progress.
+    pub fn watch(&self) -> Watch {
+        self.watch.clone()
     }
 
     /// The next event, or `None` after the end or an error. Dropping the future loses no event.

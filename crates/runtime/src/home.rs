@@ -37,6 +37,16 @@ impl Home {
         self.data.join("jobs.sqlite3")
     }
 
+    /// The totals of what servers have been asked for.
+    pub fn usage_file(&self) -> PathBuf {
+        self.data.join("usage.sqlite3")
+    }
+
+    /// The log of the servers that `launch` starts.
+    pub fn launch_log(&self) -> PathBuf {
+        self.data.join("launch.log")
+    }
+
     /// The models that jobs make. A server always looks here.
     pub fn models_dir(&self) -> PathBuf {
         self.data.join("models")

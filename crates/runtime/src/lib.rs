@@ -24,7 +24,7 @@ pub use dalsegno_chat::{
 };
 pub use dalsegno_checkpoint::Summary;
 pub use dalsegno_engine::guard::Statement;
-pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Token};
+pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};
 pub use dalsegno_grammar::Format;
 pub use device::{Device, DeviceError, DeviceOptions, backend};
 pub use draft::{Draft, DraftError};

@@ -5,7 +5,7 @@
 
 use std::task::{Context, Poll, Waker, ready};
 
-use dalsegno_engine::{self as engine, EngineError};
+use dalsegno_engine::{self as engine, EngineError, Watch};
 
 use crate::assembler::Assembler;
 use crate::{Event, Finish};
@@ -16,11 +16,17 @@ pub struct Reply {
     /// `None` once the reply has ended.
     tokens: Option<engine::Reply>,
     events: Assembler,
+    watch: Watch,
 }
 
 impl Reply {
     pub(crate) fn new(tokens: engine::Reply, events: Assembler) -> Self {
-        Self { tokens: Some(tokens), events }
+        Self { watch: tokens.watch(), tokens: Some(tokens), events }
+    }
+
+    /// A view of its progress, for other threads.
+    pub fn watch(&self) -> Watch {
+        self.watch.clone()
     }
 
     /// The next event, for async callers.

@@ -14,8 +14,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::json::Field;
+use crate::monitor::Trace;
 use crate::pool::{KeepAlive, Lease};
-use crate::running::Ticket;
+use crate::running::{SharedReply, Ticket};
 use crate::start::{self, Started};
 
 /// Choices in one request, over all of its prompts.
@@ -73,21 +74,28 @@ pub struct Generation {
     choices: usize,
     running: usize,
     usage: Usage,
-    failure: Option<&'static str>,
+    failed: bool,
     cancelled: bool,
     call: Call,
+    trace: Arc<Trace>,
     _ticket: Ticket,
     _place: OwnedSemaphorePermit,
-    /// After `events`, so that the model outlasts its replies.
+    /// After `events` and `trace`, so that the model outlasts them.
     lease: Lease,
 }
 
 impl Generation {
     /// Starts every choice, or none if any prompt is refused. The client knows the request by `id`.
-    pub async fn start(call: Call, id: String, mut ask: Ask) -> Result<Self, ApiError> {
+    pub async fn start(call: Call, id: String, ask: Ask) -> Result<Self, ApiError> {
+        let trace = Arc::new(Trace::new(&call, &id, &ask));
+        Self::admit(call, id, ask, trace.clone()).await.inspect_err(|error| trace.fail(error.code))
+    }
+
+    async fn admit(call: Call, id: String, mut ask: Ask, trace: Arc<Trace>) -> Result<Self, ApiError> {
         ask.options.cache.owner = call.caller.scope();
         let ticket = call.state.running.register(id);
         let target = call.state.model(ask.model.as_deref()).await?;
+        trace.name(&target.served.name);
         let choices = ask.prompts.len() * ask.choices;
         let place = target.served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
             let limit = call.state.limits.queue;
@@ -102,6 +110,7 @@ impl Generation {
         let lease = call.state.lease(&target).await?;
         let Started { lease, replies, prompt_tokens } =
             start::all(lease, ask, call.caller.check_admin().is_ok()).await?;
+        trace.attach(lease.model(), replies.iter().map(SharedReply::watch).collect());
         ticket.attach(replies.clone());
         let events = stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
             let events = stream::poll_fn(move |context| reply.poll_next(context));
@@ -114,9 +123,10 @@ impl Generation {
             choices,
             running: choices,
             usage: Usage { prompt_tokens, ..Usage::default() },
-            failure: None,
+            failed: false,
             cancelled: false,
             call,
+            trace,
             _ticket: ticket,
             _place: place,
         })
@@ -138,7 +148,7 @@ impl Generation {
 
     /// The next event and the index of its choice. An error ends all choices. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<(usize, Event), ApiError>> {
-        if self.is_complete() || self.failure.is_some() {
+        if self.is_complete() || self.failed {
             return None;
         }
         let next = tokio::select! {
@@ -152,10 +162,14 @@ impl Generation {
             Ok((index, Event::End(end))) => {
                 self.cancelled |= end.finish == Finish::Cancelled;
                 self.count(*index, end.usage);
+                if self.is_complete() && !self.cancelled {
+                    self.trace.complete(self.usage);
+                }
             }
             Ok(_) => {}
             Err(error) => {
-                self.failure = Some(error.code);
+                self.failed = true;
+                self.trace.fail(error.code);
                 self.events.clear();
             }
         }
@@ -182,19 +196,5 @@ impl Generation {
         self.usage.accepted_tokens += usage.accepted_tokens;
         self.usage.prompt_time = self.usage.prompt_time.max(usage.prompt_time);
         self.usage.completion_time = self.usage.completion_time.max(usage.completion_time);
-    }
-}
-
-impl Drop for Generation {
-    fn drop(&mut self) {
-        let outcome = match self.failure {
-            Some(code) => format!("error={code}"),
-            None if self.cancelled || !self.is_complete() => "cancelled".into(),
-            None => {
-                let Usage { prompt_tokens, completion_tokens, cached_tokens, .. } = self.usage;
-                format!("prompt={prompt_tokens} completion={completion_tokens} cached={cached_tokens}")
-            }
-        };
-        self.call.log.outcome(format!("model={} {outcome}", self.model().name()));
     }
 }

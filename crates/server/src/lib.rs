@@ -17,8 +17,10 @@ mod jobs;
 mod json;
 mod limits;
 mod log;
+mod monitor;
 mod ollama;
 mod openai;
+mod openapi;
 mod options;
 mod pool;
 mod routes;
@@ -28,6 +30,7 @@ mod start;
 mod state;
 mod stream;
 mod tokens;
+mod web;
 
 pub use access::{Access, AccessError, Keys};
 pub use database::StoreError;

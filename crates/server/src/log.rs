@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::header::USER_AGENT;
+use axum::http::{Method, StatusCode};
 
 use crate::error::ApiError;
 
@@ -14,7 +15,9 @@ use crate::error::ApiError;
 pub struct RequestLog(Arc<Line>);
 
 struct Line {
-    request: String,
+    method: Method,
+    path: String,
+    client: Option<String>,
     started: Instant,
     status: OnceLock<StatusCode>,
     outcome: OnceLock<String>,
@@ -22,9 +25,25 @@ struct Line {
 
 impl RequestLog {
     pub fn new(request: &Request) -> Self {
-        // The query is left out because some clients put their key there.
-        let request = format!("{} {:.200}", request.method(), request.uri().path());
-        Self(Arc::new(Line { request, started: Instant::now(), status: OnceLock::new(), outcome: OnceLock::new() }))
+        let client = request.headers().get(USER_AGENT).and_then(|agent| agent.to_str().ok());
+        Self(Arc::new(Line {
+            method: request.method().clone(),
+            // The query is left out because some clients put their key there.
+            path: format!("{:.200}", request.uri().path()),
+            client: client.map(|agent| format!("{agent:.200}")),
+            started: Instant::now(),
+            status: OnceLock::new(),
+            outcome: OnceLock::new(),
+        }))
+    }
+
+    pub fn path(&self) -> &str {
+        &self.0.path
+    }
+
+    /// What the client calls itself. It is not in the line.
+    pub fn client(&self) -> Option<&str> {
+        self.0.client.as_deref()
     }
 
     pub fn status(&self, status: StatusCode) {
@@ -44,10 +63,16 @@ impl RequestLog {
 impl Drop for Line {
     fn drop(&mut self) {
         let status = self.status.get().map_or("disconnected", StatusCode::as_str);
-        let mut line = format!("{} {status} {:.3}s", self.request, self.started.elapsed().as_secs_f64());
+        let mut line = format!("{} {} {status} {:.3}s", self.method, self.path, self.started.elapsed().as_secs_f64());
         if let Some(outcome) = self.outcome.get() {
             let _ = write!(line, " {outcome}");
         }
-        tracing::info!("{line}");
+        // An open dashboard asks several times a second.
+        let is_poll = self.method == Method::GET && (self.path.starts_with("/admin/") || self.path == "/metrics");
+        if is_poll && self.outcome.get().is_none() {
+            tracing::debug!("{line}");
+        } else {
+            tracing::info!("{line}");
+        }
     }
 }

@@ -19,24 +19,32 @@ use crate::call::Call;
 use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::state::State;
-use crate::{admin, anthropic, ollama, openai, running, tokens};
+use crate::{admin, anthropic, monitor, ollama, openai, openapi, running, tokens, web};
 
 type Shared = extract::State<Arc<State>>;
 
-pub fn router(state: Arc<State>) -> Router {
-    let api = openai::routes()
+/// Every route but those of the web pages, without `/v1`.
+pub fn api() -> Router<Arc<State>> {
+    openai::routes()
         .route_layer(middleware::from_fn(anthropic::answer_for_models))
         .merge(anthropic::routes())
         .merge(ollama::routes())
         .merge(tokens::routes())
         .merge(admin::routes())
+        .merge(monitor::routes())
+        .route("/openapi.json", get(openapi::document))
         .route("/requests/{id}/cancel", post(running::cancel))
-        .route("/health", get(health));
+        .route("/health", get(health))
+}
+
+pub fn router(state: Arc<State>) -> Router {
+    let api = api();
     // Clients disagree on whether a base URL includes `/v1`, so users end up with none or two.
     Router::new()
         .nest("/v1/v1", api.clone())
         .nest("/v1", api.clone())
         .merge(api)
+        .merge(web::routes())
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(state.clone(), admit))
@@ -58,9 +66,10 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Response {
-    // Health checks come from supervisors, which have no key and would flood the log.
-    let health = request.uri().path().trim_start_matches("/v1") == "/health";
-    let log = (!health).then(|| RequestLog::new(&request));
+    // Health checks come from supervisors, and the pages' files go to browsers. Neither has a key or needs a log.
+    let path = request.uri().path();
+    let is_open = path.trim_start_matches("/v1") == "/health" || web::is_file(path);
+    let log = (!is_open).then(|| RequestLog::new(&request));
     let shape = error_shape(&request);
     let site = state.access.check_site(request.headers());
     let origin = request.headers().get(ORIGIN).filter(|_| site.is_ok()).cloned();
@@ -73,7 +82,7 @@ async fn admit(
         (_, Some(log)) => match state.access.identify(request.headers(), peer.ip()) {
             Err(error) => error.into_response(),
             Ok(caller) => {
-                request.extensions_mut().insert(Call { state, caller, log });
+                request.extensions_mut().insert(Call { state: state.clone(), caller, log });
                 next.run(request).await
             }
         },
@@ -86,6 +95,7 @@ async fn admit(
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().append(VARY, ORIGIN.into());
     }
+    state.monitor.count_response(response.status());
     log.inspect(|log| log.status(response.status()));
     response
 }

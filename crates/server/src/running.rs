@@ -11,7 +11,7 @@ use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
-use dalsegno_runtime::{EngineError, Event, Reply};
+use dalsegno_runtime::{EngineError, Event, Reply, Watch};
 use serde_json::{Value, json};
 
 use crate::call::Admin;
@@ -77,6 +77,10 @@ pub struct SharedReply(Arc<Mutex<(Reply, Waker)>>);
 impl SharedReply {
     pub fn new(reply: Reply) -> Self {
         Self(Arc::new(Mutex::new((reply, Waker::noop().clone()))))
+    }
+
+    pub fn watch(&self) -> Watch {
+        lock(&self.0).0.watch()
     }
 
     pub fn poll_next(&self, context: &mut Context<'_>) -> Poll<Option<Result<Event, EngineError>>> {

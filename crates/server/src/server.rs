@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use crate::monitor::Monitor;
 use crate::openai::Store;
 use crate::pool::{Pool, PoolOptions};
 use crate::state::State;
@@ -22,6 +24,9 @@ const BRIEF_DRAIN: Duration = Duration::from_secs(5);
 
 /// How long clients get after a drain to read that their replies were ended.
 const FAREWELL: Duration = Duration::from_secs(1);
+
+/// How often a server that is to stop with its parent looks for it.
+const PARENT_POLL: Duration = Duration::from_millis(250);
 
 /// How the server listens.
 pub struct Config {
@@ -39,6 +44,10 @@ pub struct Config {
     pub responses_file: Option<PathBuf>,
     /// Where jobs are recorded. With `None` they are refused.
     pub jobs_file: Option<PathBuf>,
+    /// Where usage totals are kept. With `None` they last until the server stops.
+    pub usage_file: Option<PathBuf>,
+    /// The id of its parent process, if it is to stop when that ends.
+    pub stop_with: Option<u32>,
 }
 
 /// Why the server could not start.
@@ -66,12 +75,14 @@ pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     state: Arc<State>,
+    stop_with: Option<u32>,
 }
 
 impl Server {
     /// Takes the port, so that a conflict shows before any model loads.
     pub fn bind(config: Config) -> Result<Self, ServeError> {
-        let Config { host, port, access, allow_no_key, limits, responses_file, jobs_file } = config;
+        let Config { host, port, access, allow_no_key, limits, responses_file, jobs_file, usage_file, stop_with } =
+            config;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => ServeError::PortInUse(port),
             _ => ServeError::Listen(format!("{host}:{port}"), error),
@@ -85,8 +96,9 @@ impl Server {
         let preferred = addresses.iter().find(|address| address.is_ipv4()).map_or(&addresses[..], std::slice::from_ref);
         let listener = TcpListener::bind(preferred).map_err(failed)?;
         listener.set_nonblocking(true)?;
-        let state = State::new(access, limits, Store::new(responses_file), JobStore::new(jobs_file));
-        Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state) })
+        let state =
+            State::new(access, limits, Store::new(responses_file), JobStore::new(jobs_file), Monitor::new(usage_file));
+        Ok(Self { address: listener.local_addr()?, listener, state: Arc::new(state), stop_with })
     }
 
     /// Where it listens, with the port that was chosen.
@@ -112,6 +124,7 @@ impl Server {
         let result = runtime.block_on(self.serve(load, ready));
         // This drops the last connections. A load in progress is not waited for.
         runtime.shutdown_timeout(FAREWELL);
+        state.monitor.save();
         // The models go last and outside the time limit, since each waits for its cache to reach the disk.
         drop(state);
         result
@@ -122,12 +135,13 @@ impl Server {
         load: impl FnOnce() -> Result<(PoolOptions, Guard), E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
-        let mut signals = Signals::new().map_err(ServeError::System)?;
+        let mut signals = Signals::new(self.stop_with).map_err(ServeError::System)?;
         let listener = tokio::net::TcpListener::from_std(self.listener).map_err(ServeError::System)?;
         let limits = self.state.limits;
         let (drain, draining) = watch::channel(false);
         let router = routes::router(self.state.clone());
         let mut http = tokio::spawn(connection::serve_all(listener, router, limits.client_timeout, draining));
+        tokio::spawn(self.state.monitor.clone().run());
 
         let start = async {
             let (options, guard) = spawn_blocking(load).await.map_err(|panic| ServeError::System(panic.into()))??;
@@ -161,17 +175,23 @@ enum Stop {
     Terminate,
 }
 
-/// Ctrl-C and SIGTERM.
-struct Signals([Signal; 2]);
+/// Ctrl-C, SIGTERM, and the end of the parent with this id.
+struct Signals([Signal; 2], Option<u32>);
 
 impl Signals {
-    fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    fn new(parent: Option<u32>) -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?], parent))
     }
 
     async fn next(&mut self) -> Stop {
-        let [interrupt, terminate] = &mut self.0;
+        let Self([interrupt, terminate], parent) = self;
+        let orphaned = async {
+            while *parent == Some(parent_id()) {
+                sleep(PARENT_POLL).await;
+            }
+        };
         tokio::select! {
+            () = orphaned, if parent.is_some() => Stop::Interrupt,
             _ = interrupt.recv() => Stop::Interrupt,
             _ = terminate.recv() => Stop::Terminate,
         }

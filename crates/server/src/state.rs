@@ -8,6 +8,7 @@ use tokio::sync::{Semaphore, SetOnce};
 
 use crate::error::ApiError;
 use crate::jobs::{JobStore, Jobs};
+use crate::monitor::Monitor;
 use crate::openai::Store;
 use crate::pool::{Lease, Pool, Target};
 use crate::running::Running;
@@ -17,6 +18,7 @@ pub struct State {
     pub access: Access,
     pub limits: Limits,
     pub running: Running,
+    pub monitor: Arc<Monitor>,
     pub jobs: Jobs,
     pub responses: Arc<Store>,
     /// One permit for each byte that large bodies may hold between them.
@@ -28,11 +30,12 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(access: Access, limits: Limits, responses: Store, jobs: JobStore) -> Self {
+    pub fn new(access: Access, limits: Limits, responses: Store, jobs: JobStore, monitor: Monitor) -> Self {
         Self {
             access,
             limits,
             running: Running::default(),
+            monitor: Arc::new(monitor),
             jobs: Jobs::new(jobs),
             responses: Arc::new(responses),
             body_bytes: Semaphore::new(crate::limits::ALL_BODIES),
@@ -59,7 +62,12 @@ impl State {
 
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+    unix_seconds() as u64
+}
+
+/// The same with its fraction.
+pub fn unix_seconds() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |elapsed| elapsed.as_secs_f64())
 }
 
 /// A [`unix_time`] as RFC 3339 writes it.

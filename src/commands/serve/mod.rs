@@ -22,7 +22,8 @@ pub const DEFAULT_HOST: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 8000;
 
 const HELP: &str = "\
-Routes: POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health.
+Open http://127.0.0.1:8000 for the dashboard and a chat. The API speaks the dialects of OpenAI, Anthropic and Ollama,
+and /openapi.json lists its routes.
 A request names a model by its hub id, or by its folder's or file's name without .gguf. Models in the hub
 cache and in --model-dir load on first use, and idle ones are unloaded to make room.
 
@@ -88,6 +89,10 @@ pub struct Args {
     #[arg(long, env = "DALSEGNO_CONTEXT", value_name = "N")]
     context: Option<NonZeroUsize>,
 
+    /// Stop when the parent process, which has this id, ends. It is for `launch`
+    #[arg(long, hide = true)]
+    stop_with: Option<u32>,
+
     #[command(flatten)]
     memory: MemoryArgs,
 
@@ -136,6 +141,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         limits,
         responses_file: Home::find().map(|home| home.responses_file()),
         jobs_file: Home::find().map(|home| home.jobs_file()),
+        usage_file: Home::find().map(|home| home.usage_file()),
+        stop_with: args.stop_with,
     })?;
     let address = server.address();
     let load = move || {

@@ -23,7 +23,7 @@ use crate::drafts::{Offers, Scout};
 use crate::penalties::PenaltyTable;
 use crate::reply::{self, Sender};
 use crate::sharing::Sharing;
-use crate::{Caching, Drafts, EngineError, Event, Finish, Reply, Request, RequestError, Usage};
+use crate::{Caching, Drafts, EngineError, Event, Finish, Phase, Reply, Request, RequestError, Usage};
 
 pub(crate) struct Stream {
     /// Its prompt has moved to `tokens`, its limit fits the context, and its stop tokens are sorted.
@@ -157,6 +157,7 @@ impl Stream {
         if self.usage.queue_time == Duration::ZERO {
             self.usage.queue_time = self.submitted.elapsed();
         }
+        self.report(Phase::Running);
         let Some(constraint) = self.request.constraint.take() else { return };
         if self.request.drafts != Drafts::Off {
             self.scout = Scout::start(Arc::clone(&constraint), vocabulary, self.tokens.len());
@@ -172,6 +173,8 @@ impl Stream {
         let reuse = cache.resume(&mut self.lease, &self.tokens, self.next_output, deadline)?;
         if let Some(reuse) = reuse.filter(|_| !self.has_run) {
             self.usage.cached_tokens = reuse.reused_tokens;
+            self.sender.report(|progress| progress.reuse = Some(Arc::new(reuse)));
+            self.report(Phase::Running);
         }
         Ok(())
     }
@@ -209,6 +212,7 @@ impl Stream {
     /// Leaves its state to the cache.
     pub(crate) fn vacate(&mut self, cache: &mut Cache<'_>) {
         self.parked = None;
+        self.report(Phase::Paused);
         cache.close(mem::take(&mut self.lease), &self.tokens);
     }
 
@@ -265,7 +269,14 @@ impl Stream {
     /// Moves its lease past `rows` rows that stand.
     pub(crate) fn commit(&mut self, rows: usize, cache: &mut Cache<'_>) -> Result<(), BackendError> {
         let end = self.lease.position() + rows;
-        cache.commit(&mut self.lease, &self.tokens[..end])
+        cache.commit(&mut self.lease, &self.tokens[..end]).inspect(|()| self.report(Phase::Running))
+    }
+
+    fn report(&self, phase: Phase) {
+        self.sender.report(|progress| {
+            (progress.phase, progress.usage) = (phase, self.usage);
+            progress.position = progress.position.max(self.lease.position());
+        });
     }
 
     fn take(&mut self, result: Option<Picked>) {

@@ -33,7 +33,7 @@ fn reuse(reuse: &Reuse) -> Value {
         "prompt_tokens": reuse.prompt_tokens,
         "cached_tokens": reuse.reused_tokens,
         "tiers": tiers.collect::<Map<_, _>>(),
-        "diverged_at_token": (reuse.matched_tokens < reuse.prompt_tokens).then_some(reuse.matched_tokens),
+        "diverged_at_token": reuse.diverged_at(),
         "diverged_at_message": reuse.message,
     })
 }

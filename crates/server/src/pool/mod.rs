@@ -27,6 +27,7 @@ pub use self::lease::{KeepAlive, Lease, Queued, Widened};
 pub use self::names::Target;
 pub use self::served::Served;
 pub use self::settings::{Defaults, ModelSettings};
+pub use self::status::Status;
 use crate::ServeError;
 use crate::running::lock;
 

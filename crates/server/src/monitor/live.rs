@@ -1,0 +1,124 @@
+//! A request that has not ended. Its record is worked out from the engine's progress whenever someone looks.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dalsegno_runtime::{Model, Phase, Progress, Prompt, Role, Usage, Watch};
+
+use super::record::{Miss, Record, Stage};
+use crate::generation::Ask;
+use crate::log::RequestLog;
+use crate::state::unix_seconds;
+
+pub struct Live {
+    /// What is known without the engine.
+    head: Record,
+    arrived: Instant,
+    choices_per_prompt: usize,
+    /// Of the first prompt's messages.
+    roles: Vec<Role>,
+    started: Option<Started>,
+    /// What its client was told at the end: the counts, or an error's code.
+    pub outcome: Option<Result<Usage, &'static str>>,
+}
+
+struct Started {
+    model: Arc<Model>,
+    choices: Vec<Watch>,
+    /// Since the request arrived.
+    after: Duration,
+}
+
+impl Live {
+    pub fn new(id: &str, log: &RequestLog, ask: &Ask) -> Self {
+        let head = Record {
+            id: id.into(),
+            route: log.path().into(),
+            client: log.client().map(String::from),
+            started_at: unix_seconds(),
+            choices: ask.prompts.len() * ask.choices,
+            ..Record::default()
+        };
+        let roles = match ask.prompts.first() {
+            Some((_, Prompt::Chat(chat))) => chat.messages.iter().map(|message| message.role).collect(),
+            _ => Vec::new(),
+        };
+        Self { head, arrived: Instant::now(), choices_per_prompt: ask.choices, roles, started: None, outcome: None }
+    }
+
+    pub fn name(&mut self, model: &str) {
+        self.head.model = Some(model.into());
+    }
+
+    pub fn attach(&mut self, model: Arc<Model>, choices: Vec<Watch>) {
+        self.started = Some(Started { model, choices, after: self.arrived.elapsed() });
+    }
+
+    /// Its record, but for the cache's explanation.
+    pub fn counts(&self) -> Record {
+        let mut record = Record { seconds: self.arrived.elapsed().as_secs_f64(), ..self.head.clone() };
+        let Some(started) = &self.started else {
+            return Record { waiting_streams: record.choices, wait_seconds: record.seconds, ..record };
+        };
+        let all: Vec<Progress> = started.choices.iter().map(Watch::progress).collect();
+        for Progress { position, usage, reuse, .. } in all.iter().step_by(self.choices_per_prompt.max(1)) {
+            record.prompt_tokens += usage.prompt_tokens;
+            record.cached_tokens += usage.cached_tokens;
+            record.prefilled_tokens +=
+                if usage.generated_tokens > 0 { usage.prompt_tokens } else { usage.prompt_tokens.min(*position) };
+            let by_tier = reuse.iter().flat_map(|reuse| reuse.by_tier);
+            record.tiers.iter_mut().zip(by_tier).for_each(|(sum, tokens)| *sum += tokens);
+        }
+        let count = |phase| all.iter().filter(|progress| progress.phase == phase).count();
+        let sum = |of: fn(&Progress) -> usize| all.iter().map(of).sum::<usize>();
+        let longest = |of: fn(&Progress) -> Duration| all.iter().map(of).max().unwrap_or_default();
+        record.running_streams = count(Phase::Running);
+        record.waiting_streams = count(Phase::Queued) + count(Phase::Paused);
+        record.completion_tokens = sum(|it| it.usage.generated_tokens);
+        record.drafted_tokens = sum(|it| it.usage.drafted_tokens);
+        record.accepted_tokens = sum(|it| it.usage.accepted_tokens);
+        record.completion_seconds = longest(|it| it.usage.generation_time).as_secs_f64();
+        let queue_time = longest(|it| it.usage.queue_time);
+        let has_left_queue = queue_time > Duration::ZERO;
+        record.wait_seconds = if has_left_queue { (started.after + queue_time).as_secs_f64() } else { record.seconds };
+        let with_tokens = all.iter().map(|it| it.usage).filter(|usage| usage.generated_tokens > 0);
+        let first_token = with_tokens.map(|usage| started.after + usage.queue_time + usage.prompt_time).min();
+        record.first_token_seconds = first_token.map(|time| time.as_secs_f64());
+        record.prompt_seconds = match first_token {
+            Some(_) => longest(|it| it.usage.prompt_time).as_secs_f64(),
+            None => (record.seconds - record.wait_seconds).max(0.0),
+        };
+        record.state = match first_token {
+            _ if !has_left_queue => Stage::Queued,
+            _ if record.running_streams == 0 && count(Phase::Paused) > 0 => Stage::Paused,
+            None => Stage::Prefill,
+            Some(_) => Stage::Decode,
+        };
+        record
+    }
+
+    pub fn record(&self) -> Record {
+        let explain = |started: &Started| {
+            Some(Miss::new(&*started.choices.first()?.progress().reuse?, &self.roles, &started.model))
+        };
+        Record { cache: self.started.as_ref().and_then(explain), ..self.counts() }
+    }
+
+    /// Its last record. The engine may have run past a stop string, so the client's count of tokens stands.
+    pub fn end(self) -> Record {
+        let record = Record { running_streams: 0, waiting_streams: 0, ..self.record() };
+        match self.outcome {
+            Some(Ok(usage)) => Record {
+                state: Stage::Completed,
+                prefilled_tokens: usage.prompt_tokens,
+                completion_tokens: usage.completion_tokens,
+                completion_seconds: usage.completion_time.as_secs_f64(),
+                drafted_tokens: usage.drafted_tokens,
+                accepted_tokens: usage.accepted_tokens,
+                ..record
+            },
+            Some(Err(code)) => Record { state: Stage::Failed, error: Some(code), ..record },
+            None => Record { state: Stage::Cancelled, ..record },
+        }
+    }
+}

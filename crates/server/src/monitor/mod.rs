@@ -1,0 +1,149 @@
+//! What the server is doing and has done: running and recent requests, rates, and totals. `docs/operations.md` has
+//! the routes that show it.
+//!
+//! A request counts towards the totals once, when it ends. Only the rates also look at those that still run.
+
+mod live;
+mod prometheus;
+mod record;
+mod routes;
+mod samples;
+mod totals;
+mod usage;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use dalsegno_runtime::{Model, Usage, Watch};
+
+use self::live::Live;
+use self::prometheus::Latencies;
+use self::record::Record;
+pub use self::routes::routes;
+use self::samples::Samples;
+use self::totals::{Counts, Totals};
+use self::usage::UsageFile;
+use crate::call::Call;
+use crate::generation::{Ask, blocking};
+use crate::log::RequestLog;
+use crate::running::lock;
+
+/// Requests that are remembered after their end.
+const RECENT: usize = 200;
+
+/// Samples between two writes of the totals.
+const SAVE_EVERY: usize = 5;
+
+pub struct Monitor {
+    started: Instant,
+    books: Mutex<Books>,
+    usage: UsageFile,
+}
+
+#[derive(Default)]
+struct Books {
+    /// By the order of arrival.
+    running: BTreeMap<u64, Live>,
+    arrivals: u64,
+    /// Newest first.
+    recent: VecDeque<Record>,
+    /// Since this process started.
+    totals: Totals,
+    latencies: BTreeMap<String, Latencies>,
+    responses: BTreeMap<u16, u64>,
+    samples: Samples,
+}
+
+impl Monitor {
+    /// Without a file, the totals begin anew with each server.
+    pub fn new(usage_file: Option<PathBuf>) -> Self {
+        Self { started: Instant::now(), books: Mutex::default(), usage: UsageFile::new(usage_file) }
+    }
+
+    pub fn count_response(&self, status: StatusCode) {
+        *lock(&self.books).responses.entry(status.as_u16()).or_default() += 1;
+    }
+
+    /// Takes samples and saves the totals, until it is dropped.
+    pub async fn run(self: Arc<Self>) {
+        let mut ticks = tokio::time::interval(samples::PERIOD);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        for tick in 0usize.. {
+            ticks.tick().await;
+            self.sample();
+            if tick.is_multiple_of(SAVE_EVERY) {
+                let monitor = self.clone();
+                let _ = blocking(move || monitor.save()).await;
+            }
+        }
+    }
+
+    /// Blocks to add what is new to the file of totals.
+    pub fn save(&self) {
+        self.usage.save(|| lock(&self.books).totals.clone());
+    }
+
+    fn sample(&self) {
+        let books = &mut *lock(&self.books);
+        let running: Vec<Record> = books.running.values().map(Live::counts).collect();
+        books.samples.take(books.totals.sum(), &running);
+    }
+}
+
+/// A request's entry in the monitor, which moves to the recent ones and gives the log its outcome when this is dropped.
+pub struct Trace {
+    monitor: Arc<Monitor>,
+    key: u64,
+    log: RequestLog,
+}
+
+impl Trace {
+    pub fn new(call: &Call, id: &str, ask: &Ask) -> Self {
+        let (monitor, live) = (call.state.monitor.clone(), Live::new(id, &call.log, ask));
+        let mut books = lock(&call.state.monitor.books);
+        let key = books.arrivals;
+        books.arrivals += 1;
+        books.running.insert(key, live);
+        Self { monitor, key, log: call.log.clone() }
+    }
+
+    /// Its model has been found. A name that has not is the client's text, and is never kept.
+    pub fn name(&self, model: &str) {
+        self.update(|live| live.name(model));
+    }
+
+    /// Its choices are with the engine. The trace holds `model`, so it must be dropped before the lease.
+    pub fn attach(&self, model: &Arc<Model>, choices: Vec<Watch>) {
+        self.update(|live| live.attach(model.clone(), choices));
+    }
+
+    /// Every choice has come to its own end. A trace that is dropped without this or a failure was cancelled.
+    pub fn complete(&self, usage: Usage) {
+        self.update(|live| live.outcome = Some(Ok(usage)));
+    }
+
+    pub fn fail(&self, code: &'static str) {
+        self.update(|live| live.outcome = Some(Err(code)));
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Live)) {
+        lock(&self.monitor.books).running.get_mut(&self.key).map(change);
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        let books = &mut *lock(&self.monitor.books);
+        let Some(record) = books.running.remove(&self.key).map(Live::end) else { return };
+        self.log.outcome(record.to_string());
+        if let Some(model) = &record.model {
+            books.totals.add(model, &Counts::of(&record));
+            books.latencies.entry(model.clone()).or_default().observe(&record);
+        }
+        books.recent.truncate(RECENT - 1);
+        books.recent.push_front(record);
+    }
+}

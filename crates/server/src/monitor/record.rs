@@ -1,0 +1,113 @@
+//! One request as `/admin/requests` and the log show it.
+
+use std::fmt;
+
+use dalsegno_runtime::{Model, Reuse, Role, Tier};
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    /// It waits for its model, for memory or for the tokenizer.
+    #[default]
+    Starting,
+    Queued,
+    Prefill,
+    Decode,
+    Paused,
+    Completed,
+    Cancelled,
+    Failed,
+}
+
+/// With several choices, counts are summed, each prompt counts once, and times are the longest.
+#[derive(Clone, Default, Serialize)]
+pub struct Record {
+    pub id: String,
+    pub route: String,
+    /// Its `User-Agent`.
+    pub client: Option<String>,
+    pub model: Option<String>,
+    pub state: Stage,
+    /// The code of its failure.
+    pub error: Option<&'static str>,
+    /// In Unix seconds.
+    pub started_at: f64,
+    pub choices: usize,
+    pub running_streams: usize,
+    pub waiting_streams: usize,
+    pub prompt_tokens: usize,
+    /// Those of them that have been read, from the cache or by computing.
+    pub prefilled_tokens: usize,
+    pub cached_tokens: usize,
+    #[serde(serialize_with = "by_name")]
+    pub tiers: [usize; 3],
+    pub completion_tokens: usize,
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
+    pub seconds: f64,
+    /// From its arrival to leaving the queue. The two others follow.
+    pub wait_seconds: f64,
+    pub prompt_seconds: f64,
+    pub completion_seconds: f64,
+    pub first_token_seconds: Option<f64>,
+    /// Of its first prompt, if that has used the cache.
+    pub cache: Option<Miss>,
+}
+
+fn by_name<S: Serializer>(tiers: &[usize; 3], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_map(Tier::ALL.map(Tier::name).into_iter().zip(tiers))
+}
+
+impl Record {
+    pub fn computed_tokens(&self) -> usize {
+        self.prefilled_tokens.saturating_sub(self.cached_tokens)
+    }
+}
+
+/// Where a prompt left the nearest cached one.
+#[derive(Clone, Serialize)]
+pub struct Miss {
+    /// `None` if the whole prompt had been seen.
+    diverged_at_token: Option<usize>,
+    diverged_at_message: Option<usize>,
+    role: Option<&'static str>,
+    shared_text: String,
+    prompt_text: String,
+    cached_text: String,
+}
+
+impl Miss {
+    pub fn new(reuse: &Reuse, roles: &[Role], model: &Model) -> Self {
+        let text = |tokens| model.detokenize(tokens).unwrap_or_default();
+        Self {
+            diverged_at_token: reuse.diverged_at(),
+            diverged_at_message: reuse.message,
+            role: reuse.message.and_then(|index| roles.get(index)).map(|role| role.as_str()),
+            shared_text: text(&reuse.fork.shared),
+            prompt_text: text(&reuse.fork.prompt),
+            cached_text: text(&reuse.fork.cached),
+        }
+    }
+}
+
+/// The end of its line in the log, which holds none of its text.
+impl fmt::Display for Record {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { prompt_tokens, completion_tokens, cached_tokens, .. } = self;
+        self.model.iter().try_for_each(|model| write!(out, "model={model} "))?;
+        match self.error {
+            Some(code) => return write!(out, "error={code}"),
+            None if self.state == Stage::Cancelled => out.write_str("cancelled ")?,
+            None => {}
+        }
+        write!(out, "prompt={prompt_tokens} completion={completion_tokens} cached={cached_tokens}")?;
+        self.first_token_seconds.iter().try_for_each(|seconds| write!(out, " first_token={seconds:.3}s"))?;
+        if self.completion_seconds > 0.0 {
+            // Each choice's first token comes with its prompt.
+            let decoded = completion_tokens.saturating_sub(self.choices);
+            write!(out, " speed={:.1}/s", decoded as f64 / self.completion_seconds)?;
+        }
+        Ok(())
+    }
+}

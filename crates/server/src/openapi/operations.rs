@@ -1,0 +1,100 @@
+//! The table of operations. A test holds it to the router.
+
+use super::bodies::*;
+use super::{Field, Operation, Rights};
+
+const JSON: &str = "application/json";
+const EVENTS: &[&str] = &[JSON, crate::stream::SSE];
+const LINES: &[&str] = &[JSON, "application/x-ndjson"];
+
+const fn op(route: &'static str, summary: &'static str) -> Operation {
+    Operation { route, summary, body: &[], answers: &[JSON], rights: Rights::AnyKey }
+}
+
+const fn admin(route: &'static str, summary: &'static str) -> Operation {
+    Operation { rights: Rights::Admin, ..op(route, summary) }
+}
+
+const fn unsupported(route: &'static str) -> Operation {
+    op(route, "Not supported: always 501").gives(&[])
+}
+
+impl Operation {
+    const fn takes(self, body: &'static [&'static [Field]]) -> Self {
+        Self { body, ..self }
+    }
+
+    const fn gives(self, answers: &'static [&'static str]) -> Self {
+        Self { answers, ..self }
+    }
+}
+
+/// By tag.
+pub const OPERATIONS: &[(&str, &[Operation])] =
+    &[("OpenAI", OPENAI), ("Anthropic", ANTHROPIC), ("Ollama", OLLAMA), ("Server", SERVER), ("Admin", ADMIN)];
+
+const OPENAI: &[Operation] = &[
+    op("POST /v1/chat/completions", "The next turn of a conversation")
+        .takes(&[MODEL, MESSAGES, TOOLS, CHAT, CHOICES, SAMPLING, STREAM])
+        .gives(EVENTS),
+    op("POST /v1/completions", "Continue or score a raw prompt")
+        .takes(&[MODEL, COMPLETION, CHOICES, SAMPLING, STREAM])
+        .gives(EVENTS),
+    op("POST /v1/responses", "The next turn as a list of items")
+        .takes(&[MODEL, RESPONSE, TOOLS, SAMPLING, STREAM])
+        .gives(EVENTS),
+    op("POST /v1/responses/input_tokens", "Count the tokens of a response's prompt").takes(&[MODEL, RESPONSE, TOOLS]),
+    op("GET /v1/responses/{id}", "A stored response"),
+    op("DELETE /v1/responses/{id}", "Erase a stored response"),
+    op("GET /v1/responses/{id}/input_items", "The conversation before a stored response"),
+    op("GET /v1/models", "List the models"),
+    op("GET /v1/models/{id}", "One model, with its context"),
+];
+
+const ANTHROPIC: &[Operation] = &[
+    op("POST /v1/messages", "The next turn of a conversation")
+        .takes(&[MODEL, MESSAGES, TOOLS, MESSAGE, STREAM])
+        .gives(EVENTS),
+    op("POST /v1/messages/count_tokens", "Count the tokens of a prompt").takes(&[MODEL, MESSAGES, TOOLS, MESSAGE]),
+];
+
+const OLLAMA: &[Operation] = &[
+    op("POST /api/chat", "The next turn of a conversation").takes(&[MODEL, OLLAMA_CHAT, OLLAMA_REPLY]).gives(LINES),
+    op("POST /api/generate", "Answer one prompt").takes(&[MODEL, OLLAMA_PROMPT, OLLAMA_REPLY]).gives(LINES),
+    op("GET /api/tags", "List the models"),
+    op("GET /api/ps", "List the loaded models"),
+    op("POST /api/show", "Describe a model").takes(&[MODEL]),
+    op("GET /api/version", "The Ollama release whose fields are read"),
+    admin("POST /api/pull", "Download a model").takes(&[HUB_ID]).gives(LINES),
+    admin("DELETE /api/delete", "Remove a downloaded model").takes(&[HUB_ID]),
+    unsupported("POST /api/embed"),
+    unsupported("POST /api/embeddings"),
+    unsupported("POST /api/create"),
+    unsupported("POST /api/copy"),
+    unsupported("POST /api/push"),
+    unsupported("POST /api/blobs/{digest}"),
+];
+
+const SERVER: &[Operation] = &[
+    Operation { rights: Rights::None, ..op("GET /health", "Whether the named models can serve") },
+    op("GET /openapi.json", "This document"),
+    op("POST /tokenize", "The tokens of a text or a chat").takes(&[MODEL, TOKENIZE]),
+    op("POST /detokenize", "The text of tokens").takes(&[MODEL, DETOKENIZE]),
+];
+
+const ADMIN: &[Operation] = &[
+    admin("GET /metrics", "Counters and gauges for Prometheus").gives(&["text/plain"]),
+    admin("GET /admin/stats", "Rates of the last five minutes, and usage totals"),
+    admin("GET /admin/requests", "Running and recent requests"),
+    admin("POST /v1/requests/{id}/cancel", "End a running or waiting request"),
+    admin("GET /admin/cache", "The cache of each loaded model"),
+    admin("GET /admin/memory", "The limits on memory, and what takes it"),
+    admin("GET /admin/models", "Every model, with its fit and state"),
+    admin("POST /admin/models/load", "Load a model").takes(&[NAMED_MODEL]),
+    admin("POST /admin/models/unload", "Unload a model once it is idle").takes(&[NAMED_MODEL]),
+    admin("POST /admin/models/settings", "Change a model's settings").takes(&[NAMED_MODEL, SETTINGS]),
+    admin("GET /admin/jobs", "List the jobs"),
+    admin("POST /admin/jobs", "Queue a download, a quantization or a benchmark").takes(&[JOB]),
+    admin("GET /admin/jobs/{id}", "One job, with its log"),
+    admin("POST /admin/jobs/{id}/cancel", "Kill or dequeue a job"),
+];

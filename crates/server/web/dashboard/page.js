@@ -1,0 +1,69 @@
+// The dashboard: what the server does now, and what it has done.
+
+import { call, poll } from "../lib/api.js";
+import { h, render } from "../lib/dom.js";
+import { count, duration, rate } from "../lib/format.js";
+import { button, card, pageHead, placeholder } from "../lib/widgets.js";
+import { chart } from "./chart.js";
+import { cachePanel, clientsPanel, draftPanel, headline, memoryPanels, usagePanel } from "./panels.js";
+
+/** @import { Sample } from "./chart.js" */
+/** @import { Memory, Usage } from "./panels.js" */
+/** @typedef {{version: string, uptime_seconds: number, samples: Sample[], usage: Usage}} Stats */
+
+/** The seconds that the charts can cover. */
+const SPANS = [60, 300];
+let span = SPANS[0];
+
+/** @param {Sample[]} samples */
+function charts(samples) {
+  const now = (/** @type {string} */ field) => samples.at(-1)?.[field] ?? 0;
+  const speed = (/** @type {string} */ title, /** @type {string} */ field, /** @type {string} */ color) =>
+    card(title, "", headline(rate(now(field)), "tokens/s"), chart(title, samples, [{ field, color }], span));
+  const streams = [
+    { field: "running_streams", color: "violet" },
+    { field: "waiting_streams", color: "amber" },
+  ];
+  const queue = h(
+    "span",
+    { class: "keyed" },
+    h("i", { class: "amber" }),
+    `${count(now("waiting_streams"))} in the queue`,
+  );
+  return [
+    speed("Decode", "decode_rate", "teal"),
+    speed("Prefill", "prefill_rate", "blue"),
+    card(
+      "Streams",
+      queue,
+      headline(count(now("running_streams")), "running"),
+      chart("Streams", samples, streams, span),
+    ),
+  ];
+}
+
+/** @type {(root: HTMLElement, signal: AbortSignal) => void} */
+export function mount(root, signal) {
+  /** @type {() => Promise<[Stats, Record<string, Memory>]>} */
+  const fetchAll = () => Promise.all([call("admin/stats"), call("admin/memory")]);
+  const choice = (/** @type {number} */ seconds) => {
+    const onclick = () => {
+      span = seconds;
+      refresh();
+    };
+    return button(`${seconds / 60} min`, { onclick, "aria-pressed": String(seconds === span) });
+  };
+  const refresh = poll(signal, 1000, fetchAll, (data, error) => {
+    if (!data) return render(root, pageHead("Dashboard", ""), placeholder(error));
+    const [{ version, uptime_seconds: uptime, samples, usage }, memory] = data;
+    const spans = h("div", { class: "segments", role: "group", "aria-label": "Time span" }, SPANS.map(choice));
+    render(
+      root,
+      pageHead("Dashboard", `Dalsegno ${version}, up for ${duration(uptime)}`, spans),
+      h("div", { class: "tiles" }, charts(samples)),
+      h("div", { class: "tiles" }, memoryPanels(memory), cachePanel(usage, "device" in memory), draftPanel(usage)),
+      usagePanel(usage),
+      clientsPanel(),
+    );
+  });
+}

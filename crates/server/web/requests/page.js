@@ -1,0 +1,123 @@
+// Running and recent requests, each with its progress, its timings and what the cache did for it.
+
+import { call, poll, segment } from "../lib/api.js";
+import { h, render } from "../lib/dom.js";
+import { count, duration, label, moment, NONE, percent, plural, rate } from "../lib/format.js";
+import {
+  attempt,
+  badge,
+  bar,
+  button,
+  card,
+  empty,
+  facts,
+  iconButton,
+  legend,
+  pageHead,
+  placeholder,
+} from "../lib/widgets.js";
+import { explain, verdict } from "./miss.js";
+
+/** @import { Child } from "../lib/dom.js" */
+/**
+ * @typedef {Record<"id" | "route" | "state", string> &
+ *   Record<"client" | "model" | "error", string | null> &
+ *   Record<`${"prompt" | "prefilled" | "cached" | "completion" | "drafted" | "accepted"}_tokens`, number> &
+ *   Record<`${"wait" | "prompt" | "completion"}_seconds` | "seconds" | "started_at" | "choices", number> &
+ *   {first_token_seconds: number | null, tiers: Record<string, number>, cache: import("./miss.js").Miss | null}
+ * } Request
+ */
+/** @typedef {{running: Request[], unlisted: number, recent: Request[]}} Requests */
+
+/** The ids of the requests whose details are shown. @type {Set<string>} */
+const opened = new Set();
+
+/** @type {(name: string, figure: Child, remark: Child) => HTMLElement} */
+const cell = (name, figure, remark) =>
+  h("div", { class: `cell ${name}` }, h("span", {}, figure), h("small", {}, remark));
+
+/** @param {Request} request */
+function promptCell({ prompt_tokens: whole, cached_tokens: cached, prefilled_tokens: read, cache, state }) {
+  const parts = [
+    { name: "Cached", color: "teal", value: cached },
+    { name: "Computed", color: "blue", value: read - cached },
+  ].map((part) => ({ ...part, text: plural(part.value, "token") }));
+  const size = state === "prefill" ? `${count(read)} of ${count(whole)} read` : `${count(whole)} in`;
+  const remark = [`${percent(cached, whole)} cached`, verdict(cache)].filter(Boolean).join(" · ");
+  return whole ? cell("prompt", [h("span", {}, size), bar(parts, whole)], remark) : cell("prompt", NONE, "");
+}
+
+/** @param {Request} request */
+function details(request) {
+  const times = [
+    { name: "Waiting", color: "amber", value: request.wait_seconds },
+    { name: "Prefill", color: "blue", value: request.prompt_seconds },
+    { name: "Decode", color: "teal", value: request.completion_seconds },
+  ].map((part) => ({ ...part, text: duration(part.value) }));
+  const tiers = Object.entries(request.tiers).filter(([, tokens]) => tokens > 0);
+  const { drafted_tokens: drafted, accepted_tokens: accepted } = request;
+  return h(
+    "div",
+    { class: "details", key: "details" },
+    h("div", {}, h("h3", {}, "Cache"), explain(request.cache, request.cached_tokens)),
+    h("div", {}, h("h3", {}, "Time"), bar(times, request.seconds), legend(times)),
+    facts([
+      ["Id", h("code", {}, request.id)],
+      ["Client", request.client ?? NONE],
+      ["Cached tokens", tiers.map(([tier, tokens]) => `${count(tokens)} from ${tier}`).join(", ") || NONE],
+      ["Drafts", drafted ? `${count(accepted)} of ${count(drafted)} accepted` : NONE],
+    ]),
+  );
+}
+
+/** @type {(request: Request, isRunning: boolean, refresh: () => unknown) => HTMLElement} */
+function row(request, isRunning, refresh) {
+  const { id, completion_tokens: tokens, completion_seconds: seconds, first_token_seconds: first } = request;
+  const toggle = () => {
+    if (!opened.delete(id)) opened.add(id);
+    refresh();
+  };
+  const cancel = () => attempt(() => call(`requests/${segment(id)}/cancel`, {})).then(refresh);
+  const onclick = (/** @type {{target: Element}} */ { target }) => target.closest("button") || toggle();
+  const summary = h(
+    "div",
+    { class: "summary", onclick },
+    iconButton("chevron", "Details", { onclick: toggle, "aria-expanded": String(opened.has(id)) }),
+    cell("what", request.model ?? "No model", `${moment(request.started_at)} · ${request.route}`),
+    request.error ? cell("prompt", label(request.error), "") : promptCell(request),
+    cell("reply", `${count(tokens)} out`, seconds > 0 && `${rate((tokens - request.choices) / seconds)} tokens/s`),
+    cell("time", duration(request.seconds), first !== null && `first token ${duration(first)}`),
+    h(
+      "div",
+      { class: "state" },
+      badge(request.state),
+      isRunning && button("Cancel", { class: "small", onclick: cancel }),
+    ),
+  );
+  return h("li", { key: id }, summary, opened.has(id) && details(request));
+}
+
+/** @type {(root: HTMLElement, signal: AbortSignal) => void} */
+export function mount(root, signal) {
+  /** @type {() => Promise<Requests>} */
+  const fetchAll = () => call("admin/requests");
+  const list = (/** @type {Request[]} */ requests, /** @type {boolean} */ isRunning) =>
+    h(
+      "ul",
+      { class: "rows" },
+      requests.map((request) => row(request, isRunning, refresh)),
+    );
+  const refresh = poll(signal, 700, fetchAll, (data, error) => {
+    const head = pageHead("Requests", "Open one to see its timings, and where its prompt left the cache.");
+    if (!data) return render(root, head, placeholder(error));
+    const { running, unlisted, recent } = data;
+    const idle = h("p", { class: "note" }, "Nothing is running.");
+    const advice = ["Requests of every client show here. Try ", h("a", { href: "#chat" }, "the chat"), "."];
+    render(
+      root,
+      head,
+      card("Running", unlisted > 0 && `and ${count(unlisted)} more`, running.length ? list(running, true) : idle),
+      card("Recent", "", recent.length ? list(recent, false) : empty("requests", "No request has ended yet", advice)),
+    );
+  });
+}

@@ -1,0 +1,120 @@
+//! `dalsegno launch`: becomes a coding agent that is set up for a server, which is started first if none runs.
+
+mod agents;
+mod server;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, bail};
+use dalsegno_hub::ModelId;
+use serde_json::Value;
+
+use self::agents::{Agent, Endpoint, Setup};
+use super::common;
+use super::remote::{Remote, RemoteArgs};
+
+/// An agent's instructions and tools alone take about half of this.
+const USEFUL_CONTEXT: u64 = 32768;
+
+const HELP: &str = "\
+It uses the server that is running. If none is, it starts one on a free port, which stops with the agent.
+The agent gets the address, the model and its context through variables and arguments; its own files stay as they are.
+
+Examples:
+  dalsegno launch claude --model Qwen/Qwen3-8B-GGUF:Q4_K_M
+  dalsegno launch codex -- exec \"Fix the failing test\"
+  dalsegno launch opencode --print";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// The agent, which must be on the PATH
+    agent: Agent,
+
+    /// One of the server's models; if none runs, also a path or a hub id [default: the only one, or the only one loaded]
+    #[arg(long, short)]
+    model: Option<String>,
+
+    /// Print the agent's variables and command line for a shell, instead of running it
+    #[arg(long)]
+    print: bool,
+
+    #[command(flatten)]
+    server: RemoteArgs,
+
+    /// Passed on to the agent
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (program, package) = args.agent.program();
+    let is_in = |folder: &Path| folder.join(program).is_file();
+    if !args.print && !std::env::var_os("PATH").iter().flat_map(std::env::split_paths).any(|it| is_in(&it)) {
+        bail!("`{program}` is not on the PATH; install it with `npm install --global {package}`");
+    }
+    let usual = args.server.find()?.for_inference();
+    let (remote, model) = match usual.is_absent_here() {
+        true => start(&usual, args.model)?,
+        false => (usual.clone(), args.model),
+    };
+    let model = model.map_or_else(|| obvious_model(&remote), Ok)?;
+    let described = remote.get(&format!("/v1/models/{}", percent_encoded(&model)))?;
+    let context = described["max_model_len"].as_u64().context("the server does not give the model's context")?;
+    if context < USEFUL_CONTEXT {
+        tracing::warn!("{model} has a context of only {context} tokens; agents do best with {USEFUL_CONTEXT} or more");
+    }
+    let endpoint = Endpoint { base: &remote.base, key: remote.key.as_deref(), model: &model, context };
+    if args.print {
+        if remote.base != usual.base {
+            tracing::warn!("these settings are for a server at {}; start it with `dalsegno serve`", usual.base);
+        }
+        return print(program, args.agent.setup(&Endpoint { base: &usual.base, ..endpoint }), &args.arguments);
+    }
+    let Setup { variables, arguments } = args.agent.setup(&endpoint);
+    let error = Command::new(program).envs(variables).args(arguments).args(args.arguments).exec();
+    Err(error).with_context(|| format!("cannot run `{program}`"))
+}
+
+/// Starts a server, and gives it with its name for the model. A download happens here, where its progress shows.
+fn start(usual: &Remote, model: Option<String>) -> anyhow::Result<(Remote, Option<String>)> {
+    let to_load = model.as_deref().filter(|model| Path::new(model).exists() || model.parse::<ModelId>().is_ok());
+    let name = to_load.map(common::locate).transpose()?.map(|located| located.name);
+    Ok((usual.at(server::start(to_load)?), name.or(model)))
+}
+
+/// The server's only model, or else the only one that it has loaded.
+fn obvious_model(remote: &Remote) -> anyhow::Result<String> {
+    let names = |list: &Value, key: &str| -> Vec<String> {
+        list.as_array().into_iter().flatten().filter_map(|model| Some(model[key].as_str()?.into())).collect()
+    };
+    let (all, loaded) =
+        (names(&remote.get("/v1/models")?["data"], "id"), names(&remote.get("/api/ps")?["models"], "name"));
+    match (&all[..], &loaded[..]) {
+        ([only], _) | (_, [only]) => Ok(only.clone()),
+        ([], _) => bail!("the server has no model; download one with `dalsegno pull`"),
+        _ => bail!("choose a model with --model: {}", all.join(", ")),
+    }
+}
+
+fn percent_encoded(text: &str) -> String {
+    let encode = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("%{byte:02X}") };
+    text.bytes().map(encode).collect()
+}
+
+fn print(program: &str, Setup { variables, arguments }: Setup, own: &[OsString]) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    variables.iter().try_for_each(|(name, value)| writeln!(out, "export {name}={}", quoted(value)))?;
+    let arguments = arguments.into_iter().chain(own.iter().map(|argument| argument.to_string_lossy().into_owned()));
+    Ok(writeln!(out, "{}", arguments.fold(program.to_owned(), |line, argument| line + " " + &quoted(&argument)))?)
+}
+
+/// One word for a POSIX shell.
+fn quoted(word: &str) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|it| it.is_ascii_alphanumeric() || "_-./:=".contains(it));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

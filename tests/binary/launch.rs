@@ -1,0 +1,121 @@
+//! `dalsegno launch` with shell scripts in the agents' place, and `dalsegno completions`.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Server, dalsegno, eventually, failure, home, stdout};
+
+/// Prints its arguments and its variables, a line each.
+const STAND_IN: &str = "#!/bin/sh\nprintf '%s\\n' \"$@\"\n/usr/bin/env\nexit \"${STATUS:-0}\"\n";
+
+fn launch(home: &Path, address: &str, agent: &str) -> Command {
+    let program = home.join(agent);
+    fs::write(&program, STAND_IN).unwrap();
+    fs::set_permissions(program, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = dalsegno(home);
+    command.env("PATH", home).args(["launch", agent, "--port", address.rsplit_once(':').unwrap().1]);
+    command
+}
+
+fn variable<'a>(output: &'a str, name: &str) -> &'a str {
+    output.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_else(|| panic!("{output}"))
+}
+
+fn free_address() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+#[test]
+fn each_agent_gets_the_running_server_with_its_model_context_and_key() {
+    let (server, home) = (Server::start(&["greeter", "--context", "4000", "--api-key", "sesame"]), home());
+    let base = format!("http://{}", server.address);
+    let run = |agent| {
+        let mut command = launch(home.path(), &server.address, agent);
+        command.env("ANTHROPIC_API_KEY", "own").args(["--api-key", "sesame", "--", "--flag", "two words"]);
+        stdout(command.output().unwrap())
+    };
+
+    let claude = run("claude");
+    assert!(claude.starts_with("--flag\ntwo words\n"), "{claude}");
+    let names = ["ANTHROPIC_BASE_URL", "ANTHROPIC_MODEL", "CLAUDE_CODE_MAX_CONTEXT_TOKENS", "ANTHROPIC_AUTH_TOKEN"];
+    assert_eq!(names.map(|name| variable(&claude, name)), [&base, "greeter", "4000", "sesame"]);
+    assert_eq!(variable(&claude, "ANTHROPIC_API_KEY"), "");
+
+    let codex = run("codex");
+    let arguments = codex.split_once("--flag").unwrap().0;
+    let config: toml::Value = toml::from_str(&arguments.replace("-c\n", "")).unwrap();
+    let provider = &config["model_providers"][config["model_provider"].as_str().unwrap()];
+    assert_eq!((config["model"].as_str(), config["model_context_window"].as_integer()), (Some("greeter"), Some(4000)));
+    assert_eq!(provider["base_url"].as_str().unwrap(), format!("{base}/v1"));
+    assert!(variable(&codex, provider["env_key"].as_str().unwrap()) == "sesame" && !arguments.contains("sesame"));
+
+    let config: Value = serde_json::from_str(variable(&run("opencode"), "OPENCODE_CONFIG_CONTENT")).unwrap();
+    let provider = &config["provider"]["dalsegno"];
+    assert_eq!(config["model"], "dalsegno/greeter");
+    assert_eq!(provider["options"], json!({"baseURL": format!("{base}/v1"), "apiKey": "sesame"}));
+    assert_eq!(provider["models"]["greeter"]["limit"], json!({"context": 4000, "output": 1000}));
+}
+
+#[test]
+fn without_a_server_it_starts_one_that_stops_with_the_agent_whose_status_it_keeps() {
+    let home = home();
+    let mut command = launch(home.path(), &free_address(), "claude");
+    let output = command.args(["--model", "./greeter"]).env("STATUS", "7").output().unwrap();
+    assert_eq!(output.status.code(), Some(7), "{}", String::from_utf8_lossy(&output.stderr));
+    let seen = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(variable(&seen, "ANTHROPIC_MODEL"), "greeter");
+    let log = || fs::read_to_string(home.path().join("launch.log")).unwrap();
+    eventually("the server to stop", || log().contains("stopping").then_some(()));
+    let address = variable(&seen, "ANTHROPIC_BASE_URL").trim_start_matches("http://");
+    eventually("its port to close", || TcpStream::connect(address).err());
+}
+
+#[test]
+fn a_shell_that_runs_what_is_printed_starts_the_agent_alike() {
+    let (models, home) = (home(), home());
+    let name = "it's $a \"b\" %41";
+    fs::rename(models.path().join("greeter"), models.path().join(name)).unwrap();
+    let server = Server::start_in(models, |command| command.arg(name));
+    for agent in ["claude", "codex", "opencode"] {
+        let run =
+            |options: &[&str]| stdout(launch(home.path(), &server.address, agent).args(options).output().unwrap());
+        let mut shell = Command::new("/bin/sh");
+        shell.env_clear().env("PATH", home.path()).args(["-c", &run(&["--print", "--", "a;b"])]);
+        let (printed, direct) = (stdout(shell.output().unwrap()), run(&["--", "a;b"]));
+        let about_model = |output: &str| {
+            let mut lines =
+                Vec::from_iter(output.lines().filter(|it| it.contains("%41") || *it == "a;b").map(String::from));
+            lines.sort();
+            lines
+        };
+        assert!(about_model(&direct).len() > 1);
+        assert_eq!(about_model(&printed), about_model(&direct));
+    }
+}
+
+#[test]
+fn what_stands_in_the_way_is_named() {
+    let (server, home) = (Server::start(&["greeter", "noise"]), home());
+    let claude = || launch(home.path(), &server.address, "claude");
+    assert!(failure(&mut claude()).contains("choose a model with --model: greeter, noise"));
+    assert!(failure(claude().args(["--model", "other"])).contains("greeter"));
+    assert!(failure(claude().env("PATH", home.path().join("none"))).contains("`claude` is not on the PATH"));
+    fs::write(home.path().join("noise/model.safetensors"), "").unwrap();
+    let message = failure(launch(home.path(), &free_address(), "claude").args(["--model", "noise"]));
+    assert!(message.contains("the server did not start") && message.contains("model.safetensors"), "{message}");
+}
+
+#[test]
+fn bash_completes_a_command() {
+    let home = home();
+    let script = stdout(dalsegno(home.path()).args(["completions", "bash"]).output().unwrap());
+    fs::write(home.path().join("script"), script).unwrap();
+    let ask =
+        "source ./script; COMP_WORDS=(dalsegno lau); COMP_CWORD=1; _dalsegno dalsegno lau dalsegno; echo $COMPREPLY";
+    assert_eq!(stdout(Command::new("bash").current_dir(home.path()).args(["-c", ask]).output().unwrap()), "launch\n");
+}

@@ -1,0 +1,36 @@
+"""Writes the model of the browser test to the given folder. It recites two turns, and a greedy third never ends."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from scripted import END, think, write
+
+FIXTURE = Path(__file__).parents[2] / "crates/chat/tests/fixtures/byte_level/tokenizer.json"
+
+TURNS = [
+    [
+        *think("They want markup."),
+        "Here is **bold** and <script>window.ran = true</script>",
+        ' <img src="x" onerror="window.ran = true"> [a trap](javascript:alert(1)) and [a link](https://a.example/).',
+        "\n\n```python\ndef answer():\n",
+        "    return 42\n```\n\n- one\n  1. nested\n- two\n\n| Key | Value |\n|---|--:|\n| `a` | 1 |",
+    ],
+    ["The second", " reply."],
+]
+
+
+def main() -> None:
+    tokenizer = json.loads(FIXTURE.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary[END] = len(vocabulary)
+    end = {**tokenizer["added_tokens"][0], "id": vocabulary[END], "content": END}
+    with tempfile.TemporaryDirectory() as folder:
+        base = Path(folder) / "tokenizer.json"
+        base.write_text(json.dumps({**tokenizer, "added_tokens": [end], "post_processor": None}))
+        write(Path(sys.argv[1]), base, TURNS)
+
+
+if __name__ == "__main__":
+    main()
