@@ -96,6 +96,12 @@ mod tests {
     }
 
     #[test]
+    fn a_model_beside_another_takes_half_a_stall_even_if_it_has_no_stream() {
+        let mut pace = Pace { models: 2, ..Pace::new(STALL) };
+        assert!(CPU.prefill(&mut pace, 0, 3).1 <= STALL / 2);
+    }
+
+    #[test]
     fn prompts_advance_on_a_device_that_can_never_meet_the_target() {
         assert_eq!(Device(5_000_000, 1_000_000).prefill(&mut Pace::new(STALL), 12, 20).0, MIN_PROMPT_ROWS);
     }
