@@ -45,6 +45,11 @@ impl Scope {
     pub fn new(fields: &[&[u8]]) -> Self {
         Self(Key::of(fields.iter().copied()))
     }
+
+    /// The part of this scope whose state was computed with the adapter of this digest.
+    pub fn adapted(self, digest: &[u8]) -> Self {
+        Self::new(&[b"adapter", &self.0.0, digest])
+    }
 }
 
 impl Default for Scope {

@@ -69,7 +69,7 @@ impl Lease {
     /// The next window, for which [`Cache::reserve`] has made room.
     pub fn window<'a>(&'a self, tokens: &'a [Token], outputs: usize) -> Window<'a> {
         let state = self.state.map(|(_, slot)| slot);
-        Window { start: self.position, tokens, pages: &self.pages, state, outputs, tentative: false }
+        Window { start: self.position, tokens, pages: &self.pages, state, outputs, tentative: false, adapter: None }
     }
 
     pub(crate) fn stamp(&self) -> SystemTime {

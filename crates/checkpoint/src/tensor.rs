@@ -277,6 +277,10 @@ struct StoredRows {
 }
 
 impl RowSource for StoredRows {
+    fn tensor_row(&self, row: usize) -> Option<usize> {
+        Some(row)
+    }
+
     fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
         /// A thread keeps no more than this between reads.
         const KEPT_BYTES: usize = 4 << 20;

@@ -190,7 +190,7 @@ impl<S: Simd> Backend for Loaded<S> {
         let (plan, State { simd, pool, store, buffers, mixed, journal, .. }) = (&self.plan, &mut self.state);
         for entry in journal.take(rows)? {
             let (start, state, tokens) = (entry.start, Some(entry.state), &[0; TENTATIVE_ROWS][..entry.rows.len()]);
-            let windows = [Window { start, tokens, pages: &[], state, outputs: 0, tentative: false }];
+            let windows = [Window { start, tokens, pages: &[], state, outputs: 0, tentative: false, adapter: None }];
             for op in &plan.trunk {
                 if let Op::Recur(op) = op {
                     let input = journal.input(op.delta, &entry, plan[op.input].width);

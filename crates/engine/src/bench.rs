@@ -60,7 +60,7 @@ impl Case {
                 }
                 Op::Attend(attention) => {
                     let keys = plan[attention.kv].window.map_or(depth, |window| window.min(depth));
-                    own += keys * plan[attention.kv].page_bytes() / PAGE_TOKENS;
+                    own += keys * plan.kv_type.page_bytes(&plan[attention.kv]).iter().sum::<usize>() / PAGE_TOKENS;
                 }
             }
         }

@@ -76,12 +76,22 @@ struct AlternateHeads {
     first: usize,
 }
 
+impl AlternateHeads {
+    fn stored(&self, row: usize) -> usize {
+        row + (row / self.head_size + self.first) * self.head_size
+    }
+}
+
 impl RowSource for AlternateHeads {
+    fn tensor_row(&self, row: usize) -> Option<usize> {
+        self.all.tensor_row(self.stored(row))
+    }
+
     fn read(&self, mut rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
         let mut run = std::mem::take(out);
         while !rows.is_empty() {
             let count = rows.len().min(self.head_size - rows.start % self.head_size);
-            let stored = rows.start + (rows.start / self.head_size + self.first) * self.head_size;
+            let stored = self.stored(rows.start);
             self.all.read(stored..stored + count, &mut run)?;
             out.data.extend(&run.data);
             out.scales.extend(&run.scales);

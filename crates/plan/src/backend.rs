@@ -4,9 +4,10 @@
 //! window starts or ends, on which pages it was given, or on what those pages held before.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::sampling::{Pick, Picked};
-use crate::{Layout, PageId, ReadError, StateId, Token};
+use crate::{Adapter, AdapterHost, Layout, PageId, ReadError, StateId, Token};
 
 /// The most rows that the tentative windows of one batch have together.
 pub const TENTATIVE_ROWS: usize = 64;
@@ -29,6 +30,8 @@ pub struct Window<'a> {
     /// Whether some of its tokens may be taken back. If so, the state slot stays as it is until [`Backend::keep`].
     /// Pages need no such care: a later window writes over the positions that were taken back.
     pub tentative: bool,
+    /// What its products add. It was made for this plan, and the same one wrote the pages and the state.
+    pub adapter: Option<&'a Adapter>,
 }
 
 impl Window<'_> {
@@ -101,6 +104,11 @@ pub trait Backend: Send {
     /// back to the system. Returns the bytes that stay occupied, if gaps make them more than what is handed out.
     fn confine(&mut self, _bytes: usize) -> usize {
         0
+    }
+
+    /// What adapters must pass through before a window names them. `None` if the device reads them where they are.
+    fn adapter_host(&self) -> Option<Arc<dyn AdapterHost>> {
+        None
     }
 
     /// Hands out a page of zeros, whose memory is allocated no earlier than this. `None` if there is no room, which

@@ -4,11 +4,13 @@
 //! compiles the plan and runs batches of [`Window`]s. Every operation has one order of arithmetic, which never
 //! depends on the rows beside it; `docs/arithmetic.md` states it, and [`math`] and [`sampling`] are its scalar form.
 
+mod adapter;
 mod adjustment;
 mod backend;
 mod experts;
 mod footprint;
 mod hyper;
+mod kv;
 mod latent;
 pub mod math;
 mod matrix;
@@ -19,11 +21,13 @@ pub mod sampling;
 pub mod scalar;
 mod state;
 
+pub use adapter::{Adapter, AdapterHost, LowRank, MAX_RANK, RANK_STEP, UP_BLOCK};
 pub use adjustment::{Adjustment, Change};
 pub use backend::{Backend, BackendError, Limits, TENTATIVE_ROWS, Window};
 pub use experts::{Expert, Experts, MAX_CHOSEN, MAX_EXPERTS, Routing, Score, Selection};
 pub use footprint::Footprint;
 pub use hyper::{Gates, Hyper, HyperStep, MAX_STRANDS};
+pub use kv::KvType;
 pub use latent::{
     Columns, EntryLayer, Indexer, LatentAttention, MAX_ENTRY_WIDTH, MAX_SELECTED, Memory, Pooling, Record, Shaping,
 };

@@ -155,6 +155,11 @@ pub struct ReadError(pub String);
 pub trait RowSource: Send + Sync {
     /// Replaces the contents of `out` with `rows`, reusing its allocations.
     fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError>;
+
+    /// Which row of the named tensor a row is. `None` unless it is one, whole and unchanged: no adapter then fits.
+    fn tensor_row(&self, _row: usize) -> Option<usize> {
+        None
+    }
 }
 
 /// A weight matrix: one row for each output, one column for each input.

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{EntryLayer, Layout, Matrix, Op, PAGE_TOKENS, PagePool, Prediction, Rope, StateRows};
+use crate::{EntryLayer, KvType, Layout, Matrix, Op, PagePool, Prediction, Rope, StateRows};
 
 /// The largest attention head that back ends must run. A head's size is also a multiple of 8.
 pub const MAX_HEAD_SIZE: usize = 512;
@@ -20,7 +20,7 @@ pub struct Buffer {
     pub width: usize,
 }
 
-/// What one attention layer keeps in the pages: for each token and head, a key and a value in f16.
+/// What one attention layer keeps in the pages: for each token and head, a key and a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvLayer {
     /// Key and value heads.
@@ -31,20 +31,15 @@ pub struct KvLayer {
     pub window: Option<usize>,
 }
 
-impl KvLayer {
-    /// Bytes that this layer takes in each page of its pool.
-    pub const fn page_bytes(&self) -> usize {
-        PAGE_TOKENS * self.heads * self.head_size * 2 * size_of::<half::f16>()
-    }
-}
-
 /// Where an attention layer's keys and values lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvPlace {
     /// An index into [`Layout::pools`].
     pub pool: usize,
-    /// Bytes from the start of a page.
+    /// Bytes from the start of a page to its f16 values: under a quantized [`KvType`], the steps.
     pub offset: usize,
+    /// Bytes from the start of a page to its codes. Those of all layers follow the f16 values of all.
+    pub codes: usize,
 }
 
 /// What one gated delta layer keeps in a state slot, in f32: a matrix for each value head, as `[head][key][value]`, and
@@ -103,6 +98,8 @@ pub struct Plan {
     pub matrices: Vec<Matrix>,
     /// Indexed by [`KvId`].
     pub kv_layers: Vec<KvLayer>,
+    /// How those are stored. A family leaves this to the user.
+    pub kv_type: KvType,
     /// Indexed by [`EntryId`].
     pub entry_layers: Vec<EntryLayer>,
     /// Indexed by [`DeltaId`].
@@ -139,10 +136,14 @@ impl Plan {
     /// Groups the attention layers into pools by their window, and lays the delta layers end to end in a state slot.
     pub fn layout(&self) -> Layout {
         let mut pools: Vec<PagePool> = Vec::new();
-        for (window, page_bytes) in self.paged_layers() {
+        for (window, [f16_bytes, codes]) in self.paged_layers() {
+            let page_bytes = f16_bytes + codes;
             match pools.iter_mut().find(|pool| pool.window == window) {
-                Some(pool) => pool.page_bytes += page_bytes,
-                None => pools.push(PagePool { window, page_bytes, is_f16: true }),
+                Some(pool) => {
+                    pool.page_bytes += page_bytes;
+                    pool.f16_bytes += f16_bytes;
+                }
+                None => pools.push(PagePool { window, page_bytes, f16_bytes }),
             }
         }
         let rows = |layer: &DeltaLayer| {
@@ -162,16 +163,18 @@ impl Plan {
         self.place(self.kv_layers.len() + entries.0, self[entries].window)
     }
 
-    /// The window of everything that lies in pages, and its bytes in each.
-    fn paged_layers(&self) -> impl Iterator<Item = (Option<usize>, usize)> {
-        let entries = self.entry_layers.iter().map(|layer| (layer.window, layer.page_bytes()));
-        self.kv_layers.iter().map(|layer| (layer.window, layer.page_bytes())).chain(entries)
+    /// The window of everything that lies in pages, and its bytes of f16 and of codes in each.
+    fn paged_layers(&self) -> impl Iterator<Item = (Option<usize>, [usize; 2])> {
+        let entries = self.entry_layers.iter().map(|layer| (layer.window, [layer.page_bytes(), 0]));
+        self.kv_layers.iter().map(|layer| (layer.window, self.kv_type.page_bytes(layer))).chain(entries)
     }
 
     fn place(&self, index: usize, window: Option<usize>) -> KvPlace {
         let earlier = self.paged_layers().take(index).filter(|layer| layer.0 == window);
-        let pool = self.layout().pools.iter().take_while(|pool| pool.window != window).count();
-        KvPlace { pool, offset: earlier.map(|(_, bytes)| bytes).sum() }
+        let [offset, codes] = earlier.fold([0; 2], |sums, (_, bytes)| [sums[0] + bytes[0], sums[1] + bytes[1]]);
+        let pools = self.layout().pools;
+        let pool = pools.iter().take_while(|pool| pool.window != window).count();
+        KvPlace { pool, offset, codes: pools[pool].f16_bytes + codes }
     }
 
     /// Values from the start of a state slot to a delta layer.

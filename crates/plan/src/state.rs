@@ -26,8 +26,8 @@ pub struct PagePool {
     pub window: Option<usize>,
     /// Bytes in one page. Their order is the back end's own.
     pub page_bytes: usize,
-    /// Whether they are all f16 values, so that the cache can tell a page that is not finite.
-    pub is_f16: bool,
+    /// The first so many are f16 values, by which the cache tells a page that is not finite. The rest are integers.
+    pub f16_bytes: usize,
 }
 
 impl PagePool {
@@ -115,6 +115,6 @@ impl Holding {
 
     /// A window of this stream.
     pub fn window<'a>(&'a self, start: usize, tokens: &'a [Token], outputs: usize) -> Window<'a> {
-        Window { start, tokens, pages: &self.pages, state: self.state, outputs, tentative: false }
+        Window { start, tokens, pages: &self.pages, state: self.state, outputs, tentative: false, adapter: None }
     }
 }

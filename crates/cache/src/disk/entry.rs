@@ -92,12 +92,12 @@ pub(super) fn read_tokens(mut file: File) -> io::Result<Vec<Token>> {
     Ok(numbers.take(count as usize).collect())
 }
 
-/// Whether every number is finite. A page of other values than f16 is opaque, and has only its checksum.
+/// Whether every number is finite. A quantized key or value that is not has a step that is not.
 pub(super) fn is_finite(layout: &Layout, part: Part, state: &[u8]) -> bool {
     match part {
-        Part::Page(pool) if !layout.pools[pool].is_f16 => true,
-        Part::Page(_) => {
-            state.as_chunks().0.iter().fold(true, |all, &it| all & (!u16::from_le_bytes(it) & 0x7c00 != 0))
+        Part::Page(pool) => {
+            let floats = &state[..layout.pools[pool].f16_bytes];
+            floats.as_chunks().0.iter().fold(true, |all, &it| all & (!u16::from_le_bytes(it) & 0x7c00 != 0))
         }
         Part::Snapshot => state.as_chunks().0.iter().fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite()),
     }

@@ -16,7 +16,7 @@ use crate::address::{Part, blocks};
 const PAGE_BYTES: usize = 20_000;
 
 fn shelf(dir: &Path, model: u8, budget: u64) -> Shelf {
-    let pools = vec![PagePool { window: None, page_bytes: PAGE_BYTES, is_f16: true }];
+    let pools = vec![PagePool { window: None, page_bytes: PAGE_BYTES, f16_bytes: PAGE_BYTES }];
     let layout = Layout { pools, state: vec![StateRows { count: 2, length: 8 }] };
     let (folder, name) = (Folder::new(dir), format!("model {model}"));
     Shelf { folder, budget, model: Key([model; 16]), name, layout, form: StateForm::F32 }
@@ -231,11 +231,15 @@ fn a_key_follows_the_content_of_files_and_is_remembered_by_their_revision() {
 }
 
 #[test]
-fn a_page_of_another_type_than_f16_may_hold_any_bytes() {
+fn a_pages_codes_may_be_any_bytes_but_its_steps_must_be_finite() {
     let dir = tempdir().unwrap();
     let mut shelf = shelf(dir.path(), 1, u64::MAX);
-    shelf.layout.pools[0].is_f16 = false;
-    let page = pages(&prompt(0, 9)).remove(0);
-    shelf.write(&page, time(0), vec![0xff; PAGE_BYTES]).unwrap();
-    assert_eq!(shelf.read(&page, Vec::new()), Some(vec![0xff; PAGE_BYTES]));
+    shelf.layout.pools[0].f16_bytes = 4;
+    let (page, mut bytes) = (pages(&prompt(0, 9)).remove(0), vec![0xff; PAGE_BYTES]);
+    bytes[..2].fill(0);
+    shelf.write(&page, time(0), bytes.clone()).unwrap();
+    assert_eq!(shelf.read(&page, Vec::new()), None);
+    bytes[..4].fill(0);
+    shelf.write(&page, time(0), bytes.clone()).unwrap();
+    assert_eq!(shelf.read(&page, Vec::new()), Some(bytes));
 }

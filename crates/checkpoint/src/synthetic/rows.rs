@@ -47,6 +47,10 @@ impl RandomRows {
 }
 
 impl RowSource for RandomRows {
+    fn tensor_row(&self, row: usize) -> Option<usize> {
+        Some(row)
+    }
+
     fn read(&self, rows: Range<usize>, out: &mut Rows) -> Result<(), ReadError> {
         let width = self.columns * if let Form::Floats(float, _) = self.form { float.size() } else { 1 };
         reset(out, rows.len() * width);

@@ -25,7 +25,10 @@ type Page = [[f32; 2]; PAGE_TOKENS];
 /// Full attention; sliding layers beside it and alone; recurrent layers beside it; and all three.
 pub(super) fn layouts() -> [Layout; 5] {
     let layout = |windows: &[Option<usize>], states| Layout {
-        pools: windows.iter().map(|&window| PagePool { window, page_bytes: PAGE_BYTES, is_f16: true }).collect(),
+        pools: windows
+            .iter()
+            .map(|&window| PagePool { window, page_bytes: PAGE_BYTES, f16_bytes: PAGE_BYTES })
+            .collect(),
         state: vec![StateRows { count: 1, length: STATE_VALUES }; states],
     };
     let sliding = [Some(40), None];

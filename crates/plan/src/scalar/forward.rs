@@ -2,14 +2,20 @@
 
 use half::f16;
 
+use super::adapter::adapt;
 use super::{
     Precision, adjust, attend, delta, experts, gate, hyper, latent, normalize, open_gates, place_head, product,
     saturate, tail,
 };
-use crate::{Attention, MatrixId, Op, Plan, ReadError, Rows, Token};
+use crate::{Adapter, Attention, MatrixId, Op, Plan, ReadError, Rows, Token};
 
 /// The logits after each of `tokens`. It holds every matrix unpacked, so it suits small models only.
 pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError> {
+    forward_adapted(plan, None, tokens)
+}
+
+/// [`forward`], with an adapter if there is one.
+pub fn forward_adapted(plan: &Plan, adapter: Option<&Adapter>, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError> {
     let mut weights = vec![Rows::default(); plan.matrices.len()];
     for (matrix, rows) in plan.matrices.iter().zip(&mut weights) {
         matrix.source.read(0..matrix.rows, rows)?;
@@ -17,7 +23,7 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
     let buffers = plan.buffers.iter().map(|buffer| vec![0.0; buffer.width]).collect();
     let state = vec![0.0; plan.layout().state_values()];
     let (history, entries) = (vec![Vec::new(); plan.kv_layers.len()], vec![Vec::new(); plan.entry_layers.len()]);
-    let mut stream = Stream { plan, weights, buffers, state, history, entries, position: 0 };
+    let mut stream = Stream { plan, adapter, weights, buffers, state, history, entries, position: 0 };
     let ((body, tail), mut logits) = (tail(&plan.trunk), Vec::new());
     for &token in tokens {
         for (ops, precision) in [(body, Precision::Single), (tail, Precision::Double), (&plan.head, Precision::Double)]
@@ -32,6 +38,7 @@ pub fn forward(plan: &Plan, tokens: &[Token]) -> Result<Vec<Vec<f32>>, ReadError
 
 struct Stream<'a> {
     plan: &'a Plan,
+    adapter: Option<&'a Adapter>,
     weights: Vec<Rows>,
     buffers: Vec<Vec<f32>>,
     state: Vec<f32>,
@@ -118,6 +125,13 @@ impl Stream<'_> {
             matrices.iter().flat_map(|&id| product(&self.weights[id.0], &self.plan[id].encoding, input, precision));
         let mut row: Vec<f32> = products.collect();
         add(&mut row, bias.unwrap_or_default());
+        let mut start = 0;
+        for &id in matrices {
+            if let Some(update) = self.adapter.and_then(|adapter| adapter.update(id)) {
+                adapt(update, input, &mut row[start..][..update.rows]);
+            }
+            start += self.plan[id].rows;
+        }
         row
     }
 

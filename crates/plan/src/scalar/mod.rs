@@ -3,6 +3,7 @@
 //! Kernels must give these bits on every instruction set. The steps that work on a single row are always inlined, so
 //! that a back end can call them from code compiled for its own instructions.
 
+mod adapter;
 mod adjustment;
 pub mod delta;
 pub mod experts;
@@ -16,7 +17,7 @@ mod widened;
 use half::f16;
 
 pub use adjustment::adjust;
-pub use forward::forward;
+pub use forward::{forward, forward_adapted};
 pub use widened::widened;
 
 use crate::math::{ROUNDER, exp};
