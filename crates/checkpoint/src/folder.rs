@@ -48,7 +48,9 @@ pub(crate) fn find(path: &Path) -> Result<Found, Error> {
     let problem = match ggufs.as_slice() {
         [name] => return Ok(Found::Gguf(path.join(name))),
         [_, ..] => format!("it holds several GGUF models; name one of {}", ggufs.join(", ")),
-        [] if has("adapter_config.json") => "it holds an adapter, not a whole model; merge it into its base".into(),
+        [] if has("adapter_config.json") => {
+            "it holds an adapter, not a whole model; serve it with `--lora NAME=DIR`".into()
+        }
         [] if names.iter().any(is_pickle) => {
             "it holds only PyTorch weights (.bin or .pth); convert them to safetensors with transformers' \
              `save_pretrained`"

@@ -4,6 +4,7 @@
 //! its order of rows, with each expert's matrices apart. Opening one reads little more than headers, and checks every
 //! count and size against the file before it allocates for them. Weights are read later, a few rows at a time.
 
+mod adapter;
 mod checkpoint;
 mod discover;
 mod error;
@@ -19,6 +20,7 @@ mod tensor;
 mod transposed;
 mod unpack;
 
+pub use adapter::{AdapterFiles, Oriented, Pair};
 pub use checkpoint::{Checkpoint, Source, Summary};
 pub use discover::discover;
 pub use error::Error;

@@ -9,9 +9,11 @@ use std::ops::Range;
 use std::ptr;
 
 use bytemuck::cast;
+use dalsegno_plan::scalar::kv::spread;
 use dalsegno_plan::scalar::{PIECE, Partial, first_key, open_gates, place_head, saturate};
 use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Window};
 
+use crate::kernels::coded::{CodedPiece, Head};
 use crate::kernels::piece::{PAGES, Piece, Query, TILE_ROWS};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::{LANES, Simd};
@@ -159,8 +161,14 @@ impl<'a, S: Simd> Attend<'a, S> {
                     key.copy_from_slice(self.heads(row, self.op.heads + head, 1));
                     place_head(key, self.op.key_norm.as_ref(), self.turns(row));
                     let value = self.heads(row, self.op.heads + self.layer.heads + head, 1);
-                    let [keys, values] = self.store.head(span.pages[position / PAGE_TOKENS], self.op.kv, head);
-                    let token = position % PAGE_TOKENS;
+                    let (page, token) = (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+                    if let Some(bits) = self.store.code_bits {
+                        spread(key);
+                        // SAFETY: the head is of this layer, and no other unit has this token of it.
+                        unsafe { self.store.coded_head(page, self.op.kv, head, bits).write(bits, token, [key, value]) };
+                        continue;
+                    }
+                    let [keys, values] = self.store.head(page, self.op.kv, head);
                     // SAFETY: the places are inside this head of the page, and no other unit has this token of it.
                     unsafe {
                         self.narrow(key, keys.add(token), PAGE_TOKENS);
@@ -195,6 +203,9 @@ impl<'a, S: Simd> Attend<'a, S> {
                     queries.extend_from_slice(self.heads(row, head * self.group, self.group));
                     for query in queries[start..].chunks_exact_mut(size) {
                         place_head(query, self.op.query_norm.as_ref(), self.turns(row));
+                        if self.store.code_bits.is_some() {
+                            spread(query);
+                        }
                     }
                 }
             },
@@ -207,6 +218,19 @@ impl<'a, S: Simd> Attend<'a, S> {
         let ((head, span), head_size) = (self.unit(unit), self.layer.head_size);
         let used =
             first_key(span.positions.start, self.layer.window) / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS);
+        let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())
+            .map(|(query, elements)| Query { elements, keys: self.keys(span, query, index) })
+            .collect();
+        if let Some(bits) = self.store.code_bits {
+            let pages = from_fn(|offset| match index * PAGES + offset {
+                page if used.contains(&page) => self.store.coded_head(span.pages[page], self.op.kv, head, bits),
+                _ => Head::default(),
+            });
+            let piece = CodedPiece { pages, head_size, bits, scale: self.op.scale };
+            // SAFETY: the queries see only used pages, and the writing pass is over.
+            return unsafe { piece.attend(self.simd, &queries, &mut partials[..queries.len()]) };
+        }
+
         let page = |page: usize| match used.contains(&page) {
             true => self.store.head(span.pages[page], self.op.kv, head),
             false => [ptr::null_mut(); 2],
@@ -215,9 +239,6 @@ impl<'a, S: Simd> Attend<'a, S> {
         let following = from_fn(|offset| page(((index + 1) * PAGES + offset).min(used.end - 1))[0].cast_const());
         let piece = Piece { pages, following, head_size, scale: self.op.scale };
 
-        let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())
-            .map(|(query, elements)| Query { elements, keys: self.keys(span, query, index) })
-            .collect();
         // SAFETY: the queries see only used pages, and the writing pass is over.
         unsafe { piece.attend(self.simd, &queries, &mut partials[..queries.len()]) };
     }

@@ -11,6 +11,7 @@ use dalsegno_plan::{
     Backend, BackendError, BufferId, Layout, Limits, Op, PageId, Plan, StateId, TENTATIVE_ROWS, Token, Window, Write,
 };
 
+use crate::adapter::{Addends, Run, runs};
 use crate::attention::Attend;
 use crate::experts::{Mixture, Tools};
 use crate::footprint::{self, available_limits, buffer_lengths};
@@ -291,9 +292,10 @@ impl<S: Simd> State<S> {
         let tokens: Vec<Token> = windows.iter().flat_map(|window| window.tokens).copied().collect();
         self.turn(plan, windows);
         let (body, mut tail) = tail(trunk);
-        self.run(plan, body, &tokens, windows, Precision::Single);
+        let adapted = runs(windows, |window| window.tokens.len());
+        self.run(plan, body, &tokens, windows, &adapted, Precision::Single);
         if let Some(hidden) = hidden {
-            self.run(plan, take(&mut tail), &tokens, &[], Precision::Double);
+            self.run(plan, take(&mut tail), &tokens, &[], &adapted, Precision::Double);
             self.buffers[plan.hidden.0][..tokens.len() * plan[plan.hidden].width].clone_into(hidden);
         }
 
@@ -309,14 +311,23 @@ impl<S: Simd> State<S> {
             }
             kept.extend_from_slice(&tokens[rows]);
         }
+        let adapted = runs(windows, |window| window.outputs);
         for ops in [tail, head] {
-            self.run(plan, ops, &kept, &[], Precision::Double);
+            self.run(plan, ops, &kept, &[], &adapted, Precision::Double);
         }
         kept.len()
     }
 
     /// Runs `ops` over one row for each of `tokens`.
-    fn run(&mut self, plan: &Plan, ops: &[Op], tokens: &[Token], windows: &[Window<'_>], precision: Precision) {
+    fn run(
+        &mut self,
+        plan: &Plan,
+        ops: &[Op],
+        tokens: &[Token],
+        windows: &[Window<'_>],
+        adapted: &[Run<'_>],
+        precision: Precision,
+    ) {
         if tokens.is_empty() {
             return;
         }
@@ -342,11 +353,14 @@ impl<S: Simd> State<S> {
                     output.iter_mut().zip(old).for_each(|(output, old)| *output += old);
                 }),
                 Op::Linear { input, weights: stack, bias, write, .. } => {
-                    let product = activations.prepare(simd, pool, weights, stack, rows_of(*input), precision);
+                    let mut product = activations.prepare(simd, pool, weights, stack, rows_of(*input), precision);
+                    product.addends = Addends::new(simd, pool, adapted, stack, rows_of(*input));
                     product.stack(pool, bias.as_deref(), *write, output);
                 }
                 Op::Gated { input, gate, up, bias, activation, .. } => {
-                    let product = activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input), precision);
+                    let mut product =
+                        activations.prepare(simd, pool, weights, &[*gate, *up], rows_of(*input), precision);
+                    product.addends = Addends::new(simd, pool, adapted, &[*gate, *up], rows_of(*input));
                     product.gated(pool, bias.as_deref(), *activation, output);
                 }
                 Op::Adjust(op) => pool.rows(output, width, |row, output| {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod adapter;
 mod attention;
 mod backend;
 mod experts;

@@ -9,6 +9,7 @@ use bytemuck::Zeroable;
 use dalsegno_plan::scalar::{BLOCK, Precision, remainder};
 use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
 
+use crate::adapter::Addends;
 use crate::kernels::float::{self, CHUNK, Chunk};
 use crate::kernels::quantized::{self, Block};
 use crate::kernels::{Sums, activate};
@@ -38,6 +39,8 @@ pub struct Product<'a, S> {
     terms: usize,
     blocks: &'a [Block],
     chunks: &'a [Chunk],
+    /// What adapters add.
+    pub addends: Addends<'a>,
 }
 
 impl Activations {
@@ -53,8 +56,16 @@ impl Activations {
         let matrices: Vec<&Packed> = matrices.iter().map(|&id| weights.matrix(id)).collect();
         let columns = matrices[0].columns;
         let is_float = |matrix: &&Packed| matches!(matrix.encoding, Encoding::Float(_));
-        let mut product =
-            Product { simd, weights, rows: input.len() / columns, terms: 1, blocks: &[], chunks: &[], matrices };
+        let mut product = Product {
+            simd,
+            weights,
+            rows: input.len() / columns,
+            terms: 1,
+            blocks: &[],
+            chunks: &[],
+            matrices,
+            addends: Addends::default(),
+        };
         if product.matrices.iter().any(is_float) {
             product.chunks = lay_out(simd, pool, input, columns, &mut self.chunks);
         }
@@ -154,8 +165,8 @@ impl<S: Simd> Product<'_, S> {
         let width: usize = self.matrices.iter().map(|matrix| matrix.rows).sum();
         let mut sums = vec![Sums::zeroed(); self.rows * self.terms];
         for strip in strips {
-            let (matrix, strip, offset) = self.locate(strip);
-            let count = self.multiply(matrix, strip, bias.map(|bias| &bias[offset..]), &mut sums);
+            let (member, strip, offset) = self.locate(strip);
+            let count = self.multiply(member, strip, bias.map(|bias| &bias[offset..]), &mut sums);
             for (row, sums) in sums[..self.rows].iter().enumerate() {
                 // SAFETY: these columns belong to this strip alone.
                 let output = unsafe { output.part(row * width + offset + strip * STRIP, count) };
@@ -189,8 +200,8 @@ impl<S: Simd> Product<'_, S> {
         let mut sums = vec![Sums::zeroed(); 2 * self.rows * self.terms];
         let (gates, ups) = sums.split_at_mut(self.rows * self.terms);
         for strip in strips {
-            let count = self.multiply(self.matrices[0], strip, bias, gates);
-            self.multiply(self.matrices[1], strip, bias.map(|bias| &bias[width..]), ups);
+            let count = self.multiply(0, strip, bias, gates);
+            self.multiply(1, strip, bias.map(|bias| &bias[width..]), ups);
             activate(self.simd, activation, &mut gates[..self.rows], ups);
             for (row, gated) in gates[..self.rows].iter().enumerate() {
                 // SAFETY: these columns belong to this strip alone.
@@ -199,20 +210,22 @@ impl<S: Simd> Product<'_, S> {
         }
     }
 
-    /// The matrix that holds a strip of the stack, the strip's index in it, and the outputs before the matrix.
-    fn locate(&self, mut strip: usize) -> (&Packed, usize, usize) {
+    /// Which matrix holds a strip of the stack, the strip's index in it, and the outputs before the matrix.
+    fn locate(&self, mut strip: usize) -> (usize, usize, usize) {
         let (mut index, mut offset) = (0, 0);
         while strip >= self.matrices[index].strips() {
             strip -= self.matrices[index].strips();
             offset += self.matrices[index].rows;
             index += 1;
         }
-        (self.matrices[index], strip, offset)
+        (index, strip, offset)
     }
 
-    /// Puts one strip's outputs, bias included, at the start of `sums`, which has room for each term of each row.
+    /// Puts one strip's outputs, bias and adapters included, at the start of `sums`, which has room for each term of each row.
     /// Returns how many of a row's outputs are real.
-    fn multiply(&self, matrix: &Packed, strip: usize, bias: Option<&[f32]>, sums: &mut [Sums]) -> usize {
+    fn multiply(&self, member: usize, strip: usize, bias: Option<&[f32]>, sums: &mut [Sums]) -> usize {
+        let matrix = self.matrices[member];
+        self.addends.expect(self.simd, member, strip);
         sums.fill(Sums::zeroed());
         let panels = self.weights.strip(matrix, strip);
         match &matrix.encoding {
@@ -231,6 +244,7 @@ impl<S: Simd> Product<'_, S> {
         if let Some(bias) = bias {
             sums.iter_mut().for_each(|sums| add(&mut sums.0, &bias[strip * STRIP..]));
         }
+        self.addends.add(self.simd, member, strip, sums);
         STRIP.min(matrix.rows - strip * STRIP)
     }
 }

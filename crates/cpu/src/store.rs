@@ -2,7 +2,7 @@
 //!
 //! A page holds its pool's layers in order, and a layer its heads. A head is f16 keys as `[element][token]`, so that a
 //! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result. Entries
-//! are f16 as `[entry][element]`.
+//! are f16 as `[entry][element]`. [`coded`](crate::kernels::coded) gives the order of quantized heads.
 
 use std::collections::HashSet;
 
@@ -12,6 +12,7 @@ use dalsegno_plan::{
 use half::f16;
 use memmap2::MmapRaw;
 
+use crate::kernels::coded::Head;
 use crate::machine;
 
 /// Freed pages stay mapped up to this many bytes, which spares short requests their page faults.
@@ -26,6 +27,8 @@ struct Entry {
 
 pub struct Store {
     pub layout: Layout,
+    /// Bits in a code of a key or value, if they are quantized.
+    pub code_bits: Option<usize>,
     layers: Vec<(KvLayer, KvPlace)>,
     entry_layers: Vec<(EntryLayer, KvPlace)>,
     /// Bytes that what is taken and the reserve may have between them.
@@ -45,6 +48,7 @@ impl Store {
         let (taken, vacant, reserve) = Default::default();
         Self {
             layout: plan.layout(),
+            code_bits: plan.kv_type.code_bits(),
             layers,
             entry_layers,
             limit,
@@ -174,6 +178,16 @@ impl Store {
         let start = self.memory(page.map(|page| page.0)).as_mut_ptr().wrapping_add(place.offset);
         let keys = start.cast::<u16>().wrapping_add(head * 2 * half);
         [keys, keys.wrapping_add(half)]
+    }
+
+    /// The same for a head of codes with so many bits.
+    #[inline(always)]
+    pub fn coded_head(&self, page: Option<PageId>, kv: KvId, head: usize, bits: usize) -> Head {
+        let (layer, place) = self.layers[kv.0];
+        assert!(head < layer.heads);
+        let (start, rows) = (self.memory(page.map(|page| page.0)).as_mut_ptr(), head * 2 * PAGE_TOKENS);
+        let steps = start.wrapping_add(place.offset).cast::<f16>().wrapping_add(rows);
+        Head { steps, codes: start.wrapping_add(place.codes + rows * layer.head_size * bits / 8) }
     }
 
     /// Where an entry of a window's stream lies.

@@ -14,8 +14,7 @@ extern "C" __global__ void __launch_bounds__(256) attend_rotate(const __grid_con
 #pragma unroll
   for (int i = 0; i < 2 && first + i <= last; i++) {
     int kv = first + i - HEADS;
-    heads[i].store(kv < 0 ? p.queries + ((u64)row * HEADS + first + i) * HEAD_SIZE * 2
-                          : p.in_page(place.page, kv % KV_HEADS, kv >= KV_HEADS, place.position),
-                   lane);
+    if (kv < 0) heads[i].store(p.queries + ((u64)row * HEADS + first + i) * HEAD_SIZE * 2, lane);
+    else heads[i].store_in_page(p, place.page, kv % KV_HEADS, kv >= KV_HEADS, place.position, lane);
   }
 }

@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3) attend_split(const _
         bool value = (task - count) % 2;
         head.store_swizzled<PIECE>(value ? values : keys, position - first_key, lane);
         // Of the spans that see a token, the one with its first query writes it.
-        if (token * GROUP >= span.query) head.store(p.in_page(page, kv_head, value, position), lane);
+        if (token * GROUP >= span.query) head.store_in_page(p, page, kv_head, value, position, lane);
       }
     }
     await_copies<0>();

@@ -1,7 +1,8 @@
 // What the attention kernels share. HEAD_SIZE, KV_HEADS, GROUP (query heads to a key head), PIECE and PAGE_TOKENS are
 // fixed when they are compiled. If BORROWS, an earlier layer has written the keys and values, and the input has none.
 //
-// A layer's part of a page is, for each key head, its keys and then its values: a row of f16 for each token.
+// A layer's part of a page is, for each key head, its keys and then its values: a row of f16 for each token, unless
+// they are quantized (`codes.cuh`).
 //
 // Order of arithmetic: keys are cut at multiples of PIECE. In a piece, a score is the tensor core's sum over the head
 // in steps of 16; with c = scale * log2(e) and top = c * the highest visible score, a weight is 2^fma(score, c, -top)
@@ -10,12 +11,20 @@
 #pragma once
 #include "batch.cuh"
 #include "rows.cuh"
+#ifdef KV_BITS
+#include "codes.cuh"
+#endif
 
 constexpr int HEADS = KV_HEADS * GROUP;
 #ifdef GATED
 constexpr int GATES = HEADS * HEAD_SIZE;  // They lie ahead of the queries, and their sigmoids multiply the result.
 #else
 constexpr int GATES = 0;
+#endif
+#ifdef KV_BITS
+constexpr int ROW_BYTES = HEAD_SIZE * KV_BITS / 8;  // Of a key or value in a page.
+#else
+constexpr int ROW_BYTES = HEAD_SIZE * 2;
 #endif
 constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;  // A head in shared memory, where zeros fill it up.
 constexpr int PIECE_BYTES = PIECE * PADDED * 2;
@@ -33,7 +42,8 @@ struct Attention {
   u8* queries;      // Folded attention: the rotated queries in f16, by row and head.
   float* sums;      // Split attention: each piece's weighted values, by slot and head,
   float2* weights;  // and its top and total weight.
-  u64 layer;        // Bytes from the start of a page.
+  u64 layer;        // Bytes from the start of a page: to its f16 values,
+  u64 codes;        // and to its codes.
   float query_epsilon;
   float key_epsilon;
   float scale;  // Includes log2(e).
@@ -42,7 +52,15 @@ struct Attention {
   int unused;
 
   INLINE u8* in_page(u8* page, int kv_head, bool value, int position) const {
-    return page + layer + ((kv_head * 2 + value) * PAGE_TOKENS + (u32)position % PAGE_TOKENS) * HEAD_SIZE * 2;
+    return page + (ROW_BYTES < HEAD_SIZE * 2 ? codes : layer) + page_row(kv_head, value, position) * ROW_BYTES;
+  }
+
+  INLINE u8* step_in_page(u8* page, int kv_head, bool value, int position) const {
+    return page + layer + page_row(kv_head, value, position) * 2;
+  }
+
+  static INLINE u32 page_row(int kv_head, bool value, int position) {
+    return (kv_head * 2 + value) * PAGE_TOKENS + (u32)position % PAGE_TOKENS;
   }
 
   INLINE bool visible(int key, int position) const { return (u32)(position - key) < (u32)window; }
@@ -65,6 +83,21 @@ struct Keys {
   template <int THREADS>
   INLINE void fetch(const Attention& p, u32 to, bool values, int first) const {
     constexpr int CHUNKS = PADDED / 8, PAGES = PIECE / PAGE_TOKENS;
+#ifdef KV_BITS
+    constexpr int ROUNDS = PIECE * CHUNKS / THREADS;
+    Chunk chunks[ROUNDS];
+    // All are loaded before any is widened.
+#pragma unroll
+    for (int turn = 0; turn < 2 * ROUNDS; turn++) {
+      int round = turn % ROUNDS, at = round * THREADS + threadIdx.x % THREADS, chunk = at % CHUNKS, key = first + at / CHUNKS;
+      if (turn >= ROUNDS) {
+        if (key < held || key >= end) chunks[round].widen(to + swizzled<PIECE>(key - first, chunk));
+      } else if (chunk * 8 < HEAD_SIZE && key >= seen && key < min(held, end)) {
+        u8* page = pages[(u32)key / PAGE_TOKENS];
+        chunks[round].load(p.in_page(page, kv_head, values, key), p.step_in_page(page, kv_head, values, key), chunk);
+      }
+    }
+#else
     const u8* from[PAGES];
 #pragma unroll
     for (int i = 0; i < PAGES; i++)
@@ -85,6 +118,7 @@ struct Keys {
       bool inside = chunk * 8 < HEAD_SIZE;
       if (key < held || key >= end) copy_async_or_zero(to, row + (inside ? chunk * 16 : 0), inside && key >= seen && key < end);
     });
+#endif
     commit_copies();
   }
 };

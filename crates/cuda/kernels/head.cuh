@@ -2,12 +2,16 @@
 //
 // Order of arithmetic: a lane adds the squares of its columns in order, and the warp adds its lanes by butterfly. A
 // value is (x * weight) * factor; a rotated one is fma(partner, ±sine, value * cosine); then it saturates.
+// Where keys are quantized, they and the queries are then spread, and a key or value is what its codes widen to.
 #pragma once
 #include "attention.cuh"
 
 // Lane l holds columns 64j + 2l and the next in pair j; zeros past the head's size.
 struct Head {
   u32 pair[PADDED / 64];
+#ifdef KV_BITS
+  Coded<PADDED / 64> coded;
+#endif
 
   // Heads are counted through the queries, keys and values of the input.
   INLINE Head(const Attention& p, int row, int head, int lane) {
@@ -34,6 +38,15 @@ struct Head {
     float factor = norm ? root : 1.0f;
 #pragma unroll
     for (int i = 0; i < VALUES; i++) x[i] = saturate_f16(fmaf(partner[i] * factor, turn[i].y, x[i] * factor * turn[i].x));
+#ifdef KV_BITS
+    if (rotated) coded.spread(x, lane);
+    if (!query) {
+      coded.encode(x);
+#pragma unroll
+      for (int j = 0; j < PADDED / 64; j++) pair[j] = widen_codes(coded.codes[j], coded.steps);
+      return;
+    }
+#endif
 #pragma unroll
     for (int j = 0; j < PADDED / 64; j++) pair[j] = f16_pair(x[2 * j], x[2 * j + 1]);
   }
@@ -52,6 +65,14 @@ struct Head {
 #pragma unroll
     for (int j = 0; j < PADDED / 64; j++)
       if (64 * j + 2 * lane < HEAD_SIZE) ((u32*)to)[32 * j + lane] = pair[j];
+  }
+
+  INLINE void store_in_page(const Attention& p, u8* page, int kv_head, bool value, int position, int lane) const {
+#ifdef KV_BITS
+    coded.store(p.in_page(page, kv_head, value, position), p.step_in_page(page, kv_head, value, position), lane);
+#else
+    store(p.in_page(page, kv_head, value, position), lane);
+#endif
   }
 
   template <int ROWS>

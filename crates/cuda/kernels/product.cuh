@@ -2,11 +2,12 @@
 //
 // Order of arithmetic: K is cut into SEGMENTS of whole units by the matrix's shape. Within a segment the tensor core
 // adds steps of 16 columns in order, from zero. The segments are added in order, from zero. Then the sum is
-// multiplied by its row's scale and the bias is added.
+// multiplied by its row's scale and the bias is added, to which an adapter's addend has been added before.
 //
 // Weights are the tensor core's A operand and activations its B operand, so a lane's c[0] and c[1] are one output
 // column of two rows, and c[2] and c[3] the column 8 further.
 #pragma once
+#include "adapter.cuh"
 #include "experts.cuh"
 #include "format.cuh"
 
@@ -37,6 +38,7 @@ struct Product {
   Rows output;
   const int* rows;
   Assignment assignment;
+  Addend addend;  // If ADAPTED.
 
   INLINE int units() const { return input.stride / UNIT_COLUMNS; }
   INLINE int segment_start(int segment) const { return (u32)(segment * units()) / SEGMENTS; }
@@ -88,7 +90,7 @@ INLINE float gated(float gate, float up) {
 struct Outputs {
   float* at;
   bool present[4];
-  float scale[2], bias[2], old[4];
+  float scale[2], bias[4], old[4];
 
   INLINE void load(const Product& p, const Part& part, int tile, const Share& share, int octet, int lane) {
     int row = share.first + 8 * octet + lane % 4 * 2, rows = share.end;
@@ -97,8 +99,14 @@ struct Outputs {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       scale[i] = row + i < rows ? p.input.scale[row + share.shift + i] : 0.0f;
-      bias[i] = part.bias ? part.bias[(share.expert * part.tiles + tile) * 16 + lane / 4 + 8 * i] : 0.0f;
+      bias[2 * i] = bias[2 * i + 1] = part.bias ? part.bias[(share.expert * part.tiles + tile) * 16 + lane / 4 + 8 * i] : 0.0f;
     }
+#ifdef ADAPTED
+    int packed = (tile + (part.column == p.parts[0].column ? 0 : p.parts[0].tiles)) * 16 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      if (row + i < rows) p.addend.add<OCTETS == 1 ? 2 : 1>(bias[i], bias[i + 2], row + i, packed);
+#endif
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       present[i] = row + i % 2 < rows && column + i / 2 * 8 < part.end;
@@ -109,9 +117,9 @@ struct Outputs {
   INLINE void store(const Product& p, const float (&sum)[4]) const {
 #pragma unroll
     for (int i = 0; i < (FINISH == GATE ? 2 : 4); i++) {
-      float value = fmaf(sum[i], scale[i % 2], bias[i / 2]);
+      float value = fmaf(sum[i], scale[i % 2], bias[i]);
       if (FINISH == ADD) value = old[i] + value;
-      if (FINISH == GATE) value = gated(value, fmaf(sum[i % 2 + 2], scale[i % 2], bias[1]));
+      if (FINISH == GATE) value = gated(value, fmaf(sum[i % 2 + 2], scale[i % 2], bias[i + 2]));
       if (FINISH == GATE_OUTPUT) value = gated(old[i], value);
       if (present[i]) *place(p, i) = value;
     }

@@ -20,6 +20,8 @@ pub const FOLD_QUERIES: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub kv: KvLayer,
+    /// Bits in a code of a key or value, if they are quantized.
+    pub code_bits: Option<usize>,
     /// The pool of its pages.
     pub pool: usize,
     /// Query heads for each key head.
@@ -66,6 +68,7 @@ pub struct Attention {
     pub sums: Address,
     pub weights: Address,
     pub layer: u64,
+    pub codes: u64,
     pub query_epsilon: f32,
     pub key_epsilon: f32,
     pub scale: f32,
@@ -86,6 +89,7 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
             .define("BORROWS", geometry.borrows)
             .flag("GATED", geometry.gated)
             .flag("SINKS", parameters.sinks != 0);
+        let kernel = geometry.code_bits.into_iter().fold(kernel, |kernel, bits| kernel.define("KV_BITS", bits));
         let kernel =
             kernel.mirroring::<FoldRow>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
         Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)
@@ -96,7 +100,8 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
         let sixteens = (geometry.heads() + 2 * geometry.kv.heads).div_ceil(16);
         launches.push(launch(Kernel::new("attend_rotate"), [bucket.rows, sixteens], 256, 0));
         let blocks = [chip.multiprocessors, 1];
-        launches.push(if chip.has_wgmma() && geometry.padded() <= 128 {
+        // Hopper's copying warps have too few registers to widen codes.
+        launches.push(if chip.has_wgmma() && geometry.padded() <= 128 && geometry.code_bits.is_none() {
             let stages = 6;
             let kernel = Kernel::new("attend_fold_hopper").define("STAGES", stages);
             launch(kernel, blocks, 384, 1024 + stages * (piece_bytes + 16))

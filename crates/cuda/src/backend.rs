@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dalsegno_plan::sampling::{Pick, Picked};
-use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
+use dalsegno_plan::{AdapterHost, Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
+use crate::adapter::{Adapters, Host};
 use crate::batch::{Stretch, TABLE_BYTES, Written};
 use crate::driver::{Context, Function, Graph, HostMemory, Memory, Result, Stream};
 use crate::experts;
@@ -44,6 +45,7 @@ pub struct CudaBackend {
     functions: HashMap<Kernel, Function>,
     program: Program,
     tables: HostMemory,
+    adapters: Adapters,
     sampler: Sampler,
     store: Store,
     transfer: Transfer,
@@ -74,12 +76,9 @@ impl CudaBackend {
             Ok(memory[memory.len() - 1].address)
         })?;
 
-        let kernels = program.kernels(&chip);
-        let functions = parallel::map(&kernels, |(): &mut (), (kernel, shared)| {
-            let cubin = kernel.compile(&gpu.nvrtc, chip.architecture, options.kernel_cache.as_deref())?;
-            context.enter()?;
-            Ok((kernel.clone(), Function::load(&context, &cubin, kernel.name, *shared)?))
-        })?;
+        let cache = options.kernel_cache.as_deref();
+        let functions = Kernel::load_all(&program.kernels(&chip), &context, &gpu.nvrtc, chip.architecture, cache)?;
+        let host = Host::new(&context, gpu, &mut program, &chip, cache);
         let strips: Vec<_> = (program.stacks.iter())
             .flat_map(|(stack, &address)| (0..stack.strips(plan)).map(move |strip| (stack, address, strip)))
             .collect();
@@ -95,7 +94,8 @@ impl CudaBackend {
         Ok(Self {
             stream: Stream::new(&context)?,
             graphs: HashMap::new(),
-            functions: functions.into_iter().collect(),
+            functions,
+            adapters: Adapters::new(host, &program)?,
             tables: HostMemory::new(&context, TABLE_BYTES)?,
             sampler: Sampler::new(&context, program.logits, plan.vocabulary(), program.outputs)?,
             store: Store::new(&context, plan.layout(), limits.bytes),
@@ -118,16 +118,21 @@ impl CudaBackend {
     fn upload(&mut self, windows: &[Window<'_>], sources: &[usize]) -> Result<Written> {
         self.context.enter()?;
         self.stream.finish()?;
-        let batch = self.program.tables.write(windows, sources, &self.store, self.tables.bytes())?;
+        let mut batch = self.program.tables.write(windows, sources, &self.store, self.tables.bytes())?;
         assert!(batch.trunk.rows <= self.limits.rows && batch.outputs <= self.limits.outputs, "the batch is too large");
         self.stream.upload(self.program.tables.address, &self.tables, 0..batch.bytes)?;
+        [batch.trunk.adapted, batch.head_adapted] = self.adapters.upload(windows, &self.stream)?;
         Ok(batch)
     }
 
     /// Queues a trunk, and its head if any row needs logits.
     fn pass(&mut self, [trunk, head]: [List; 2], batch: &Written) -> Result<()> {
         self.run(trunk, batch.trunk)?;
-        if batch.outputs > 0 { self.run(head, Bucket::holding(batch.outputs)) } else { Ok(()) }
+        if batch.outputs > 0 {
+            self.run(head, Bucket { adapted: batch.head_adapted, ..Bucket::holding(batch.outputs) })
+        } else {
+            Ok(())
+        }
     }
 
     /// Queues a list, recording its graph if this bucket is new.
@@ -137,7 +142,9 @@ impl CudaBackend {
             Entry::Vacant(entry) => entry.insert(self.stream.record(|| {
                 for (index, launch) in self.program.launches(list, bucket, &self.chip).iter().enumerate() {
                     let early = index > 0 && self.chip.launches_early();
-                    self.stream.launch(&self.functions[&launch.kernel], launch.grid, &launch.parameters, early)?;
+                    let function = self.functions.get(&launch.kernel);
+                    let function = function.unwrap_or_else(|| self.adapters.host.function(&launch.kernel));
+                    self.stream.launch(function, launch.grid, &launch.parameters, early)?;
                 }
                 Ok(())
             })?),
@@ -165,6 +172,10 @@ impl Backend for CudaBackend {
 
     fn confine(&mut self, bytes: usize) -> usize {
         self.store.confine(bytes, &self.stream)
+    }
+
+    fn adapter_host(&self) -> Option<Arc<dyn AdapterHost>> {
+        Some(self.adapters.host.clone())
     }
 
     fn take_page(&mut self, pool: usize) -> Option<PageId> {

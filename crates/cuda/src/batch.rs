@@ -116,6 +116,8 @@ pub struct Written {
     pub bytes: usize,
     pub trunk: Bucket,
     pub outputs: usize,
+    /// Whether any of those has an adapter that updates the head.
+    pub head_adapted: bool,
     /// The tentative windows, at their rows in the journal.
     pub tentative: Vec<Stretch>,
 }
@@ -209,7 +211,7 @@ impl Tables {
             &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row, source_row, recurrent },
         );
         let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
-        Ok(Written { bytes: writer.used, trunk, outputs: outputs.len(), tentative })
+        Ok(Written { bytes: writer.used, trunk, outputs: outputs.len(), head_adapted: false, tentative })
     }
 
     /// Describes the first rows of tentative windows, as many as are `kept`, and gives the bytes that this takes.

@@ -164,6 +164,8 @@ pub struct Function {
 
 // SAFETY: the handles are not tied to a thread.
 unsafe impl Send for Function {}
+// SAFETY: as above, and launching changes neither.
+unsafe impl Sync for Function {}
 
 impl Function {
     /// Loads the kernel `name`, which may then use `shared` bytes of dynamic shared memory.

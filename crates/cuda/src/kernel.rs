@@ -3,14 +3,18 @@
 //! A cache file is named by a hash of everything that the compiler sees, and holds the hash of its cubin and then
 //! the cubin. One that is damaged or cannot be written only costs a compilation.
 
+use std::collections::HashMap;
 use std::fmt::{Display, Write as _};
 use std::io::Write as _;
 use std::path::Path;
+use std::sync::Arc;
 use std::{fs, io};
 
 use dalsegno_plan::BackendError;
 
+use crate::driver::{Context, Function};
 use crate::nvrtc::Nvrtc;
+use crate::parallel;
 
 const CACHE_FORMAT: u32 = 1;
 
@@ -19,6 +23,8 @@ macro_rules! files {
 }
 
 pub const FILES: &[(&str, &str)] = files![
+    "adapter.cuh",
+    "adapter_reduce.cu",
     "adjust.cu",
     "attend_fold.cu",
     "attend_fold_hopper.cu",
@@ -27,6 +33,7 @@ pub const FILES: &[(&str, &str)] = files![
     "attend_split.cu",
     "attention.cuh",
     "batch.cuh",
+    "codes.cuh",
     "common.cuh",
     "embed.cu",
     "experts.cuh",
@@ -39,6 +46,7 @@ pub const FILES: &[(&str, &str)] = files![
     "hopper.cuh",
     "math.cuh",
     "prepare.cu",
+    "prepare.cuh",
     "product.cuh",
     "product_cluster.cu",
     "product_few.cu",
@@ -82,6 +90,22 @@ impl Kernel {
         let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
         let _ = writeln!(self.checks, "static_assert(sizeof({name}) == {});", size_of::<T>());
         self
+    }
+
+    /// Compiles kernels side by side and loads them, each with its bytes of shared memory.
+    pub fn load_all(
+        kernels: &[(Self, usize)],
+        context: &Arc<Context>,
+        nvrtc: &Nvrtc,
+        architecture: u32,
+        cache: Option<&Path>,
+    ) -> Result<HashMap<Self, Function>, BackendError> {
+        let functions = parallel::map(kernels, |(): &mut (), (kernel, shared)| {
+            let cubin = kernel.compile(nvrtc, architecture, cache)?;
+            context.enter()?;
+            Ok((kernel.clone(), Function::load(context, &cubin, kernel.name, *shared)?))
+        })?;
+        Ok(functions.into_iter().collect())
     }
 
     pub fn compile(&self, nvrtc: &Nvrtc, architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>, BackendError> {

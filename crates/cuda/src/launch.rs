@@ -29,12 +29,19 @@ pub struct Bucket {
     pub split: bool,
     /// Whether any takes folded attention.
     pub fold: bool,
+    /// Whether any row has an adapter.
+    pub adapted: bool,
 }
 
 impl Bucket {
-    /// The smallest bucket that holds `rows`, with no attention.
+    /// The smallest bucket that holds `rows`, with no attention and no adapter.
     pub fn holding(rows: usize) -> Self {
-        Self { rows: if rows == 1 { 1 } else { rows.next_power_of_two().max(4) }, split: false, fold: false }
+        Self {
+            rows: if rows == 1 { 1 } else { rows.next_power_of_two().max(4) },
+            split: false,
+            fold: false,
+            adapted: false,
+        }
     }
 
     /// Whether products take `wgmma`, and so their operands [`Form::Blocks`].

@@ -7,6 +7,7 @@
 
 #![allow(unsafe_code)]
 
+mod adapter;
 mod adjust;
 mod attention;
 mod backend;
@@ -31,6 +32,7 @@ mod store;
 mod transfer;
 mod weights;
 
+pub use adapter::adapter_bytes;
 pub use backend::{CudaBackend, CudaOptions};
 pub use footprint::{RESERVE_BYTES, addressable_bytes, footprints};
 pub use gpu::{Gpu, Unavailable};

@@ -6,6 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::Activation;
 
+use crate::adapter::{Addend, ReduceStep};
 use crate::driver::{Address, Grid};
 use crate::experts::{Assignment, Grouping};
 use crate::gpu::Chip;
@@ -63,6 +64,7 @@ struct Product {
     output: Rows,
     rows: Address,
     assignment: Assignment,
+    addend: Addend,
 }
 
 /// A product with one or two packed stacks that take the same operands.
@@ -74,9 +76,16 @@ pub struct ProductStep {
     pub rows: Address,
     pub finish: Finish,
     pub experts: Option<Grouping>,
+    /// Present if adapters may update it.
+    pub site: Option<ReduceStep>,
 }
 
 impl ProductStep {
+    /// The step that goes ahead of it in a bucket with adapters.
+    pub fn reduce(&self, bucket: Bucket) -> Option<&ReduceStep> {
+        self.site.as_ref().filter(|_| bucket.adapted)
+    }
+
     fn tiles(&self) -> usize {
         self.parts.iter().map(|(_, part)| part.tiles as usize).sum()
     }
@@ -110,6 +119,9 @@ impl ProductStep {
             let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
             self.many(octets, self.patches(bucket, octets), chip)
         };
+        if let Some(reduce) = self.reduce(bucket) {
+            (kernel, parameters.addend) = (kernel.flag("ADAPTED", true), reduce.parameters.addend);
+        }
         let names = ["FORMAT", "SECOND_FORMAT"];
         for (((format, part), to), name) in self.parts.iter().zip(&mut parameters.parts).zip(names) {
             kernel = kernel.define(name, format.reader());

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::adapter::{Scratch, Site};
 use crate::batch::Tables;
 use crate::driver::Address;
 use crate::experts::Record;
@@ -47,27 +48,46 @@ pub struct Program {
     pub vectors: Vec<(Address, Vec<f32>)>,
     /// Where each mixture of the trunk notes the experts that it ran.
     pub records: Vec<Record>,
+    /// The products that adapters may update.
+    pub sites: Vec<Site>,
+    pub adapter_scratch: Scratch,
     pub lists: HashMap<List, Vec<Step>>,
 }
 
 impl Program {
     pub fn launches(&self, list: List, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
-        self.lists.get(&list).into_iter().flatten().flat_map(|step| step.launches(bucket, chip)).collect()
+        let (mut steps, mut launches) = (self.lists.get(&list).into_iter().flatten().peekable(), Vec::new());
+        while let Some(step) = steps.next() {
+            let fused = steps.peek().and_then(|next| step.fused(next, bucket, chip));
+            steps.next_if(|_| fused.is_some());
+            launches.extend(fused.unwrap_or_else(|| step.launches(bucket, chip)));
+        }
+        launches
     }
 
-    /// Every kernel that any batch may need, with the most shared memory that a launch gives it.
+    /// Every kernel that a batch without adapters may need, with the most shared memory that a launch gives it.
     pub fn kernels(&self, chip: &Chip) -> Vec<(Kernel, usize)> {
+        self.kernels_of(chip, false).into_iter().collect()
+    }
+
+    /// Those that other batches need besides.
+    pub fn adapter_kernels(&self, chip: &Chip) -> Vec<(Kernel, usize)> {
+        let plain = self.kernels_of(chip, false);
+        self.kernels_of(chip, true).into_iter().filter(|(kernel, _)| !plain.contains_key(kernel)).collect()
+    }
+
+    fn kernels_of(&self, chip: &Chip, adapted: bool) -> HashMap<Kernel, usize> {
         let mut kernels = HashMap::from([(Sampler::kernel(), 0)]);
         for &list in self.lists.keys() {
             let most = if list.is_head() { self.outputs } else { self.rows };
             let buckets: HashSet<_> = (0..=most.ilog2()).map(|power| Bucket::holding(1 << power)).collect();
             for bucket in buckets {
-                for launch in self.launches(list, Bucket { split: true, fold: true, ..bucket }, chip) {
+                for launch in self.launches(list, Bucket { split: true, fold: true, adapted, ..bucket }, chip) {
                     let shared = kernels.entry(launch.kernel).or_default();
                     *shared = launch.grid.shared.max(*shared);
                 }
             }
         }
-        kernels.into_iter().collect()
+        kernels
     }
 }

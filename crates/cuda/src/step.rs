@@ -49,16 +49,20 @@ pub struct Prepare {
 }
 
 impl Prepare {
+    /// The threads that take a row, and the quads of each. They fix the order of sums, so they follow from its width.
+    pub fn shares(stride: usize) -> (usize, usize) {
+        let threads = (stride / 4).min(512);
+        (threads, (stride / 4).div_ceil(threads))
+    }
+
     fn launch(&self, write: Write, most_rows: usize, per_row: usize) -> Launch {
-        // The threads fix the order of the norm's sum, so they follow from the width alone.
-        let quads = self.input.stride() / 4;
-        let threads = quads.min(512);
+        let (threads, items) = Self::shares(self.input.stride());
         let kernel = Kernel::new("prepare")
             .define("NORM", self.weight != 0)
             .flag("ADD", write == Write::Add)
             .define("PER_ROW", per_row)
             .define("THREADS", threads)
-            .define("ITEMS", quads.div_ceil(threads));
+            .define("ITEMS", items);
         Launch::new(kernel, Grid { blocks: [most_rows, 1], threads, shared: 0 }, self)
     }
 }
@@ -81,6 +85,13 @@ pub enum Step {
 }
 
 impl Step {
+    /// The launches of this step and the next, if they are fewer together than apart.
+    pub fn fused(&self, next: &Self, bucket: Bucket, chip: &Chip) -> Option<Vec<Launch>> {
+        let (Self::Prepare(prepare, Write::Store), Self::Product(product)) = (self, next) else { return None };
+        let reduce = product.reduce(bucket).filter(|reduce| reduce.replaces(prepare, bucket))?;
+        Some(vec![reduce.launch(Some(prepare), bucket, chip), product.launch(bucket, chip)])
+    }
+
     pub fn launches(&self, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
         let by_row = |threads| Grid { blocks: [bucket.rows, 1], threads, shared: 0 };
         let launch = match self {
@@ -103,7 +114,10 @@ impl Step {
             Self::Experts(mixture, stage, parameters) => {
                 return Vec::from_iter(stage.launch(*mixture, parameters, bucket, chip));
             }
-            Self::Product(product) => product.launch(bucket, chip),
+            Self::Product(product) => {
+                let reduce = product.reduce(bucket).map(|reduce| reduce.launch(None, bucket, chip));
+                return reduce.into_iter().chain([product.launch(bucket, chip)]).collect();
+            }
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
             Self::Recur(layer, order, parameters) => {
                 return recurrence::launches(layer, *order, parameters, bucket, chip);

@@ -18,11 +18,15 @@ pub enum Stack {
 }
 
 impl Stack {
-    fn matrices<'a>(&self, plan: &'a Plan) -> Vec<&'a Matrix> {
+    pub fn ids(&self) -> &[MatrixId] {
         match self {
-            Self::Joined(ids) => ids.iter().map(|&id| &plan[id]).collect(),
-            Self::Gated(ids) => ids.iter().map(|&id| &plan[id]).collect(),
+            Self::Joined(ids) => ids,
+            Self::Gated(ids) => ids,
         }
+    }
+
+    fn matrices<'a>(&self, plan: &'a Plan) -> Vec<&'a Matrix> {
+        self.ids().iter().map(|&id| &plan[id]).collect()
     }
 
     pub fn format(&self, plan: &Plan) -> Format {
@@ -62,12 +66,12 @@ impl Stack {
         None
     }
 
-    /// Reorders the matrices' biases, which lie one after another, like the packed rows.
-    pub fn arrange(&self, plan: &Plan, bias: &[f32]) -> Vec<f32> {
+    /// Reorders items for the matrices' rows, such as their biases, like the packed rows.
+    pub fn arrange<T: Copy + Default>(&self, plan: &Plan, items: &[T]) -> Vec<T> {
         let matrices = self.matrices(plan);
         let start = |index: usize| matrices[..index].iter().map(|matrix| matrix.rows).sum::<usize>();
         (0..self.strips(plan) * STRIP_ROWS)
-            .map(|packed| self.source(&matrices, packed).map_or(0.0, |(index, row)| bias[start(index) + row]))
+            .map(|packed| self.source(&matrices, packed).map_or(T::default(), |(index, row)| items[start(index) + row]))
             .collect()
     }
 }

@@ -3,6 +3,7 @@
 //! A family computes what transformers computes for the same files, and names no file format and no back end. It
 //! never guesses: a setting or a tensor that would change the arithmetic, and that it does not know, is an error.
 
+mod adapter;
 mod blocks;
 mod error;
 mod families;
@@ -12,6 +13,7 @@ mod weights;
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::Plan;
 
+pub use adapter::{Fitted, fit};
 pub use error::Error;
 use families::FAMILIES;
 

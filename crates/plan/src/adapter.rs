@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::OnceLock;
 
 use half::f16;
 
@@ -89,7 +90,9 @@ pub struct Adapter {
     /// By rising matrix.
     updates: Vec<LowRank>,
     digest: blake3::Hash,
-    attachments: Vec<Box<dyn Any + Send + Sync>>,
+    device_copy: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// Last, so that it is dropped last.
+    _hold: Box<dyn Send + Sync>,
 }
 
 impl Adapter {
@@ -102,7 +105,7 @@ impl Adapter {
             hasher.update(bytemuck::bytes_of(&header));
             hasher.update(bytemuck::cast_slice(down)).update(bytemuck::cast_slice(up));
         }
-        Self { updates, digest: hasher.finalize(), attachments: Vec::new() }
+        Self { updates, digest: hasher.finalize(), device_copy: OnceLock::new(), _hold: Box::new(()) }
     }
 
     /// Random updates to each matrix of the trunk that can take one. Each adds about a fifth of its input's size.
@@ -140,15 +143,14 @@ impl Adapter {
         self.updates.iter().map(|update| LowRank::bytes(update.rank, update.rows, update.columns)).sum()
     }
 
-    /// Keeps something for as long as any request uses the adapter: its copy on a device, or its line in a budget.
-    /// Attachments are dropped in the order in which they came, and after the updates.
-    pub fn attach(&mut self, attachment: impl Any + Send + Sync) {
-        self.attachments.push(Box::new(attachment));
+    /// Where an [`AdapterHost`] keeps its copy.
+    pub fn device_copy(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.device_copy
     }
 
-    /// The attachments of a type.
-    pub fn attached<T: Any>(&self) -> impl Iterator<Item = &T> {
-        self.attachments.iter().filter_map(|attachment| attachment.downcast_ref())
+    /// Keeps `hold`, such as a share of a budget, until the last request has let go of the adapter's memory.
+    pub fn holding(self, hold: impl Send + Sync + 'static) -> Self {
+        Self { _hold: Box::new(hold), ..self }
     }
 }
 
@@ -165,12 +167,10 @@ impl fmt::Debug for Adapter {
 }
 
 /// Copies adapters to a device that has memory of its own. Any thread may use it while the back end runs.
-pub trait AdapterHost: Send + Sync {
-    /// Bytes of the device that an adapter would take.
-    fn bytes(&self, adapter: &Adapter) -> usize;
-
-    /// Attaches the copy, without which the back end cannot run the adapter.
-    fn place(&self, adapter: &mut Adapter) -> Result<(), BackendError>;
+pub trait AdapterHost: fmt::Debug + Send + Sync {
+    /// Makes the back end ready to run an adapter. This is quick once it has been done. The copy stays with the adapter,
+    /// and serves later back ends of the same plan too.
+    fn place(&self, adapter: &Adapter) -> Result<(), BackendError>;
 }
 
 impl Plan {

@@ -12,7 +12,7 @@ use crate::{Config, Error};
 
 const LENGTH_BYTES: usize = size_of::<u64>();
 
-pub(super) fn read(file: &Arc<ModelFile>) -> Result<Tensors, Error> {
+pub(crate) fn read(file: &Arc<ModelFile>) -> Result<Tensors, Error> {
     let len = file.read(0, LENGTH_BYTES)?.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
     if len > MAX_JSON_BYTES {
         return Err(file.damaged(format!("it does not start as safetensors files do (a header of {len} bytes)")));

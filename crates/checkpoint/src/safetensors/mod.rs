@@ -15,8 +15,10 @@ use crate::folder::Shards;
 use crate::tensor::Tensors;
 use crate::{Checkpoint, Config, Error, Generation, read_json};
 
+pub(crate) use header::read as read_header;
 use quantization::Method;
 pub(crate) use quantization::is_mlx;
+pub(crate) use text_model::name as text_name;
 
 pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> {
     let config_path = folder.join("config.json");
@@ -26,7 +28,7 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> 
     let mut tensors = Tensors::new();
     for shard in &shards.names {
         let file = ModelFile::open(&folder.join(shard))?;
-        for (name, tensor) in header::read(&file)? {
+        for (name, tensor) in read_header(&file)? {
             // Of two copies, the index says which one counts.
             match (tensors.contains_key(&name), shards.index.get(&name)) {
                 (true, None) => return Err(file.damaged(format!("another shard also holds tensor `{name}`"))),

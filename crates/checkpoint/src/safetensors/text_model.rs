@@ -34,15 +34,17 @@ pub(super) fn config(mut whole: Config) -> Config {
     text
 }
 
+/// A tensor's name in the text model. `None` if it is no part of that.
+pub(crate) fn name(stored: &str) -> Option<String> {
+    let part = stored.strip_prefix("model.").unwrap_or(stored);
+    let renamed = PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", stored.strip_prefix(theirs)?)));
+    (!OTHER_MEDIA.iter().any(|prefix| part.starts_with(prefix))).then(|| renamed.unwrap_or_else(|| stored.into()))
+}
+
 pub(super) fn tensors(folder: &Path, whole: Tensors) -> Result<Tensors, Error> {
     let mut text = Tensors::new();
     for (name, tensor) in whole {
-        let part = name.strip_prefix("model.").unwrap_or(&name);
-        if OTHER_MEDIA.iter().any(|prefix| part.starts_with(prefix)) {
-            continue;
-        }
-        let renamed = PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", name.strip_prefix(theirs)?)));
-        let name = renamed.unwrap_or(name);
+        let Some(name) = self::name(&name) else { continue };
         if text.insert(name.clone(), tensor).is_some() {
             return Err(Error::damaged(folder, format!("two of its tensors stand for `{name}`")));
         }

@@ -1,5 +1,6 @@
 //! The inner loops. Each gives the bits of its statement in [`dalsegno_plan::scalar`], for any number of rows.
 
+pub mod coded;
 pub mod float;
 pub mod piece;
 pub mod quantized;

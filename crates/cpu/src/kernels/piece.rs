@@ -197,7 +197,7 @@ impl Piece {
 
 /// Turns the products of `keys` into weights. Returns the largest score and the sum of the weights.
 #[inline(always)]
-fn soften<W: Wide>(wide: W, scores: &mut [f32; PIECE], keys: Range<usize>, scale: f32) -> (f32, f32) {
+pub(super) fn soften<W: Wide>(wide: W, scores: &mut [f32; PIECE], keys: Range<usize>, scale: f32) -> (f32, f32) {
     let whole = keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end.next_multiple_of(PAGE_TOKENS);
     for score in &mut scores[whole.clone()] {
         *score *= scale;

@@ -1,10 +1,12 @@
 //! The CPU back end against the scalar statement, on seeded models.
 
+mod adapters;
 mod adjustments;
 mod exactness;
 mod experts;
 mod faults;
 mod instructions;
+mod kv;
 mod latent;
 mod models;
 mod state;

@@ -128,7 +128,7 @@ impl Lowering<'_> {
         let parts = vec![self.part(&stacks[0], weights, bias, 0)?];
         self.program.stacks.extend(stacks.into_iter().zip((weights..).step_by(bytes)));
         let (rows, experts) = (self.rows(), Some(grouping));
-        self.push(Step::Product(ProductStep { parts, input, output, rows, finish, experts }));
+        self.push(Step::Product(ProductStep { parts, input, output, rows, finish, experts, site: None }));
         Ok(())
     }
 

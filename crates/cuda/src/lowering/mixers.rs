@@ -17,6 +17,7 @@ pub(super) fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
     let window = kv.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
     Geometry {
         kv,
+        code_bits: plan.kv_type.code_bits(),
         pool: plan.kv_place(attention.kv).pool,
         group: attention.heads / kv.heads,
         window,
@@ -43,6 +44,7 @@ impl Lowering<'_> {
             sums: self.scratch.sums,
             weights: self.scratch.weights,
             layer: self.plan.kv_place(op.kv).offset as u64,
+            codes: self.plan.kv_place(op.kv).codes as u64,
             query_epsilon: epsilon(&op.query_norm),
             key_epsilon: epsilon(&op.key_norm),
             scale: op.scale * LOG2_E,

@@ -2,6 +2,7 @@
 //!
 //! Lowering needs no device: it asks a callback for addresses, so a dry run measures a program before it is placed.
 
+mod adapters;
 mod adjust;
 mod experts;
 mod mixers;
@@ -9,7 +10,7 @@ mod products;
 
 use std::collections::HashMap;
 
-use dalsegno_plan::{BufferId, Op, Plan, RopeId, Write};
+use dalsegno_plan::{BufferId, MatrixId, Op, Plan, RopeId, Write};
 
 use self::experts::Spare;
 use self::mixers::geometry;
@@ -51,11 +52,13 @@ impl Program {
         };
         let logits = Rows::plain(allocate(outputs * Rows::padded(plan.vocabulary()) * 4)?, plan.vocabulary());
         let tables = Tables { address: allocate(TABLE_BYTES)?, geometries, slots };
-        let (stacks, vectors, records, lists) = Default::default();
+        let adapter_scratch = adapters::scratch(plan, rows, allocate)?;
+        let (stacks, vectors, records, sites, lists) = Default::default();
         let mut lowering = Lowering {
             plan,
             allocate,
-            program: Self { rows, outputs, tables, logits, stacks, vectors, records, lists },
+            program: Self { rows, outputs, tables, logits, stacks, vectors, records, sites, adapter_scratch, lists },
+            adaptable: plan.adaptable(),
             scratch,
             buffers: HashMap::from([(plan.logits, logits)]),
             turns: HashMap::new(),
@@ -92,6 +95,7 @@ struct Lowering<'a> {
     allocate: &'a mut dyn FnMut(usize) -> Result<Address>,
     program: Program,
     scratch: Scratch,
+    adaptable: Vec<MatrixId>,
     buffers: HashMap<BufferId, Rows>,
     turns: HashMap<RopeId, Address>,
     spares: HashMap<(Spare, usize), Address>,

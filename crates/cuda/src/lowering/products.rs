@@ -156,7 +156,8 @@ impl Lowering<'_> {
                     parts.push(self.part(stack, weights, bias, column)?);
                     column += stack.outputs(plan);
                 }
-                let step = ProductStep { parts, input, output, rows: self.rows(), finish, experts: None };
+                let site = self.site(together, input)?;
+                let step = ProductStep { parts, input, output, rows: self.rows(), finish, experts: None, site };
                 self.push(Step::Product(step));
             }
         }

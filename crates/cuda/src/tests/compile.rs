@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use dalsegno_plan::KvType;
+
 use super::{mixtures, plans};
 use crate::gpu::Chip;
 use crate::kernel::{FILES, Kernel};
@@ -54,6 +56,15 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         }
         let is_gemma4s = |kernel: &Kernel| kernel.name == "adjust" || format!("{kernel:?}").contains("HEAD_SIZE 512");
         all.extend(kernels(&plans::gemma4()[0].1, chip).into_iter().map(|(kernel, _)| kernel).filter(is_gemma4s));
+        // Adapters and quantized pages, on a real shape.
+        let adapted = Program::lower(&large, 4096, &mut |_| Ok(1)).unwrap().adapter_kernels(chip);
+        let is_sample =
+            |kernel: &Kernel| ["MEMBERS 1", "FINISH GATE"].iter().any(|word| format!("{kernel:?}").contains(word));
+        all.extend(adapted.into_iter().map(|(kernel, _)| kernel).filter(is_sample));
+        for kv_type in [KvType::Q8, KvType::Q4] {
+            let coded = kernels(&dalsegno_plan::Plan { kv_type, ..large.clone() }, chip);
+            all.extend(coded.into_iter().map(|(kernel, _)| kernel));
+        }
         // The embedding is the smallest kernel that unpacks a format.
         for (_, plan) in plans::families() {
             all.extend(

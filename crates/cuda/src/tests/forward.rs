@@ -11,7 +11,7 @@ use crate::{CudaBackend, parallel};
 const LENGTH: usize = 300;
 
 /// A percentile, over the rows, of the distance from `reference` as a share of its length. NaN if any is.
-fn error(ours: &[Vec<f32>], reference: &[Vec<f32>], percentile: usize) -> f32 {
+pub(super) fn error(ours: &[Vec<f32>], reference: &[Vec<f32>], percentile: usize) -> f32 {
     let row = |(ours, reference): (&Vec<f32>, &Vec<f32>)| {
         let distance: f32 = ours.iter().zip(reference).map(|(a, b)| (a - b) * (a - b)).sum();
         (distance / reference.iter().map(|b| b * b).sum::<f32>()).sqrt()
@@ -26,7 +26,7 @@ pub(super) fn first_difference(ours: &[Vec<f32>], plain: &[Vec<f32>]) -> Option<
     ours.iter().zip(plain).position(|(a, b)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits()))
 }
 
-fn on_cpu(plan: &Plan, tokens: &[u32]) -> Vec<Vec<f32>> {
+pub(super) fn on_cpu(plan: &Plan, tokens: &[u32]) -> Vec<Vec<f32>> {
     let mut cpu = CpuBackend::new(plan, CpuOptions { threads: Some(1), ..CpuOptions::default() }).unwrap();
     logits(&mut cpu, &[tokens], &[64]).remove(0)
 }

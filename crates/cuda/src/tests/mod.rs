@@ -1,7 +1,9 @@
 //! Tests that need NVRTC are named `nvrtc_*`, and those that need a card `gpu_*`. Both are ignored unless asked for.
 
+mod adapters;
 mod compile;
 mod forward;
+mod kv;
 mod mixtures;
 mod plans;
 mod sampling;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_cpu::{CpuBackend, CpuOptions};
-use dalsegno_plan::{Backend, Holding, Plan, Token};
+use dalsegno_plan::{Adapter, Backend, Holding, Plan, Token, Window};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -37,12 +37,16 @@ pub fn plan_with(folder: &str, config: &Value) -> Result<Plan, dalsegno_models::
 
 /// The logits after each token.
 pub fn logits(plan: &Plan, tokens: &[Token]) -> Vec<Vec<f32>> {
+    logits_with(plan, None, tokens)
+}
+
+fn logits_with(plan: &Plan, adapter: Option<&Adapter>, tokens: &[Token]) -> Vec<Vec<f32>> {
     let mut backend = CpuBackend::new(plan, CpuOptions { threads: Some(1), ..Default::default() }).unwrap();
     let mut held = Holding::default();
     assert!(held.extend(&mut backend, tokens.len()));
     let mut rows = Vec::new();
     for tokens in tokens.chunks(backend.limits().outputs) {
-        backend.forward(&[held.window(rows.len(), tokens, tokens.len())]).unwrap();
+        backend.forward(&[Window { adapter, ..held.window(rows.len(), tokens, tokens.len()) }]).unwrap();
         rows.extend((0..tokens.len()).map(|output| backend.logits(output).unwrap()));
     }
     rows
@@ -51,26 +55,30 @@ pub fn logits(plan: &Plan, tokens: &[Token]) -> Vec<Vec<f32>> {
 /// Tokens, and the log-probability that transformers gives each but the first.
 #[derive(Deserialize)]
 pub struct Reference {
-    tokens: Vec<Token>,
+    pub tokens: Vec<Token>,
     logprobs: Vec<f64>,
 }
 
 impl Reference {
     /// The mean distance of the plan's log-probabilities from these.
     pub fn error(&self, plan: &Plan) -> f64 {
-        self.errors(plan).iter().sum::<f64>() / self.logprobs.len() as f64
+        self.error_with(plan, None)
+    }
+
+    pub fn error_with(&self, plan: &Plan, adapter: Option<&Adapter>) -> f64 {
+        self.errors(plan, adapter).iter().sum::<f64>() / self.logprobs.len() as f64
     }
 
     /// The median distance and the 90th percentile.
     pub fn percentiles(&self, plan: &Plan) -> [f64; 2] {
-        let mut errors = self.errors(plan);
+        let mut errors = self.errors(plan, None);
         errors.sort_by(f64::total_cmp);
         assert!(errors.iter().all(|error| error.is_finite()));
         [50, 90].map(|percent| errors[errors.len() * percent / 100])
     }
 
-    fn errors(&self, plan: &Plan) -> Vec<f64> {
-        let rows = logits(plan, &self.tokens);
+    fn errors(&self, plan: &Plan, adapter: Option<&Adapter>) -> Vec<f64> {
+        let rows = logits_with(plan, adapter, &self.tokens);
         let errors = rows.iter().zip(&self.tokens[1..]).zip(&self.logprobs).map(|((row, &token), expected)| {
             let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
             (f64::from(row[token as usize]) - total.ln() - expected).abs()

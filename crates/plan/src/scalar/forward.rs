@@ -3,6 +3,7 @@
 use half::f16;
 
 use super::adapter::adapt;
+use super::kv::{encode, spread};
 use super::{
     Precision, adjust, attend, delta, experts, gate, hyper, latent, normalize, open_gates, place_head, product,
     saturate, tail,
@@ -36,6 +37,9 @@ pub fn forward_adapted(plan: &Plan, adapter: Option<&Adapter>, tokens: &[Token])
     Ok(logits)
 }
 
+/// A head as the pages hold it, and its step.
+type Stored = (Vec<f32>, f32);
+
 struct Stream<'a> {
     plan: &'a Plan,
     adapter: Option<&'a Adapter>,
@@ -43,7 +47,7 @@ struct Stream<'a> {
     buffers: Vec<Vec<f32>>,
     state: Vec<f32>,
     /// For each layer and position: the key heads, then the value heads.
-    history: Vec<Vec<Vec<f32>>>,
+    history: Vec<Vec<Vec<Stored>>>,
     entries: Vec<Vec<Vec<f16>>>,
     position: usize,
 }
@@ -137,30 +141,43 @@ impl Stream<'_> {
 
     fn attend(&mut self, op: &Attention) -> Vec<f32> {
         let (layer, rope, history) = (self.plan[op.kv], &self.plan[op.rope], &mut self.history[op.kv.0]);
-        let size = layer.head_size;
+        let (size, bits) = (layer.head_size, self.plan.kv_type.code_bits());
         let position = history.len() - usize::from(op.borrows);
         let turns: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.turn(position, pair)).collect();
         let (gates, heads) = self.buffers[op.input.0].split_at(if op.gated { op.heads * size } else { 0 });
         let mut row = heads.to_vec();
         for (index, head) in row.chunks_mut(size).take(op.heads + layer.heads).enumerate() {
             place_head(head, if index < op.heads { &op.query_norm } else { &op.key_norm }.as_ref(), &turns);
+            if bits.is_some() {
+                spread(head);
+            }
         }
         let (queries, entry) = row.split_at(op.heads * size);
         if !op.borrows {
-            history.push(entry.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect());
+            history.push(entry.chunks(size).map(|head| stored(head, bits)).collect());
         }
 
-        let column = |head: usize| history.iter().map(|entry| &entry[head * size..][..size]).collect::<Vec<_>>();
+        let column = |head: usize| history.iter().map(|entry| &entry[head].0[..]).collect::<Vec<_>>();
         let mut output: Vec<f32> = (queries.chunks(size).enumerate())
             .flat_map(|(head, query)| {
                 let shared = head / (op.heads / layer.heads);
                 let sink = op.sinks.as_ref().map(|sinks| sinks[head]);
-                attend(query, &column(shared), &column(layer.heads + shared), op.scale, layer.window, sink)
+                let steps = |position: usize| [shared, layer.heads + shared].map(|head| history[position][head].1);
+                attend(query, &column(shared), &column(layer.heads + shared), steps, op.scale, layer.window, sink)
             })
             .collect();
         open_gates(&mut output, gates);
         output
     }
+}
+
+fn stored(head: &[f32], bits: Option<usize>) -> Stored {
+    let Some(bits) = bits else {
+        return (head.iter().map(|&value| f16::from_f32(saturate(value)).to_f32()).collect(), 1.0);
+    };
+    let mut codes = vec![0; head.len()];
+    let step = encode(head, bits, &mut codes);
+    (codes.into_iter().map(f32::from).collect(), step.to_f32())
 }
 
 fn add(row: &mut [f32], addends: &[f32]) {

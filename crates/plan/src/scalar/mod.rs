@@ -9,6 +9,7 @@ pub mod delta;
 pub mod experts;
 mod forward;
 pub mod hyper;
+pub mod kv;
 pub mod latent;
 #[cfg(test)]
 mod tests;
@@ -271,11 +272,13 @@ impl Partial {
     }
 }
 
-/// One head's attention for the query at the last of the keys, which start at position 0.
+/// One head's attention for the query at the last of the keys, which start at position 0. `steps` gives what
+/// multiplies the key and the value at a position.
 pub fn attend(
     query: &[f32],
     keys: &[&[f32]],
     values: &[&[f32]],
+    steps: impl Fn(usize) -> [f32; 2],
     scale: f32,
     window: Option<usize>,
     sink: Option<f32>,
@@ -283,14 +286,15 @@ pub fn attend(
     let visible: Vec<usize> = (first_key(keys.len() - 1, window)..keys.len()).collect();
     let mut merged = Partial::EMPTY;
     for positions in visible.chunk_by(|a, b| a / PIECE == b / PIECE) {
-        let scores: Vec<f32> = positions.iter().map(|&position| dot(keys[position], query) * scale).collect();
+        let scores: Vec<f32> =
+            positions.iter().map(|&position| dot(keys[position], query) * steps(position)[0] * scale).collect();
         let mut piece = Partial { largest: scores.iter().copied().fold(f32::NEG_INFINITY, f32::max), ..Partial::EMPTY };
         let mut lanes = [0.0; LANES];
         for (&position, score) in positions.iter().zip(scores) {
             let weight = exp(score - piece.largest);
             lanes[position % LANES] += weight;
             for (sum, value) in piece.values.iter_mut().zip(values[position]) {
-                *sum = value.mul_add(weight, *sum);
+                *sum = value.mul_add(weight * steps(position)[1], *sum);
             }
         }
         piece.total = add_lanes(lanes);

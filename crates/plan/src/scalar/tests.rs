@@ -127,6 +127,6 @@ fn merged_pieces_are_one_softmax_over_the_visible_keys() {
             let terms = weights.iter().zip(&values[first..]).map(|(weight, value)| weight * f64::from(value[element]));
             terms.sum::<f64>() / weights.iter().sum::<f64>()
         });
-        assert_close(&attend(&query, &keys, &values, scale as f32, window, None), exact, 1e-6);
+        assert_close(&attend(&query, &keys, &values, |_| [1.0; 2], scale as f32, window, None), exact, 1e-6);
     }
 }
