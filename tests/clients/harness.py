@@ -58,13 +58,17 @@ class Harness:
                 process.wait(PATIENCE)
                 print(log.read_text())
 
-    def run(self, program: str, *arguments: str, folder: Path, home: Path, **variables: str) -> str:
-        """Runs the program that matches a pattern below `node_modules`, and returns what it printed.
+    def find(self, pattern: str) -> Path:
+        """The program that matches a pattern below `node_modules`.
 
         Patterns name the native programs, since the packages' launchers need install scripts or Node.js.
         """
+        return min(self.installed.glob(f"node_modules/{pattern}"))
+
+    def run(self, program: Path, *arguments: str, folder: Path, home: Path, **variables: str) -> str:
+        """Runs a program, and returns what it printed."""
         done = subprocess.run(
-            [min(self.installed.glob(f"node_modules/{program}")), *arguments],
+            [program, *arguments],
             cwd=folder,
             env={"HOME": str(home), "TMPDIR": tempfile.mkdtemp(), "PATH": os.defpath, **variables},
             stdin=subprocess.DEVNULL,

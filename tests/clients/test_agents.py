@@ -1,6 +1,7 @@
 """Codex and OpenCode, set up as docs/clients.md says, each doing a task that a scripted model leads them through."""
 
 import json
+import os
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import pytest
 from harness import Harness, Server
 from scripted import call, think, write
 
+CODEX = "@openai/codex-linux-*/vendor/*/bin/codex"
+OPENCODE = "opencode-linux-*/bin/opencode"
 TASK = "Greet the world in a file."
 ANSWER = "The greeting is written."
 
@@ -36,7 +39,7 @@ def codex(harness: Harness, server: Server, project: Path, model: str, context: 
     """)
     # The only commands are the script's own, and Codex's sandbox cannot be relied on to nest in the harness's.
     options = ["--skip-git-repo-check", "--sandbox", "danger-full-access"]
-    return harness.run("@openai/codex-linux-*/vendor/*/bin/codex", "exec", *options, TASK, folder=project, home=home)
+    return harness.run(harness.find(CODEX), "exec", *options, TASK, folder=project, home=home)
 
 
 def codex_record(project: Path) -> list[dict[str, Any]]:
@@ -62,7 +65,7 @@ def opencode(harness: Harness, server: Server, project: Path, model: str) -> str
     config = json.dumps({"model": f"dalsegno/{model}", "provider": {"dalsegno": provider}})
     # Without a title it would ask the model for one, in a conversation of its own.
     arguments = ["run", "--title", "Greeting", TASK]
-    program = "opencode-linux-*/bin/opencode"
+    program = harness.find(OPENCODE)
     return harness.run(program, *arguments, folder=project, home=project.parent, OPENCODE_CONFIG_CONTENT=config)
 
 
@@ -124,3 +127,16 @@ def test_opencode_writes_a_file_and_runs_a_command(harness: Harness, project: Pa
         assert ANSWER in opencode(harness, server, project, "script")
     assert (project / "greeting.txt").read_text() == "Hello, world\n"
     assert_each_prompt_extends_the_cached_one(server.counts("/v1/chat/completions"), len(turns))
+
+
+@pytest.mark.parametrize(
+    ("agent", "program", "arguments"),
+    [("codex", CODEX, ["exec", "--skip-git-repo-check"]), ("opencode", OPENCODE, ["run", "--title", "Greeting"])],
+)
+def test_launch_starts_a_server_with_a_key_and_sets_the_agent_up(
+    harness: Harness, project: Path, agent: str, program: str, arguments: list[str]
+) -> None:
+    model = write(project.parent / "script", harness.tokenizer, [[ANSWER]])
+    command = ["launch", agent, "--model", str(model), "--", *arguments, TASK]
+    variables = {"PATH": f"{harness.find(program).parent}:{os.defpath}", "DALSEGNO_API_KEY": "sesame"}
+    assert ANSWER in harness.run(harness.binary, *command, folder=project, home=project.parent, **variables)

@@ -9,6 +9,9 @@ from scripted import END, think, write
 
 FIXTURE = Path(__file__).parents[2] / "crates/chat/tests/fixtures/byte_level/tokenizer.json"
 
+# So long that no reply reaches its end while a test waits.
+CONTEXT = 1 << 19
+
 TURNS = [
     [
         *think("They want markup."),
@@ -29,7 +32,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder) / "tokenizer.json"
         base.write_text(json.dumps({**tokenizer, "added_tokens": [end], "post_processor": None}))
-        write(Path(sys.argv[1]), base, TURNS)
+        config = write(Path(sys.argv[1]), base, TURNS) / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "max_position_embeddings": CONTEXT}))
 
 
 if __name__ == "__main__":

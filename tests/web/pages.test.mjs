@@ -80,7 +80,7 @@ test("a first visit", async (visit) => {
   });
 
   await visit.test("moves the dashboard with another client's request, and cancels it", async () => {
-    const body = JSON.stringify({ prompt: "Go", max_tokens: 60000, ignore_eos: true });
+    const body = JSON.stringify({ prompt: "Go", max_tokens: 500_000, ignore_eos: true });
     const answer = fetch(`${url}/v1/completions`, { method: "POST", body }).then((response) => response.json());
     await page.keyboard.press("1");
     await see(/^1 running$/, region("Streams"));

@@ -9,7 +9,7 @@ import { codeBlock } from "./code.js";
 /** Lists and quotes inside one another. Deeper ones stay text. */
 const MAX_DEPTH = 8;
 
-const FENCE = /^( *)(`{3,}|~{3,}) *([^\s`]*)[^`]*$/;
+const FENCE = /^( *)(`{3,}|~{3,})(?![`~]) *(?! )([^\s`]*)(?:\s[^`]*)?$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;

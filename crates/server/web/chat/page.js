@@ -140,9 +140,9 @@ function draw() {
 
 /** The names that can be asked for, and the one to begin with. Polling `/v1/models` instead would fill the log. */
 async function fetchModels() {
-  /** @type {{models: Array<{name: string, state: string}>, aliases: object}} */
+  /** @type {{models: Array<{name: string, state: string, fit?: {fits: boolean}}>, aliases: object}} */
   const { models, aliases } = await call("admin/models");
-  const usable = models.filter(({ state }) => state !== "unusable");
+  const usable = models.filter(({ fit }) => fit?.fits);
   /** @type {Array<{name: string}>} */
   const adapters = [];
   const names = new Set([...usable, ...adapters].map(({ name }) => name).concat(Object.keys(aliases)));

@@ -46,7 +46,9 @@ export function cachePanel({ total, models }, hasGpu) {
   const saved = sum(timed.map((counts) => (cached(counts) * counts.long_prefill_seconds) / counts.long_prefill_tokens));
   const method = "The cached tokens at each model's own mean speed of prefill";
   const aside = saved > 0 && h("span", { title: method }, `about ${duration(saved)} saved`);
-  const figure = headline(percent(cached(total), whole), "of prompt tokens reused");
+  const figure = whole
+    ? headline(percent(cached(total), whole), "of prompt tokens reused")
+    : headline("0", "prompt tokens");
   return card("Prefix cache", aside, figure, bar(parts, whole), legend(parts));
 }
 
@@ -57,7 +59,9 @@ export function draftPanel({ total: { drafted_tokens: drafted, accepted_tokens: 
     { name: "Rejected", color: "grey", value: drafted - accepted },
   ].map((part) => ({ ...part, text: compact(part.value) }));
   const note = h("p", { class: "note" }, "Each accepted draft saves a step. None ever changes a reply.");
-  const figure = headline(percent(accepted, drafted), "of drafted tokens accepted");
+  const figure = drafted
+    ? headline(percent(accepted, drafted), "of drafted tokens accepted")
+    : headline("0", "tokens drafted");
   return card("Drafts", "", figure, bar(parts, drafted), legend(parts), note);
 }
 

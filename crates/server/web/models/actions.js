@@ -32,7 +32,7 @@ export function download(refresh) {
 export function configure({ name, settings }, refresh) {
   const fields = [
     about("Changes last until the server stops. To keep them, put them in settings.toml."),
-    field("Context", numberInput("context", settings.context), "Tokens, from the next load."),
+    field("Context", numberInput("context", settings.context), "From the next load."),
     field("Most streams", numberInput("max_streams", settings.max_streams), "From the next load."),
     field("Idle time-out", numberInput("idle_timeout", settings.idle_timeout, { min: 0 }), "Seconds. 0 is never."),
     h("h3", { class: "wide" }, "For requests that do not say"),

@@ -2,7 +2,7 @@
 
 import { call, poll } from "../lib/api.js";
 import { h, render } from "../lib/dom.js";
-import { bytes, compact, count, duration, plural, sum } from "../lib/format.js";
+import { bytes, compact, count, duration, NONE, plural, sum } from "../lib/format.js";
 import {
   attempt,
   badge,
@@ -40,8 +40,8 @@ function fitFacts({ fit, size, state, memory }) {
   return facts([
     ["On disk", bytes(size)],
     state === "loaded" ? ["In memory", total(memory)] : ["Needs up to", total(fit.memory)],
-    ["Context", context],
-    ["Runs on", fit.device],
+    ["Context", fit.fits ? context : NONE],
+    ["Runs on", fit.device.toUpperCase()],
   ]);
 }
 
@@ -81,7 +81,7 @@ function row(model, refresh) {
     streams > 0 ? plural(streams, "stream") : left !== null && `unloads in ${duration(left)}`,
   ];
   const title = h("span", { title: path }, h("h3", {}, name), badge(fit?.fits === false ? "too_large" : state));
-  const failure = error ?? fit?.reason;
+  const failure = error ?? (fit?.reason && `It does not fit: ${fit.reason}`);
   return h(
     "li",
     { key: name, class: "model", "aria-label": name },
