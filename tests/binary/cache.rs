@@ -148,7 +148,8 @@ fn keys_salts_weights_and_configs_keep_prompts_apart_and_only_an_admin_sees_the_
     assert_eq!(["guest", "admin"].map(|key| server.get("/admin/cache", &[("x-api-key", key)]).status), [403, 200]);
     stop(server);
 
-    let changes: [(&str, fn(&mut Vec<u8>), u64); 4] = [
+    type Change = fn(&mut Vec<u8>);
+    let changes: [(&str, Change, u64); 4] = [
         ("config.json", |_| {}, 49),
         ("model.safetensors", |bytes| *bytes.iter_mut().nth_back(3).unwrap() ^= 1, 0),
         ("config.json", |bytes| *bytes = String::from_utf8_lossy(bytes).replace("10000.0", "9999.0").into(), 0),
