@@ -32,6 +32,7 @@ PRE_TOKENIZERS = [
     "stablelm2",
     "gpt-4o",
     "deepseek-v3",
+    "flint",
     "deepseek-coder",
     "poro-chat",
     "viking",
@@ -140,6 +141,10 @@ def gguf_keys(tokenizer: Tokenizer) -> Json:
     return {"tokens": tokens, "token_type": types, "bos_token_id": vocab["<s>"], "eos_token_id": vocab["</s>"]}
 
 
+def merges(tokenizer: Tokenizer) -> list[str]:
+    return [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+
+
 def llama_cpp_ids(program: str, keys: Json, texts: list[str]) -> list[list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "vocab.gguf"
@@ -169,14 +174,16 @@ def main() -> None:
     for name, tokenizer in [("byte_level", bpe), ("sentencepiece", spm)]:
         write_json(FIXTURES / f"{name}.json", transformers_results(name, tokenizer, inputs))
 
-    merges = [" ".join(pair) for pair in json.loads(bpe.to_str())["model"]["merges"]]
     scores += [0.0] * (spm.get_vocab_size() - len(scores))
+    # llama.cpp cuts Gemma 4's text at line breaks, so no merge here crosses one.
+    in_lines = [merge for merge in merges(spm) if "\n" not in merge or not merge.strip("\n ")]
     families: list[tuple[Json, list[Json]]] = [
-        (gguf_keys(bpe) | {"model": "gpt2", "merges": merges}, [{"pre": pre} for pre in PRE_TOKENIZERS]),
+        (gguf_keys(bpe) | {"model": "gpt2", "merges": merges(bpe)}, [{"pre": pre} for pre in PRE_TOKENIZERS]),
         (
             gguf_keys(spm) | {"model": "llama", "scores": scores},
             [{}, {"add_space_prefix": False, "add_bos_token": False}],
         ),
+        (gguf_keys(spm) | {"model": "gemma4", "merges": in_lines}, [{"add_bos_token": True}]),
     ]
     results = [
         {"keys": keys, "variants": [{"keys": v, "ids": llama_cpp_ids(sys.argv[1], keys | v, texts)} for v in variants]}

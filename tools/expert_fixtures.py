@@ -196,7 +196,9 @@ def qwen3_5_moe(maker: Maker) -> None:
     maker.save("qwen3_5_moe_text", text | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 12})
     del text["architectures"]
     outer = dense.MULTIMODAL["qwen3_5"][1] | {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}
-    model = maker.save("qwen3_5_moe", outer | {"model_type": "qwen3_5_moe", "text_config": text}, save_original_format=False)
+    model = maker.save(
+        "qwen3_5_moe", outer | {"model_type": "qwen3_5_moe", "text_config": text}, save_original_format=False
+    )
     maker.gguf("qwen3_5_moe", model, "--fuse-gate-up-exps", "--no-mtp")
     saved = json.loads((FIXTURES / "qwen3_5_moe/config.json").read_text())["text_config"]
     maker.mlx("qwen3_5_moe", {"text_config": saved | {"full_attention_interval": 2}})

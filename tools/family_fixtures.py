@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Remakes crates/models/tests/fixtures: made-up checkpoints of each family, in each format, and what transformers
-computes from them.
+"""Remakes the dense families' part of crates/models/tests/fixtures: made-up checkpoints in each format, and what
+transformers computes from them.
 
 Usage: family_fixtures.py LLAMA_CPP_SOURCE SMOLLM2_135M_FOLDER
 
@@ -324,7 +324,9 @@ def write_lines(name: str, records: list[Config]) -> None:
 
 def main(llama_cpp: Path, smollm: Path) -> None:
     sys.path.insert(0, str(llama_cpp))
-    shutil.rmtree(FIXTURES, ignore_errors=True)
+    names = (*FAMILIES, *MULTIMODAL)
+    for folder in [path for path in FIXTURES.iterdir() if path.is_dir() and path.name.split("-")[0] in names]:
+        shutil.rmtree(folder)
     with tempfile.TemporaryDirectory() as scratch:
         write_lines("cases.jsonl", [case | {"tokens": TOKENS} for case in make_cases(llama_cpp, Path(scratch))])
     write_lines("ropes.jsonl", [rope_case(changes) for changes in ROPES])

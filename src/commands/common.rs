@@ -46,7 +46,7 @@ impl DeviceArgs {
         DeviceOptions {
             device: self.device.unwrap_or_default(),
             threads: self.threads.map(NonZeroUsize::get),
-            limits: None,
+            ..DeviceOptions::default()
         }
     }
 }

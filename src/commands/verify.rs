@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};
+use dalsegno_cpu::{CpuOptions, Instructions};
 use dalsegno_engine::verify::{Baseline, Check, Effort, verify};
 use dalsegno_engine::{DraftModel, Options};
 use dalsegno_plan::{Op, Plan};
+use dalsegno_runtime::cpu_backend;
 use serde_json::json;
 
 use super::common;
@@ -80,7 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         vary_cpu(&baseline, &plan, &mut report)?;
     } else {
         let routes = plan.trunk.iter().any(|op| matches!(op, dalsegno_plan::Op::Route(_)));
-        report(baseline.close_on("close to the CPU", &mut CpuBackend::new(&plan, CpuOptions::default())?, routes)?);
+        report(baseline.close_on("close to the CPU", &mut cpu_backend(&plan, CpuOptions::default(), None)?, routes)?);
     }
 
     let failed = checks.iter().filter(|check| check.failure.is_some()).count();
@@ -112,11 +113,11 @@ fn draft_plan(model: Option<&str>, subject: &Plan) -> anyhow::Result<Option<Plan
 
 fn vary_cpu(baseline: &Baseline, plan: &Plan, report: &mut dyn FnMut(Check)) -> anyhow::Result<()> {
     for (threads, longest_prompt) in THREADS {
-        let mut backend = CpuBackend::new(plan, CpuOptions { threads: Some(threads), ..CpuOptions::default() })?;
+        let mut backend = cpu_backend(plan, CpuOptions { threads: Some(threads), ..CpuOptions::default() }, None)?;
         report(baseline.equal_on(&format!("--threads {threads}"), &mut backend, longest_prompt)?);
     }
     for set in Instructions::available().into_iter().skip(1) {
-        let mut backend = CpuBackend::new(plan, CpuOptions { instructions: Some(set), ..CpuOptions::default() })?;
+        let mut backend = cpu_backend(plan, CpuOptions { instructions: Some(set), ..CpuOptions::default() }, None)?;
         let longest_prompt = if set == Instructions::Portable { PORTABLE_PROMPT } else { INSTRUCTIONS_PROMPT };
         report(baseline.equal_on(&format!("{set} instructions"), &mut backend, longest_prompt)?);
     }

@@ -1,5 +1,6 @@
 //! The memory guard: what is unloaded, paused and refused under `--memory`.
 
+use std::path::Path;
 use std::thread;
 
 use serde_json::{Value, json};
@@ -139,4 +140,34 @@ fn a_request_too_large_to_parse_or_tokenize_within_the_limit_is_refused_before_i
     let host = &server.get("/admin/memory", &[]).json()["host"];
     assert!(host["peak"].as_u64().unwrap() < 100 << 20 && host["limit"] == 100 << 20, "{host}");
     server.ask(COMPLETIONS, &request("noise", 1, 1));
+}
+
+#[test]
+fn a_model_whose_experts_do_not_fit_reads_them_from_a_file_and_replies_the_same() {
+    let with_experts = || {
+        let (home, fixture) =
+            (home(), concat!(env!("CARGO_MANIFEST_DIR"), "/crates/models/tests/fixtures/experts/qwen3_moe"));
+        for file in ["config.json", "model.safetensors"] {
+            std::fs::copy(Path::new(fixture).join(file), home.path().join("noise").join(file)).unwrap();
+        }
+        std::fs::write(home.path().join("settings.toml"), "cache_disk = 0").unwrap();
+        home
+    };
+    // The terms of a model that is too large count only its largest expert. They all take 190,000 bytes.
+    let home = with_experts();
+    let least = dalsegno(home.path()).args(["show", "noise", "--json", "--memory", "1M"]).output().unwrap();
+    let terms = serde_json::from_str::<Value>(&stdout(least)).unwrap()["memory"]["terms"].clone();
+    let fixed: u64 = ["program", "margin", "weights", "scratch", "tokenizer", "buffers"]
+        .iter()
+        .map(|name| terms[name].as_u64().unwrap())
+        .sum();
+
+    let [paged, whole] = [(fixed + 180_000, true), (1 << 30, false)].map(|(memory, pages)| {
+        let home = with_experts();
+        let experts = home.path().join("cache/experts");
+        let server = Server::start_in(home, |command| command.args(["noise", "--memory", &memory.to_string()]));
+        assert_eq!(experts.exists(), pages, "{memory} bytes");
+        server.ask(COMPLETIONS, &request("noise", 7, 30))["choices"].clone()
+    });
+    assert_eq!(paged, whole);
 }

@@ -22,7 +22,7 @@ use crate::pool::Pool;
 use crate::recurrence::Recur;
 use crate::simd::Simd;
 use crate::store::{Store, are_apart};
-use crate::weights::Weights;
+use crate::weights::{Paging, Weights};
 use crate::{CpuOptions, grouped, machine};
 
 /// More threads than this is a slip of the keyboard.
@@ -58,18 +58,18 @@ struct State<S> {
 }
 
 impl<S: Simd> Loaded<S> {
-    pub fn new(simd: S, plan: &Plan, options: &CpuOptions) -> Result<Self, BackendError> {
+    pub fn new(simd: S, plan: &Plan, options: &CpuOptions, paging: Option<&Paging>) -> Result<Self, BackendError> {
         let threads = options.threads.unwrap_or_else(machine::cores);
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(BackendError::Device(format!("cannot run on {threads} threads: use 1 to {MAX_THREADS}")));
         }
-        let limits = options.limits.map_or_else(|| available_limits(plan), Ok)?;
+        let limits = options.limits.map_or_else(|| available_limits(plan, paging.map(|paging| paging.resident)), Ok)?;
 
         let mut pool = Pool::new(threads)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} threads: {error}")))?;
         let state = State {
             simd,
-            weights: Weights::load(&plan.matrices, &mut pool)?,
+            weights: Weights::load(plan, paging, &mut pool)?,
             pool,
             store: Store::new(plan, limits.bytes),
             buffers: buffer_lengths(plan, limits.rows, limits.outputs).map(|length| vec![0.0; length]).collect(),

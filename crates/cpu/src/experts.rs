@@ -111,7 +111,7 @@ impl Mixture {
             (vec![group.expert.gate, group.expert.up], part)
         });
         let outputs: Vec<_> = groups.iter().map(|group| Disjoint::new(inner_of(group))).collect();
-        tools.share(groups.iter().map(|group| group.expert.gate), |index, strips| {
+        tools.share(groups.iter().map(|group| [group.expert.gate, group.expert.up]), |index, strips| {
             let bias = groups[index].expert.inner_bias.as_deref();
             // SAFETY: each strip of a group is in one call only.
             unsafe { products[index].gated_strips(strips, bias, op.activation, &outputs[index]) };
@@ -120,7 +120,7 @@ impl Mixture {
         let products = tools
             .prepare(&mut self.activations, &groups, precision, |group| (vec![group.expert.down], inner_of(group)));
         let outputs: Vec<_> = groups.iter().map(|group| Disjoint::new(outer_of(group, width))).collect();
-        tools.share(groups.iter().map(|group| group.expert.down), |index, strips| {
+        tools.share(groups.iter().map(|group| [group.expert.down]), |index, strips| {
             let bias = groups[index].expert.down_bias.as_deref();
             // SAFETY: likewise.
             unsafe { products[index].stack_strips(strips, bias, Write::Store, &outputs[index]) };
@@ -170,20 +170,30 @@ impl<'w, S: Simd> Tools<'w, S> {
         slots.into_iter().filter_map(|(_, product)| product).collect()
     }
 
-    /// Calls `work` with the index of a matrix and some of its strips, until all strips of all are done.
-    fn share(&mut self, matrices: impl Iterator<Item = MatrixId>, work: impl Fn(usize, Range<usize>) + Sync) {
-        let mut starts = vec![0];
-        for (index, id) in matrices.enumerate() {
-            starts.push(starts[index] + self.weights.matrix(id).strips());
+    /// Calls `work` with the index of a set of like matrices and some of their strips, until all strips of all are done.
+    fn share<const N: usize>(
+        &mut self,
+        sets: impl Iterator<Item = [MatrixId; N]>,
+        work: impl Fn(usize, Range<usize>) + Sync,
+    ) {
+        let (sets, mut starts) = (Vec::from_iter(sets), vec![0]);
+        for (index, set) in sets.iter().enumerate() {
+            starts.push(starts[index] + self.weights.matrix(set[0]).strips());
         }
-        self.pool.run(starts[starts.len() - 1], &|mut strips| {
-            while !strips.is_empty() {
-                let index = starts.partition_point(|&start| start <= strips.start) - 1;
-                let end = strips.end.min(starts[index + 1]);
-                work(index, strips.start - starts[index]..end - starts[index]);
-                strips.start = end;
-            }
-        });
+        let mut done = 0;
+        while done < sets.len() {
+            let first = starts[done];
+            done += self.weights.admit(&sets[done..]);
+            self.pool.run(starts[done] - first, &|strips| {
+                let mut strips = first + strips.start..first + strips.end;
+                while !strips.is_empty() {
+                    let index = starts.partition_point(|&start| start <= strips.start) - 1;
+                    let end = strips.end.min(starts[index + 1]);
+                    work(index, strips.start - starts[index]..end - starts[index]);
+                    strips.start = end;
+                }
+            });
+        }
     }
 }
 

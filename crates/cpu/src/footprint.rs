@@ -1,7 +1,7 @@
 //! The memory that a plan takes on the CPU, and the limits that follow from what there is.
 
 use dalsegno_plan::scalar::{PIECE, Partial};
-use dalsegno_plan::{BackendError, Footprint, Limits, Op, Plan};
+use dalsegno_plan::{BackendError, Footprint, Limits, Op, PAGE_TOKENS, Plan};
 
 use crate::experts::Mixture;
 use crate::journal::Journal;
@@ -17,20 +17,33 @@ const MIN_OUTPUTS: usize = 32;
 const SPREAD_ROWS: usize = 8;
 /// Bounds the memory of pieces that wait to be merged, at about two kilobytes each.
 const MAX_PARTIALS: usize = 8 << 10;
+/// A model that would have room for fewer tokens than this pages its experts instead.
+const LEAST_TOKENS: usize = 2048;
 
-/// What a plan takes at each size of batch, from the largest to the smallest.
-pub fn footprints(plan: &Plan) -> Vec<Footprint> {
-    [MAX_ROWS, MAX_ROWS / 2, MIN_OUTPUTS].into_iter().map(|rows| footprint(plan, rows)).collect()
+/// What a plan takes at each size of batch, from the largest to the smallest, given [`resident_experts`].
+pub fn footprints(plan: &Plan, resident_experts: Option<usize>) -> Vec<Footprint> {
+    let weights = Weights::bytes(plan, resident_experts);
+    [MAX_ROWS, MAX_ROWS / 2, MIN_OUTPUTS].into_iter().map(|rows| footprint(plan, weights, rows)).collect()
 }
 
-fn footprint(plan: &Plan, rows: usize) -> Footprint {
+/// The bytes of routed experts to keep in memory, if the plan has any and does not fit in `available` with them all.
+pub fn resident_experts(plan: &Plan, available: usize) -> Option<usize> {
+    let [whole, least] = [None, Some(0)].map(|resident| Footprint::choose(&footprints(plan, resident), available));
+    let layout = plan.layout();
+    let state = layout.state_bytes() + layout.page_bytes() * LEAST_TOKENS.min(plan.context).div_ceil(PAGE_TOKENS);
+    let is_needed = least.weights < whole.weights && whole.bytes().saturating_add(state) > available;
+    // The rest is for pages and state slots.
+    is_needed.then(|| available.saturating_sub(least.bytes()) / 8 * 5)
+}
+
+fn footprint(plan: &Plan, weights: usize, rows: usize) -> Footprint {
     let outputs = (LOGIT_BYTES / size_of::<f32>() / plan.vocabulary().max(1)).clamp(MIN_OUTPUTS, rows);
     let widest_input = plan.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
     let channels = plan.delta_layers.iter().map(|layer| layer.channels()).max().unwrap_or(0);
     let floats = buffer_lengths(plan, rows, outputs).sum::<usize>() + rows * (2 * widest_input + channels);
     let scratch = (floats + Mixture::floats(plan, rows) + Journal::floats(plan)) * size_of::<f32>()
         + partials(plan) * size_of::<Partial>();
-    Footprint { rows, outputs, weights: Weights::bytes(&plan.matrices), scratch, staging: 0 }
+    Footprint { rows, outputs, weights, scratch, staging: 0 }
 }
 
 /// How many pieces of attention may wait to be merged.
@@ -46,9 +59,9 @@ pub fn buffer_lengths(plan: &Plan, rows: usize, outputs: usize) -> impl Iterator
 }
 
 /// The limits of a plan that may take what the system or the container has available.
-pub fn available_limits(plan: &Plan) -> Result<Limits, BackendError> {
+pub fn available_limits(plan: &Plan, resident_experts: Option<usize>) -> Result<Limits, BackendError> {
     let (layout, available) = (plan.layout(), machine::available_memory());
-    let footprint = Footprint::choose(&footprints(plan), available);
+    let footprint = Footprint::choose(&footprints(plan, resident_experts), available);
     let least = (layout.page_bytes() + layout.state_bytes()).max(1);
     // Part of what is left stays free for the rest of the process.
     match available.saturating_sub(footprint.bytes()) / 8 * 7 {

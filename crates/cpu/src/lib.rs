@@ -27,10 +27,11 @@ use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
-pub use crate::footprint::footprints;
+pub use crate::footprint::{footprints, resident_experts};
 pub use crate::machine::available_memory;
 pub use crate::process::{Resident, free_promptly, resident, trim_heap};
 pub use crate::simd::Instructions;
+pub use crate::weights::Paging;
 
 /// How to run on the CPU. No option changes a result.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,17 +50,22 @@ pub struct CpuBackend(Box<dyn Backend>);
 impl CpuBackend {
     /// Reads and repacks the plan's weights, and starts the threads.
     pub fn new(plan: &Plan, options: CpuOptions) -> Result<Self, BackendError> {
+        Self::paged(plan, options, None)
+    }
+
+    /// The same, but under `paging` the routed experts are repacked once into a file and read from it on demand.
+    pub fn paged(plan: &Plan, options: CpuOptions, paging: Option<&Paging>) -> Result<Self, BackendError> {
         let instructions = options.instructions.unwrap_or_else(|| Instructions::available()[0]);
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = simd::Avx2::detect(instructions) {
-            return Ok(Self(Box::new(Loaded::new(avx2, plan, &options)?)));
+            return Ok(Self(Box::new(Loaded::new(avx2, plan, &options, paging)?)));
         }
         #[cfg(target_arch = "aarch64")]
         if let Some(neon) = simd::Neon::detect(instructions) {
-            return Ok(Self(Box::new(Loaded::new(neon, plan, &options)?)));
+            return Ok(Self(Box::new(Loaded::new(neon, plan, &options, paging)?)));
         }
         match instructions {
-            Instructions::Portable => Ok(Self(Box::new(Loaded::new(simd::Portable, plan, &options)?))),
+            Instructions::Portable => Ok(Self(Box::new(Loaded::new(simd::Portable, plan, &options, paging)?))),
             _ => Err(BackendError::Device(format!("this processor does not have {instructions}"))),
         }
     }

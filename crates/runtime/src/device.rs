@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_cpu::{CpuBackend, CpuOptions, Paging};
 use dalsegno_cuda::{CudaBackend, CudaOptions, Gpu, Unavailable};
 use dalsegno_plan::{Backend, BackendError, Limits, Plan};
 
@@ -42,6 +42,8 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
     /// What a guard has planned for the device. `None` takes what that has free.
     pub limits: Option<Limits>,
+    /// The bytes of routed experts that those limits leave in main memory. `None` is all of them.
+    pub resident_experts: Option<usize>,
 }
 
 /// Why a plan could not be put on a device.
@@ -58,16 +60,36 @@ pub enum DeviceError {
 /// Compiles `plan` for the chosen device, which loads its weights.
 pub fn backend(plan: &Plan, options: DeviceOptions) -> Result<Box<dyn Backend>, DeviceError> {
     let cpu = || -> Result<Box<dyn Backend>, DeviceError> {
-        Ok(Box::new(CpuBackend::new(
-            plan,
-            CpuOptions { threads: options.threads, limits: options.limits, ..CpuOptions::default() },
-        )?))
+        let cpu = CpuOptions { threads: options.threads, limits: options.limits, ..CpuOptions::default() };
+        Ok(Box::new(cpu_backend(plan, cpu, options.resident_experts)?))
     };
     match options.device {
         Device::Cpu => cpu(),
         Device::Cuda => cuda(plan, options.limits),
         Device::Auto => cuda(plan, options.limits).or_else(|error| fall_back(error).and_then(|()| cpu())),
     }
+}
+
+/// Compiles `plan` for the CPU. Without limits, it pages the experts if what is free does not hold them.
+pub fn cpu_backend(
+    plan: &Plan,
+    options: CpuOptions,
+    resident_experts: Option<usize>,
+) -> Result<CpuBackend, BackendError> {
+    let resident = match options.limits {
+        Some(_) => resident_experts,
+        None => dalsegno_cpu::resident_experts(plan, dalsegno_cpu::available_memory()),
+    };
+    let Some(resident) = resident else { return CpuBackend::new(plan, options) };
+    let homeless =
+        || BackendError::Memory("the model's experts do not fit; set DALSEGNO_HOME to keep them in a file".into());
+    let folder = Home::find().ok_or_else(homeless)?.experts_dir();
+    tracing::info!(
+        "{} MiB of experts fit in memory; the rest are read from {} on demand",
+        resident >> 20,
+        folder.display()
+    );
+    CpuBackend::paged(plan, options, Some(&Paging { folder, resident }))
 }
 
 fn cuda(plan: &Plan, limits: Option<Limits>) -> Result<Box<dyn Backend>, DeviceError> {

@@ -127,7 +127,12 @@ impl LoadOptions {
             return Ok(None);
         }
         let own = CacheOptions { memory: self.cache.memory / CACHE_SHARE, ..self.cache.clone() };
-        let device = DeviceOptions { device: if on_cpu { Device::Cpu } else { Device::Cuda }, limits, ..self.device };
+        let device = DeviceOptions {
+            device: if on_cpu { Device::Cpu } else { Device::Cuda },
+            limits,
+            resident_experts: None,
+            ..self.device
+        };
         let loaded = reading(draft, |checkpoint| {
             // It has no tier on the host, so all that it keeps is within its limits.
             let cache =

@@ -57,6 +57,11 @@ impl Home {
         &self.cache
     }
 
+    /// The repacked experts of models that do not fit in memory.
+    pub fn experts_dir(&self) -> PathBuf {
+        self.cache.join("experts")
+    }
+
     /// Compiled CUDA kernels.
     pub fn kernel_cache(&self) -> PathBuf {
         self.cache.join("kernels")

@@ -26,7 +26,7 @@ pub use dalsegno_checkpoint::Summary;
 pub use dalsegno_engine::guard::Statement;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};
 pub use dalsegno_grammar::Format;
-pub use device::{Device, DeviceError, DeviceOptions, backend};
+pub use device::{Device, DeviceError, DeviceOptions, backend, cpu_backend};
 pub use draft::{Draft, DraftError};
 pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;

@@ -1,4 +1,5 @@
-//! A tokenizer built in memory from GGUF metadata: byte-level BPE (`gpt2`) or SentencePiece (`llama`).
+//! A tokenizer built in memory from GGUF metadata: byte-level BPE (`gpt2`), or SentencePiece with scores (`llama`) or
+//! with merges (`gemma4`).
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -6,7 +7,7 @@ use std::fmt::Display;
 use dalsegno_checkpoint::gguf::Metadata;
 use dalsegno_plan::Token;
 use tokenizers::AddedToken;
-use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence};
 
 use super::bytes::{SPACE, Spelling};
@@ -60,15 +61,23 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, LoadError> {
             let stages = keys.byte_level(splits).map_err(|error| damaged(metadata, "merges", error))?;
             (stages, Spelling::ByteLevel, false, splits.bos)
         }
-        "llama" => {
+        "llama" | "gemma4" => {
             let scores = keys.per_token("scores", metadata.floats(&key("scores")))?;
-            let prefix_space = metadata.flag(&key("add_space_prefix")).unwrap_or(true);
+            let prefix_space = metadata.flag(&key("add_space_prefix")).unwrap_or(model == "llama");
             let unknown = named.get("unk_token").map(String::as_str);
-            let stages = keys.sentence_piece(scores, unknown, prefix_space);
+            let merges = match model {
+                "llama" => keys.merges_from(scores),
+                _ => keys.merges().map_err(|error| damaged(metadata, "merges", error))?,
+            };
+            let stages = keys.sentence_piece(merges, unknown, prefix_space);
             (stages.map_err(|error| damaged(metadata, "tokens", error))?, Spelling::Pieces, prefix_space, true)
         }
         other => {
-            return Err(invalid(metadata, "model", format_args!("{other:?} is not supported; gpt2 and llama are")));
+            return Err(invalid(
+                metadata,
+                "model",
+                format_args!("{other:?} is not supported; gpt2, llama and gemma4 are"),
+            ));
         }
     };
 
@@ -87,7 +96,8 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, LoadError> {
     });
     stages.add_tokens(added).map_err(|error| damaged(metadata, "tokens", error))?;
 
-    let adds_bos = metadata.flag(&key("add_bos_token")).unwrap_or(bos);
+    // Gemma 4 needs one, although early files say otherwise.
+    let adds_bos = model == "gemma4" || metadata.flag(&key("add_bos_token")).unwrap_or(bos);
     let prefix = named.get("bos_token").filter(|_| adds_bos).and_then(|text| stages.token_to_id(text));
     let unused = (0..).zip(types).filter(|&(_, &kind)| kind == UNUSED).map(|(id, _)| id).collect();
     let traits = Traits { spelling, prefix_space, prefix: prefix.into_iter().collect(), named, unused };
@@ -141,10 +151,18 @@ impl Keys<'_> {
         })
     }
 
-    fn byte_level(&self, splits: &Splits) -> tokenizers::Result<tokenizers::Tokenizer> {
+    fn merges(&self) -> tokenizers::Result<Merges> {
         let merges = self.metadata.strings(&key("merges")).ok_or("it is missing")?;
-        let merges = merges.iter().map(|merge| bpe::split_merge(merge)).collect::<Result<_, _>>()?;
-        let model = bpe::build(BPE::builder().ignore_merges(splits.whole_words), self.vocab(), merges)?;
+        merges.iter().map(|merge| bpe::split_merge(merge)).collect()
+    }
+
+    fn merges_from(&self, scores: &[f32]) -> Merges {
+        let scores = scores.iter().copied().chain(std::iter::repeat(0.0));
+        bpe::merges_from_scores(self.tokens.iter().map(String::as_str).zip(scores), &self.vocab())
+    }
+
+    fn byte_level(&self, splits: &Splits) -> tokenizers::Result<tokenizers::Tokenizer> {
+        let model = bpe::build(BPE::builder().ignore_merges(splits.whole_words), self.vocab(), self.merges()?)?;
         let mut stages = tokenizers::Tokenizer::new(model);
         stages.with_normalizer(splits.nfc.then_some(NFC))?;
         stages.with_pre_tokenizer(Some(splits.pre_tokenizer()?));
@@ -154,18 +172,15 @@ impl Keys<'_> {
     /// Each run of text between added tokens gets the prefix space, as in llama.cpp.
     fn sentence_piece(
         &self,
-        scores: &[f32],
+        merges: Merges,
         unknown: Option<&str>,
         prefix_space: bool,
     ) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let vocab = self.vocab();
-        let scores = scores.iter().copied().chain(std::iter::repeat(0.0));
-        let merges = bpe::merges_from_scores(self.tokens.iter().map(String::as_str).zip(scores), &vocab);
         let mut builder = BPE::builder().byte_fallback(true).fuse_unk(true);
         if let Some(unknown) = unknown {
             builder = builder.unk_token(unknown.to_owned());
         }
-        let mut stages = tokenizers::Tokenizer::new(bpe::build(builder, vocab, merges)?);
+        let mut stages = tokenizers::Tokenizer::new(bpe::build(builder, self.vocab(), merges)?);
         let prepend = prefix_space.then(|| Prepend::new(SPACE.to_owned()).into());
         let steps = prepend.into_iter().chain([Replace::new(" ", SPACE)?.into()]);
         stages.with_normalizer(Some(Sequence::new(steps.collect())))?;

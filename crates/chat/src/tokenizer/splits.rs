@@ -32,6 +32,12 @@ const DEEPSEEK3: &str = concat!(
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const FLINT: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const HAN_AND_KANA: &str = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+";
 const CLAUSE: &str = r" ?[^(\s|.,!?…。，、।۔،)]+";
 
 /// One way to cut text, and the names that it goes by.
@@ -65,7 +71,8 @@ const ALL: &[Splits] = &[
     plain(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     plain(&["stablelm2", "megrez"], &[QWEN2]),
     plain(&["gpt-4o", "llama4"], &[GPT4O]),
-    plain(&["deepseek-v3"], &[r"\p{N}{1,3}", r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+", DEEPSEEK3]),
+    plain(&["deepseek-v3"], &[r"\p{N}{1,3}", HAN_AND_KANA, DEEPSEEK3]),
+    plain(&["flint"], &[r"\p{N}{1,3}", HAN_AND_KANA, FLINT]),
     plain(
         &["deepseek-coder"],
         &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"],

@@ -35,8 +35,11 @@ const STOP_NAMES: [&str; 14] = [
 ];
 
 /// For the architectures whose replies end otherwise, in place of [`STOP_NAMES`].
-const OWN_STOP_NAMES: [(&str, &[&str]); 2] =
-    [("gemma4", &["<eos>", "<turn|>", "<|tool_response>"]), ("gpt-oss", &["<|endoftext|>", "<|return|>", "<|call|>"])];
+const OWN_STOP_NAMES: &[(&str, &[&str])] = &[
+    ("flint", &["<|end_of_text|>", "<|user|>", "<|observation|>", "<|developer|>"]),
+    ("gemma4", &["<eos>", "<turn|>", "<|tool_response>"]),
+    ("gpt-oss", &["<|endoftext|>", "<|return|>", "<|call|>"]),
+];
 
 /// The `tokenizer.ggml.token_type` of a piece of ordinary text.
 const NORMAL: i64 = 1;

@@ -109,6 +109,16 @@ fn stop_tokens_are_those_stated_and_those_known_by_name() {
 }
 
 #[test]
+fn families_with_other_ends_of_turn_stop_at_just_their_own() {
+    let tokens = ["<|end|>", "<|call|>", "<|return|>", "<|user|>", "<|observation|>", "<turn|>", "<|tool_response>"];
+    for (architecture, expected) in [("llama", &[0][..]), ("gpt-oss", &[1, 2]), ("flint", &[3, 4]), ("gemma4", &[5, 6])]
+    {
+        let file = Gguf::of(architecture).key("tokenizer.ggml.tokens", Strings(tokens.map(String::from).into()));
+        assert_eq!(file.open().unwrap().generation().stop_tokens, expected, "{architecture}");
+    }
+}
+
+#[test]
 fn an_unsupported_weight_type_is_refused_by_name_with_the_list() {
     for (id, name) in [(16, "IQ2_XXS"), (29, "IQ1_M"), (41, "Q1_0"), (999, "number 999")] {
         let checkpoint = Gguf::of("llama").tensor("output.weight", &[1, 256], id, &[0; 66]).open().unwrap();

@@ -6,14 +6,19 @@
 //!
 //! A float panel is one vector for each K. [`Layout`] describes a quantized one.
 
+mod file;
 mod layout;
+mod paging;
 mod repack;
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
-use dalsegno_plan::{BackendError, Encoding, Matrix, MatrixId, Rows};
+use dalsegno_plan::{BackendError, Encoding, Matrix, MatrixId, Op, Plan, ReadError, Rows};
 pub use layout::{Layout, place, planes};
 use memmap2::MmapMut;
+use paging::Pager;
+pub use paging::Paging;
 
 use crate::machine;
 use crate::pool::{Disjoint, Pool};
@@ -30,6 +35,8 @@ const STREAM_GAP: usize = 17 * LINE;
 pub struct Weights {
     /// One mapping, so that small matrices lie on huge pages too.
     memory: MmapMut,
+    /// The routed experts, if they are not in that memory.
+    pager: Option<Pager>,
     matrices: Vec<Packed>,
 }
 
@@ -38,6 +45,8 @@ pub struct Packed {
     pub rows: usize,
     pub columns: usize,
     pub encoding: Encoding,
+    /// Whether `start` counts from the start of the experts' file.
+    is_paged: bool,
     start: usize,
     panel_bytes: usize,
 }
@@ -50,12 +59,19 @@ pub struct Strip<'a> {
 }
 
 impl Packed {
-    fn new(matrix: &Matrix, start: usize) -> Self {
+    fn new(matrix: &Matrix) -> Self {
         let panel_bytes = match &matrix.encoding {
             Encoding::Float(float) => matrix.columns * LANES * float.size(),
             Encoding::Quantized(scheme) => Layout::new(scheme).panel_bytes(matrix.columns),
         };
-        Self { rows: matrix.rows, columns: matrix.columns, encoding: matrix.encoding, start, panel_bytes }
+        Self {
+            rows: matrix.rows,
+            columns: matrix.columns,
+            encoding: matrix.encoding,
+            is_paged: false,
+            start: 0,
+            panel_bytes,
+        }
     }
 
     pub fn strips(&self) -> usize {
@@ -70,44 +86,99 @@ impl Packed {
         self.stream_bytes().saturating_mul(PANELS)
     }
 
+    fn extent(&self) -> Range<usize> {
+        self.start..self.start.saturating_add(self.bytes())
+    }
+
     /// Where the panel that holds `row` starts.
     fn panel_of(&self, row: usize) -> usize {
         self.start + row / LANES % PANELS * self.stream_bytes() + row / STRIP * self.panel_bytes
     }
+
+    /// Reads and repacks the strip from row `first`. `rows` is scratch.
+    ///
+    /// # Safety
+    /// Nothing else may use that strip of `memory` meanwhile.
+    unsafe fn fill_strip(
+        &self,
+        source: &Matrix,
+        first: usize,
+        rows: &mut Rows,
+        memory: &Disjoint<'_, u8>,
+    ) -> Result<(), ReadError> {
+        source.source.read(first..self.rows.min(first + STRIP), rows)?;
+        // SAFETY: panels do not overlap, and each belongs to one strip.
+        let panel = |panel| unsafe { memory.part(self.panel_of(first + panel * LANES), self.panel_bytes) };
+        repack::pack(rows, &self.encoding, self.columns, std::array::from_fn(panel));
+        Ok(())
+    }
+}
+
+/// Gives every matrix its place, in memory or, if `pages` and it is a routed expert's, in the file.
+fn arrange(plan: &Plan, pages: bool) -> Vec<Packed> {
+    let mut matrices: Vec<Packed> = plan.matrices.iter().map(Packed::new).collect();
+    for op in plan.trunk.iter().chain(plan.prediction.iter().flat_map(|prediction| &prediction.trunk)) {
+        if let Op::Experts(op) = op {
+            op.routed.iter().flat_map(|it| [it.gate, it.up, it.down]).for_each(|id| matrices[id.0].is_paged = pages);
+        }
+    }
+    let mut ends = [0, file::HEADER_BYTES];
+    for packed in &mut matrices {
+        packed.start = ends[usize::from(packed.is_paged)];
+        ends[usize::from(packed.is_paged)] = packed.extent().end;
+    }
+    matrices
 }
 
 impl Weights {
-    /// The memory that [`Self::load`] will take.
-    pub fn bytes(matrices: &[Matrix]) -> usize {
-        matrices.iter().fold(0, |bytes, matrix| bytes.saturating_add(Packed::new(matrix, 0).bytes()))
+    /// The memory that [`Self::load`] will take, given [`Paging::resident`].
+    pub fn bytes(plan: &Plan, resident: Option<usize>) -> usize {
+        let (paged, kept): (Vec<_>, Vec<_>) = arrange(plan, resident.is_some()).into_iter().partition(|it| it.is_paged);
+        let sum = |matrices: &[Packed]| matrices.iter().map(Packed::bytes).fold(0, usize::saturating_add);
+        // A gate and an up matrix are used together.
+        let least = paged.iter().map(Packed::bytes).max().unwrap_or(0).saturating_mul(2);
+        sum(&kept).saturating_add(resident.unwrap_or(0).max(least).min(sum(&paged)))
     }
 
     /// Reads and repacks every matrix, a strip at a time on each thread.
-    pub fn load(sources: &[Matrix], pool: &mut Pool) -> Result<Self, BackendError> {
-        let mut memory = machine::map(Self::bytes(sources))?;
-        let (mut matrices, mut strips, mut start) = (Vec::new(), Vec::new(), 0);
-        for (index, source) in sources.iter().enumerate() {
-            let packed = Packed::new(source, start);
-            start += packed.bytes();
-            strips.extend((0..packed.rows).step_by(STRIP).map(|first| (index, first)));
-            matrices.push(packed);
-        }
+    pub fn load(plan: &Plan, paging: Option<&Paging>, pool: &mut Pool) -> Result<Self, BackendError> {
+        let matrices = arrange(plan, paging.is_some());
+        let pager = match paging.filter(|_| matrices.iter().any(|it| it.is_paged)) {
+            Some(paging) => Some(Pager::new(file::map(&paging.folder, plan, &matrices, pool)?, paging.resident)),
+            None => None,
+        };
+        let kept = || plan.matrices.iter().zip(&matrices).filter(|(_, packed)| !packed.is_paged);
+        let mut memory = machine::map(kept().next_back().map_or(0, |(_, last)| last.extent().end))?;
+        let strips: Vec<_> =
+            kept().flat_map(|both| (0..both.1.rows).step_by(STRIP).map(move |first| (both, first))).collect();
 
         let (panels, failure) = (Disjoint::new(&mut memory), OnceLock::new());
         pool.run(strips.len(), &|range| {
             let mut rows = Rows::default();
-            for &(index, first) in strips[range].iter().take_while(|_| failure.get().is_none()) {
-                let packed = &matrices[index];
-                if let Err(error) = sources[index].source.read(first..packed.rows.min(first + STRIP), &mut rows) {
+            for &((source, packed), first) in strips[range].iter().take_while(|_| failure.get().is_none()) {
+                // SAFETY: each strip is in one range only.
+                if let Err(error) = unsafe { packed.fill_strip(source, first, &mut rows, &panels) } {
                     failure.get_or_init(|| error);
-                    return;
                 }
-                // SAFETY: panels do not overlap, and each belongs to one strip.
-                let panel = |panel| unsafe { panels.part(packed.panel_of(first + panel * LANES), packed.panel_bytes) };
-                repack::pack(&rows, &packed.encoding, packed.columns, std::array::from_fn(panel));
             }
         });
-        failure.into_inner().map_or(Ok(Self { memory, matrices }), |error| Err(error.into()))
+        failure.into_inner().map_or(Ok(Self { memory, pager, matrices }), |error| Err(error.into()))
+    }
+
+    /// Makes ready as many of these sets of matrices, from the first, as may be in memory together. That is at least
+    /// one, and all unless experts are paged.
+    pub fn admit<const N: usize>(&self, sets: &[[MatrixId; N]]) -> usize {
+        let Some(pager) = &self.pager else { return sets.len() };
+        let extents = |set: &[MatrixId; N]| {
+            set.map(|id| self.matrix(id)).into_iter().filter(|it| it.is_paged).map(Packed::extent)
+        };
+        let totals = sets.iter().scan(0, |total, set| {
+            *total += extents(set).map(|extent| extent.len()).sum::<usize>();
+            Some(*total)
+        });
+        let count = totals.take_while(|&total| total <= pager.budget).count().max(1);
+        pager.admit(sets[..count].iter().flat_map(extents));
+        count
     }
 
     pub fn matrix(&self, id: MatrixId) -> &Packed {
@@ -116,7 +187,8 @@ impl Weights {
 
     pub fn strip(&self, matrix: &Packed, strip: usize) -> Strip<'_> {
         let stride = matrix.stream_bytes();
-        let bytes = &self.memory[matrix.panel_of(strip * STRIP)..][..(PANELS - 1) * stride + matrix.panel_bytes];
+        let memory: &[u8] = self.pager.as_ref().filter(|_| matrix.is_paged).map_or(&self.memory, |pager| &pager.map);
+        let bytes = &memory[matrix.panel_of(strip * STRIP)..][..(PANELS - 1) * stride + matrix.panel_bytes];
         Strip { bytes, stride }
     }
 

@@ -59,7 +59,7 @@ fn keys_and_values_beyond_f16_saturate() {
 #[test]
 fn pages_run_out_at_the_limit_and_come_back_when_freed() {
     let plan = small();
-    let limits = Some(dalsegno_cpu::footprints(&plan)[0].limits(24 << 20));
+    let limits = Some(dalsegno_cpu::footprints(&plan, None)[0].limits(24 << 20));
     let mut backend = CpuBackend::new(&plan, CpuOptions { limits, ..CpuOptions::default() }).unwrap();
     let pages: Vec<PageId> = std::iter::from_fn(|| backend.take_page(0)).collect();
     assert_eq!(pages.len(), backend.limits().bytes / plan.layout().page_bytes());

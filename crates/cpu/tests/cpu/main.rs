@@ -9,6 +9,7 @@ mod instructions;
 mod kv;
 mod latent;
 mod models;
+mod paging;
 mod state;
 
 use dalsegno_cpu::{CpuBackend, CpuOptions, Instructions};

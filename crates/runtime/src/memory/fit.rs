@@ -30,6 +30,8 @@ pub struct Fit {
     pub memory: Memory,
     /// The context that it would have with no limit on memory.
     pub full_context: usize,
+    /// The bytes of routed experts in memory, if the rest are paged in from a file.
+    pub(super) resident_experts: Option<usize>,
     /// From the batch that it prefers to the smallest.
     pub(super) footprints: Vec<Footprint>,
     /// The bytes that it has for state when it is alone.
@@ -52,8 +54,8 @@ impl Fit {
         let on_cpu = || {
             on(
                 Memory::Host,
-                dalsegno_cpu::footprints(&plan),
-                draft.as_ref().map(|plan| (plan, dalsegno_cpu::footprints(plan))),
+                dalsegno_cpu::footprints(&plan, None),
+                draft.as_ref().map(|plan| (plan, dalsegno_cpu::footprints(plan, None))),
             )
         };
         if !guard.memories().contains(&Memory::Device) {
@@ -94,13 +96,29 @@ impl Fit {
             (limits, memory.bytes(footprint.bytes() + limits.bytes) + Memory::Host.bytes(footprint.staging))
         });
         let available = (guard.room() - beside - draft.map_or(Bytes::default(), |(_, bytes)| bytes))[memory];
+        let resident_experts = dalsegno_cpu::resident_experts(plan, available).filter(|_| memory == Memory::Host);
+        if resident_experts.is_some() {
+            footprints = dalsegno_cpu::footprints(plan, resident_experts);
+        }
         let footprint = Footprint::choose(&footprints, available);
         footprints.retain(|other| other.rows <= footprint.rows);
         let addressable = if memory == Memory::Device { dalsegno_cuda::addressable_bytes(plan) } else { usize::MAX };
         let room = available.saturating_sub(footprint.bytes()).min(addressable);
         let capacity = Capacity::planned(&options.engine(plan), footprint.limits(room), layout);
         let (summary, full_context) = (checkpoint.summary(), plan.context);
-        Self { summary, memory, full_context, footprints, room, transit, draft, buffers, vocabulary, capacity }
+        Self {
+            summary,
+            memory,
+            full_context,
+            resident_experts,
+            footprints,
+            room,
+            transit,
+            draft,
+            buffers,
+            vocabulary,
+            capacity,
+        }
     }
 
     /// Where it runs, as `--device` spells it.

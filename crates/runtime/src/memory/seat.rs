@@ -18,6 +18,7 @@ pub struct Seat {
     memory: Memory,
     limits: Limits,
     draft_limits: Option<Limits>,
+    resident_experts: Option<usize>,
     context: usize,
     loading: Bytes,
     transit: usize,
@@ -38,6 +39,7 @@ impl Guard {
             memory: fit.memory,
             limits: fit.footprints[batch].limits(fit.room),
             draft_limits: fit.draft.map(|(limits, _)| limits),
+            resident_experts: fit.resident_experts,
             context: fit.context(),
             loading: fit.loading(),
             transit: fit.transit,
@@ -55,6 +57,7 @@ impl Seat {
     pub(crate) fn confine(&self, options: &mut LoadOptions) {
         options.device.device = if self.memory == Memory::Host { Device::Cpu } else { Device::Cuda };
         options.device.limits = Some(self.limits);
+        options.device.resident_experts = self.resident_experts;
         options.context = Some(self.context);
     }
 
