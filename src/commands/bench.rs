@@ -106,13 +106,13 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Subject { name, plan, backend, on_cpu, load_time } = args.subject.load(false)?;
+    let Subject { name, plan, backend, adapters, on_cpu, load_time } = args.subject.load(false)?;
     let max_streams = args.case(Kind::Streams, on_cpu, plan.context).streams.max(2);
     let options = Options { max_streams, ..Options::new(&plan) };
     // Unless gaps are measured, the streams may as well get through their prompts quickly and start at one depth.
     let max_stall = if args.cases.contains(&Kind::Stall) { options.max_stall } else { Duration::MAX };
     let engine = Engine::start(backend, Options { max_stall, ..options });
-    let mut bench = Bench::new(&engine);
+    let mut bench = Bench::new(&engine).with_adapters(adapters)?;
 
     let mut cases = Vec::new();
     for kind in args.kinds(on_cpu) {

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use dalsegno_runtime::{Device, DeviceOptions, Draft, Located};
+use dalsegno_runtime::{Device, DeviceOptions, Draft, KvType, Located};
 
 use super::pull;
 
@@ -49,4 +49,12 @@ impl DeviceArgs {
             ..DeviceOptions::default()
         }
     }
+}
+
+/// How a model keeps its state.
+#[derive(clap::Args, Clone, Copy, Debug)]
+pub struct KvArgs {
+    /// How keys and values are stored; q8 takes half the memory, and q4 a quarter at some cost in quality [default: f16]
+    #[arg(long, env = "DALSEGNO_KV", value_name = "f16|q8|q4")]
+    pub kv: Option<KvType>,
 }

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation};
 use dalsegno_hub::{Hub, ModelId};
-use dalsegno_plan::{PAGE_TOKENS, Token};
+use dalsegno_plan::{PAGE_TOKENS, Plan, Token};
 use dalsegno_runtime::{CacheOptions, Device, Fit, Guard, LoadOptions, Located, Memory};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
+use super::common::KvArgs;
 use super::memory::MemoryArgs;
 use super::serve::cache::cache_dir;
 use super::serve::settings::Settings;
@@ -32,13 +33,17 @@ pub struct Args {
     device: Option<Device>,
 
     #[command(flatten)]
+    state: KvArgs,
+
+    #[command(flatten)]
     memory: MemoryArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let located = dalsegno_runtime::locate(&args.model, cached)?;
     let checkpoint = Checkpoint::open(&located.path)?;
-    let plan = dalsegno_models::plan(&checkpoint)?;
+    let kv_type = args.state.kv.or(Settings::find()?.kv).unwrap_or_default();
+    let plan = Plan { kv_type, ..dalsegno_models::plan(&checkpoint)? };
     let chat = Chat::load(&checkpoint)?;
     let (summary, generation) = (checkpoint.summary(), checkpoint.generation());
     let layout = plan.layout();
@@ -94,7 +99,11 @@ fn fit(args: &Args, located: &Located) -> anyhow::Result<[Fact; 3]> {
     let guard = Guard::new(args.memory.options(&file), args.device.or(file.device).unwrap_or_default())?;
     let mut cache = CacheOptions { dir: cache_dir(None, &file), ..CacheOptions::default() };
     cache.disk = file.cache_disk.map_or(cache.disk, |size| size.0);
-    let fit = Fit::new(located, &LoadOptions { cache, ..LoadOptions::default() }, &guard)?;
+    let fit = Fit::new(
+        located,
+        &LoadOptions { cache, kv: args.state.kv.or(file.kv).unwrap_or_default(), ..LoadOptions::default() },
+        &guard,
+    )?;
     let (memory, context, checked) = (fit.memory, fit.context(), fit.check(&guard));
     let verdict = match &checked {
         Ok(()) => format!("yes, on the {}", if memory == Memory::Host { "CPU" } else { "GPU" }),

@@ -1,12 +1,15 @@
 //! What `bench` and `verify` run on: a model, or random weights in a known model's shape. Neither needs a tokenizer.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::{Backend, Plan};
+use clap::builder::RangedU64ValueParser;
+use dalsegno_checkpoint::{AdapterFiles, Checkpoint};
+use dalsegno_plan::{Adapter, Backend, MAX_RANK, Plan};
 use dalsegno_runtime::{Device, DeviceOptions};
 
-use super::common::{self, DeviceArgs};
+use super::common::{self, DeviceArgs, KvArgs};
 
 /// The model and the device.
 #[derive(clap::Args)]
@@ -23,6 +26,18 @@ pub struct SubjectArgs {
     #[arg(long, value_name = "TYPE", default_value = "q4_k_m")]
     weights: String,
 
+    /// The folder of a LoRA adapter. With several, requests take them in turn
+    #[arg(long, value_name = "DIR")]
+    lora: Vec<PathBuf>,
+
+    /// Seeded adapters of these ranks, each to every linear layer but the head
+    #[arg(long, value_name = "RANK,...", value_delimiter = ',')]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANK as u64))]
+    lora_rank: Vec<usize>,
+
+    #[command(flatten)]
+    state: KvArgs,
+
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -32,6 +47,7 @@ pub struct Subject {
     pub name: String,
     pub plan: Plan,
     pub backend: Box<dyn Backend>,
+    pub adapters: Vec<Arc<Adapter>>,
     /// Whether `--device` led to the CPU.
     pub on_cpu: bool,
     /// From opening the files to being ready to run. A download does not count.
@@ -60,8 +76,14 @@ impl SubjectArgs {
         if !predicts {
             plan.drop_prediction();
         }
+        plan.kv_type = self.state.kv.unwrap_or_default();
+        let mut adapters = Vec::new();
+        for folder in &self.lora {
+            adapters.push(Arc::new(dalsegno_models::fit(&AdapterFiles::open(folder)?, &plan)?.read()?));
+        }
+        adapters.extend((0..).zip(&self.lora_rank).map(|(seed, &rank)| Arc::new(Adapter::seeded(&plan, rank, seed))));
         let backend = dalsegno_runtime::backend(&plan, self.device.options())?;
         let on_cpu = backend.describe().starts_with("CPU");
-        Ok(Subject { name, plan, backend, on_cpu, load_time: start.elapsed() })
+        Ok(Subject { name, plan, backend, adapters, on_cpu, load_time: start.elapsed() })
     }
 }

@@ -47,7 +47,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Subject { name, plan, backend, on_cpu, .. } = args.subject.load(true)?;
+    let Subject { name, plan, backend, adapters, on_cpu, .. } = args.subject.load(true)?;
     let draft_model = match draft_plan(args.draft.as_deref(), &plan)? {
         Some(small) => Some(DraftModel {
             backend: args.subject.beside(&small, on_cpu)?,
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         checks.push(check);
     };
-    let baseline = verify(backend, draft_model, Options::new(&plan), effort, &mut report)?;
+    let baseline = verify(backend, draft_model, &adapters, Options::new(&plan), effort, &mut report)?;
     if on_cpu {
         vary_cpu(&baseline, &plan, &mut report)?;
     } else {

@@ -1,5 +1,6 @@
 //! Dalsegno as its users meet it: the real binary on loopback, and the public library, with made-up checkpoints.
 
+mod adapters;
 mod anthropic;
 mod cache;
 mod cancel;

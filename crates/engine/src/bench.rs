@@ -3,9 +3,10 @@
 //! No request uses the cache or a drafter, and no two share a prompt. Times are those that the engine stamps on its
 //! events, so they do not depend on how promptly the measuring thread is woken.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dalsegno_plan::{Encoding, Expert, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
+use dalsegno_plan::{Adapter, Encoding, Expert, Matrix, NESTED_BLOCK, Op, PAGE_TOKENS, Plan, Scales};
 
 use crate::trial::seeded_prompt;
 use crate::{Drafts, Engine, Event, Filters, Reply, Request, Source, TrialError};
@@ -98,12 +99,19 @@ pub struct Stall {
 pub struct Bench<'a> {
     engine: &'a Engine,
     requests: u64,
+    adapters: Vec<Arc<Adapter>>,
 }
 
 impl<'a> Bench<'a> {
     /// Starts from the first seed.
     pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, requests: 0 }
+        Self { engine, requests: 0, adapters: Vec::new() }
+    }
+
+    /// Gives each request one of these adapters, in turn.
+    pub fn with_adapters(self, adapters: Vec<Arc<Adapter>>) -> Result<Self, TrialError> {
+        adapters.iter().try_for_each(|adapter| self.engine.place(adapter))?;
+        Ok(Self { adapters, ..self })
     }
 
     /// Fails if a case's streams do not fit, one by one or together.
@@ -194,10 +202,11 @@ impl<'a> Bench<'a> {
     fn submit_as(&mut self, prompt: usize, request: Request) -> Result<Timed, TrialError> {
         self.requests += 1;
         let request = Request { prompt: seeded_prompt(self.requests, prompt, self.engine.vocabulary()), ..request };
+        let adapter = self.adapters.iter().cycle().nth(self.requests as usize).cloned();
         let submitted = Instant::now();
         Ok(Timed {
             submitted,
-            reply: self.engine.submit(Request { seed: self.requests, filters: FILTERS, ..request })?,
+            reply: self.engine.submit(Request { seed: self.requests, filters: FILTERS, adapter, ..request })?,
         })
     }
 }

@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use dalsegno_cache::{Cache, Monitor, Status};
-use dalsegno_plan::{Backend, BackendError, Plan};
+use dalsegno_plan::{Adapter, AdapterHost, Backend, BackendError, Plan};
 
 use crate::capacity::Capacity;
 use crate::census::Census;
@@ -78,6 +78,7 @@ pub struct Engine {
     pub(crate) census: Census,
     monitor: Monitor,
     device: String,
+    adapters: Option<Arc<dyn AdapterHost>>,
 }
 
 impl Engine {
@@ -103,7 +104,7 @@ impl Engine {
         draft: Option<(DraftModel, dalsegno_cache::Options)>,
     ) -> Self {
         let capacity = Capacity::new(&options, backend.as_ref());
-        let device = backend.describe();
+        let (device, adapters) = (backend.describe(), backend.adapter_host());
         if capacity.context < options.context {
             tracing::info!("memory limits the context to {} of {} tokens", capacity.context, options.context);
         }
@@ -132,7 +133,12 @@ impl Engine {
             arrivals.iter().for_each(|mut stream| stream.fail(error.clone()));
         };
         let thread = thread::Builder::new().name("engine".into()).spawn(work).expect("a thread for the engine");
-        Self { queue, thread: Joined(Some(thread)), failure, capacity, census, monitor, device }
+        Self { queue, thread: Joined(Some(thread)), failure, capacity, census, monitor, device, adapters }
+    }
+
+    /// Makes an adapter ready for requests, while others run. See [`AdapterHost::place`].
+    pub fn place(&self, adapter: &Adapter) -> Result<(), BackendError> {
+        self.adapters.iter().try_for_each(|host| host.place(adapter))
     }
 
     /// Checks a request and queues it, without waiting for the engine.

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use dalsegno_plan::Token;
 use dalsegno_plan::sampling::{Filters, MAX_TOP_LOGPROBS};
+use dalsegno_plan::{Adapter, Token};
 
 use crate::{Caching, Constraint, Drafts};
 
@@ -16,6 +16,8 @@ const MAX_TEMPERATURE: f32 = 1000.0;
 pub struct Request {
     /// At least one token.
     pub prompt: Vec<Token>,
+    /// It must have passed [`Engine::place`](crate::Engine::place).
+    pub adapter: Option<Arc<Adapter>>,
     /// The most tokens to generate. It is lowered to what the context has room for.
     pub max_tokens: usize,
     /// Tokens that end the reply.
@@ -112,6 +114,7 @@ impl Request {
     pub fn new(prompt: Vec<Token>, max_tokens: usize) -> Self {
         Self {
             prompt,
+            adapter: None,
             max_tokens,
             stop_tokens: Vec::new(),
             seed: 0,

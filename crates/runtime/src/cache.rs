@@ -82,7 +82,8 @@ impl Model {
     }
 }
 
-/// The cache adds the back end's arithmetic and the layout of its state, and each request its own scope.
+/// The cache adds the back end's arithmetic and the layout of its state, which tells the type of its keys and
+/// values, and each request its own scope.
 fn identity(name: &str, checkpoint: &Checkpoint) -> io::Result<Identity> {
     let mut files = checkpoint.files()?;
     if let Source::Folder(folder) = checkpoint.source() {
@@ -92,5 +93,5 @@ fn identity(name: &str, checkpoint: &Checkpoint) -> io::Result<Identity> {
     }
     // The promise holds for one release.
     let release = concat!("release ", env!("CARGO_PKG_VERSION"));
-    Ok(Identity::new(name, files)?.with(release).with("kv f16").with(&format!("{:?}", checkpoint.config())))
+    Ok(Identity::new(name, files)?.with(release).with(&format!("{:?}", checkpoint.config())))
 }

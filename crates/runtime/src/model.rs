@@ -7,15 +7,18 @@ use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Drafts, Engine, EngineError, Token};
 use dalsegno_grammar::Compiler;
-use dalsegno_plan::Plan;
+use dalsegno_plan::{KvType, Plan};
 
+use crate::lora::Shapes;
 use crate::{CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, Memory, Seat, Statement, backend};
 
-/// How to run a model. None of it changes the tokens of a reply on one back end.
+/// How to run a model. Only `kv` changes the tokens of a reply on one back end.
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     /// Where it runs.
     pub device: DeviceOptions,
+    /// How keys and values are stored.
+    pub kv: KvType,
     /// Lowers the model's own context.
     pub context: Option<usize>,
     /// Replies that run at once. The rest wait in order.
@@ -30,6 +33,7 @@ impl LoadOptions {
     /// The plan that these options run. A [`Fit`](crate::Fit) is computed from the same one.
     pub(crate) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan, LoadError> {
         let mut plan = dalsegno_models::plan(checkpoint)?;
+        plan.kv_type = self.kv;
         plan.context = self.context.unwrap_or(usize::MAX).min(plan.context);
         if !matches!(self.draft, Draft::Auto | Draft::Mtp) {
             plan.drop_prediction();
@@ -98,6 +102,7 @@ pub struct Model {
     pub(crate) longest_token: usize,
     pub(crate) compiler: OnceLock<Result<Compiler, dalsegno_grammar::Error>>,
     pub(crate) drafts: Drafts,
+    pub(crate) shapes: Shapes,
     pub(crate) engine: Engine,
     /// Last, so that its memory is free before anyone else is given it.
     pub(crate) seat: Option<Seat>,
@@ -121,6 +126,9 @@ impl Model {
         let plan = options.plan(&checkpoint)?;
         if let Some(context) = options.context.filter(|&context| context > plan.context) {
             tracing::warn!("{} has a context of {} tokens, not {context}", located.name, plan.context);
+        }
+        if options.kv != KvType::F16 && !plan.entry_layers.is_empty() {
+            tracing::warn!("{} has latent attention, whose state stays f16 under --kv {}", located.name, options.kv);
         }
         seat.iter().for_each(|seat| seat.confine(&mut options));
         let (chat, backend) = thread::scope(|scope| {
@@ -150,6 +158,7 @@ impl Model {
             stop_tokens,
             compiler: OnceLock::new(),
             drafts: if matches!(options.draft, Draft::Off) { Drafts::Off } else { Drafts::On },
+            shapes: Shapes::of(&plan),
             engine: Engine::sharing(backend, options.engine(&plan), cache, tenancy, drafter),
             seat,
         })

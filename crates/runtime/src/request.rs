@@ -10,7 +10,7 @@ use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, S
 use dalsegno_engine::{Drafts, EngineError, Filters, Penalties, Request, SubmitError, Token};
 
 use crate::assembler::Assembler;
-use crate::{CacheUse, Delta, Format, MemoryError, Model, Reply, Step};
+use crate::{CacheUse, Delta, Format, Lora, MemoryError, Model, Reply, Step};
 
 /// Stop strings in one request.
 const MAX_STOPS: usize = 64;
@@ -68,6 +68,8 @@ pub struct Options {
     pub logprobs: Option<usize>,
     /// Begins the reply with the prompt, which is scored if `logprobs` is set.
     pub echo: bool,
+    /// An adapter that was fitted to this model's files.
+    pub lora: Option<Lora>,
     /// Whether it uses the cache, and whom it shares with. The reply is the same.
     pub cache: CacheUse,
     /// `draft: false`: no token is guessed ahead. The reply is the same.
@@ -195,6 +197,7 @@ impl Model {
         let ban = ban.map(|token| (token, f32::NEG_INFINITY));
         let drafts = if options.undrafted { Drafts::Off } else { self.drafts };
         let request = Request {
+            adapter: options.lora.as_ref().map(|lora| self.adapter(lora)).transpose()?,
             stop_tokens: if options.ignore_eos && constraint.is_none() { Vec::new() } else { self.stop_tokens.clone() },
             seed: options.seed.unwrap_or_else(draw_seed),
             filters: Filters {

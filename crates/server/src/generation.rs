@@ -82,6 +82,7 @@ pub struct Generation {
     _place: OwnedSemaphorePermit,
     /// After `events` and `trace`, so that the model outlasts them.
     lease: Lease,
+    name: String,
 }
 
 impl Generation {
@@ -118,6 +119,7 @@ impl Generation {
         }));
         Ok(Self {
             lease,
+            name: target.own_name().into(),
             events,
             choices_per_prompt,
             choices,
@@ -130,6 +132,11 @@ impl Generation {
             _ticket: ticket,
             _place: place,
         })
+    }
+
+    /// What replies call the model, which is an adapter's name if there is one.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn model(&self) -> &Arc<Model> {

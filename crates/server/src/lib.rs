@@ -36,5 +36,5 @@ pub use access::{Access, AccessError, Keys};
 pub use database::StoreError;
 pub use jobs::{JOB_VARIABLE, JobStore};
 pub use limits::Limits;
-pub use pool::{Defaults, ModelSettings, PoolOptions};
+pub use pool::{AdapterSource, Defaults, ModelSettings, PoolOptions};
 pub use server::{Config, ServeError, Server};

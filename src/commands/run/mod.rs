@@ -14,7 +14,7 @@ use dalsegno_runtime::{
     draw_seed,
 };
 
-use super::common::{self, DeviceArgs, DraftArgs};
+use super::common::{self, DeviceArgs, DraftArgs, KvArgs};
 use input::PipedInput;
 
 const DIM: &str = "\x1b[2m";
@@ -63,6 +63,9 @@ pub struct Args {
     draft: DraftArgs,
 
     #[command(flatten)]
+    state: KvArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -71,6 +74,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let located = common::locate(&args.model)?;
     let options = LoadOptions {
         device: args.device.options(),
+        kv: args.state.kv.unwrap_or_default(),
         context: args.context.map(NonZeroUsize::get),
         draft: args.draft.clone().locate(None)?,
         ..LoadOptions::default()

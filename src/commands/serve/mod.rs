@@ -12,7 +12,7 @@ use clap::builder::BoolishValueParser;
 use dalsegno_runtime::{Guard, Home, LoadOptions};
 use dalsegno_server::{Access, Config, Keys, Limits, Server};
 
-use super::common::{DeviceArgs, DraftArgs};
+use super::common::{DeviceArgs, DraftArgs, KvArgs};
 use super::memory::MemoryArgs;
 use cache::CacheArgs;
 use pool::PoolArgs;
@@ -103,6 +103,9 @@ pub struct Args {
     draft: DraftArgs,
 
     #[command(flatten)]
+    state: KvArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -114,6 +117,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         DeviceArgs { device: args.device.device.or(file.device), threads: args.device.threads.or(file.threads) };
     let options = LoadOptions {
         device: device.options(),
+        kv: args.state.kv.or(file.kv).unwrap_or_default(),
         context: args.context.or(file.context).map(NonZeroUsize::get),
         max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
         cache,

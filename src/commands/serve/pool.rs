@@ -3,11 +3,11 @@
 use std::env;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use dalsegno_runtime::{Home, LoadOptions, Located};
-use dalsegno_server::PoolOptions;
+use dalsegno_server::{AdapterSource, PoolOptions};
 
-use super::settings::Settings;
+use super::settings::{Settings, expand_home};
 use crate::commands::common;
 
 #[derive(clap::Args)]
@@ -19,6 +19,10 @@ pub struct PoolArgs {
     /// A folder of models, which load on first use like those in the hub cache. May be repeated
     #[arg(long, env = "DALSEGNO_MODEL_DIR", value_name = "DIR")]
     model_dir: Option<Vec<PathBuf>>,
+
+    /// Serve a LoRA adapter as the model NAME; NAME@MODEL=DIR names its base. May be repeated [env: DALSEGNO_LORA, with commas]
+    #[arg(long, value_name = "NAME=DIR")]
+    lora: Vec<AdapterSource>,
 
     /// Unload a model after this long without a request; 0 keeps it until its memory is needed [default: 0]
     #[arg(long, env = "DALSEGNO_IDLE_TIMEOUT", value_name = "SECONDS")]
@@ -33,6 +37,15 @@ impl PoolArgs {
             (_, Ok(list)) if !list.is_empty() => list.split(',').map(|model| model.trim().into()).collect(),
             _ => file.models,
         };
+        let mut adapters = match (self.lora, env::var("DALSEGNO_LORA")) {
+            (given, _) if !given.is_empty() => given,
+            (_, Ok(list)) if !list.is_empty() => {
+                let sources = list.split(',').map(|source| source.trim().parse());
+                sources.collect::<Result<_, _>>().map_err(|error| anyhow!("DALSEGNO_LORA: {error}"))?
+            }
+            _ => file.lora,
+        };
+        adapters.iter_mut().for_each(|source| source.path = expand_home(&source.path));
         let mut folders = self.model_dir.unwrap_or(file.model_dir);
         for folder in &folders {
             folder.read_dir().with_context(|| format!("cannot read the model folder `{}`", folder.display()))?;
@@ -49,6 +62,7 @@ impl PoolArgs {
         let idle_timeout = self.idle_timeout.or(file.idle_timeout);
         Ok(PoolOptions {
             named,
+            adapters,
             folders,
             load,
             idle_timeout,

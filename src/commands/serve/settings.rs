@@ -8,8 +8,8 @@ use std::str::FromStr;
 use std::{env, fs, io};
 
 use anyhow::{Context, anyhow};
-use dalsegno_runtime::{Device, Draft, Home, StateForm};
-use dalsegno_server::{Defaults, ModelSettings};
+use dalsegno_runtime::{Device, Draft, Home, KvType, StateForm};
+use dalsegno_server::{AdapterSource, Defaults, ModelSettings};
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
@@ -55,6 +55,10 @@ pub struct Settings {
     pub client_timeout: Option<NonZeroU32>,
     #[serde(alias = "drain-timeout")]
     pub drain_timeout: Option<u32>,
+    #[serde(deserialize_with = "named")]
+    pub kv: Option<KvType>,
+    #[serde(deserialize_with = "adapters")]
+    pub lora: Vec<AdapterSource>,
     pub context: Option<NonZeroUsize>,
     #[serde(alias = "cache-dir")]
     pub cache_dir: Option<PathBuf>,
@@ -120,13 +124,22 @@ fn secrets<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error>
     strings(value, "inference_key and api_key")
 }
 
-/// One folder or a list. No shell reads the file, so `~` is expanded here.
+/// One folder or a list.
 fn folders<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<PathBuf>, D::Error> {
-    let expand = |folder: &String| match (Path::new(folder).strip_prefix("~"), env::home_dir()) {
+    Ok(strings(value, "model_dir")?.iter().map(|folder| expand_home(folder.as_ref())).collect())
+}
+
+/// One `NAME=DIR` or a list.
+fn adapters<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<AdapterSource>, D::Error> {
+    strings(value, "lora")?.iter().map(|text| text.parse().map_err(Error::custom)).collect()
+}
+
+/// For a path that no shell has expanded.
+pub fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
-        _ => folder.into(),
-    };
-    Ok(strings(value, "model_dir")?.iter().map(expand).collect())
+        _ => path.into(),
+    }
 }
 
 fn strings<'de, D: Deserializer<'de>>(value: D, key: &str) -> Result<Vec<String>, D::Error> {

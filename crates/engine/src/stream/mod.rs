@@ -26,7 +26,8 @@ use crate::sharing::Sharing;
 use crate::{Caching, Drafts, EngineError, Event, Finish, Phase, Reply, Request, RequestError, Usage};
 
 pub(crate) struct Stream {
-    /// Its prompt has moved to `tokens`, its limit fits the context, and its stop tokens are sorted.
+    /// Its prompt has moved to `tokens`, its limit fits the context, its stop tokens are sorted, and its
+    /// scope is its adapter's own.
     request: Request,
     /// The prompt, then the reply so far.
     tokens: Vec<Token>,
@@ -60,6 +61,9 @@ impl Stream {
         let prompt_tokens = request.prompt.len();
         request.max_tokens = request.max_tokens.min(capacity.context - prompt_tokens);
         request.stop_tokens.sort_unstable();
+        if let Some((caching, adapter)) = request.caching.as_mut().zip(request.adapter.as_ref()) {
+            caching.scope = caching.scope.adapted(adapter.digest());
+        }
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let (sender, reply) = reply::channel(usage);
         let mut stream = Self {
@@ -219,7 +223,7 @@ impl Stream {
     pub(crate) fn window(&self, rows: usize) -> Window<'_> {
         let tentative = !self.drafts().is_empty();
         let tokens = if tentative { &self.drafted.tokens } else { &self.tokens[self.lease.position()..][..rows] };
-        Window { tentative, ..self.lease.window(tokens, self.outputs(rows)) }
+        Window { tentative, adapter: self.request.adapter.as_deref(), ..self.lease.window(tokens, self.outputs(rows)) }
     }
 
     /// One pick for each output of [`Stream::window`].

@@ -11,7 +11,7 @@ use crate::{EngineError, Filters, Penalties, Request, Token};
 
 #[derive(Clone, Debug)]
 enum Action {
-    Submit(Request),
+    Submit(Box<Request>),
     Cancel(prop::sample::Index),
     Steps { count: usize, prompt_rows: usize },
 }
@@ -41,7 +41,7 @@ fn any_request() -> impl Strategy<Value = Request> {
 
 fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        4 => any_request().prop_map(Action::Submit),
+        4 => any_request().prop_map(|request| Action::Submit(request.into())),
         1 => any::<prop::sample::Index>().prop_map(Action::Cancel),
         3 => (1..12usize, 1..80usize).prop_map(|(count, prompt_rows)| Action::Steps { count, prompt_rows }),
     ]
@@ -69,7 +69,7 @@ proptest! {
         let mut replies = Vec::new();
         for action in actions {
             match action {
-                Action::Submit(request) => replies.push((rig.submit(&request), request)),
+                Action::Submit(request) => replies.push((rig.submit(&request), *request)),
                 Action::Cancel(_) if replies.is_empty() => {}
                 Action::Cancel(which) => drop(replies.remove(which.index(replies.len()))),
                 Action::Steps { count, prompt_rows } => {

@@ -4,6 +4,7 @@
 //! The scheduler is stepped by hand, so batches do not depend on timing, and a check whose batches did not take the
 //! shape that it claims fails like one that finds a difference.
 
+mod adapters;
 mod checks;
 mod drafts;
 mod drive;
@@ -11,9 +12,10 @@ mod resume;
 mod suite;
 mod transcript;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dalsegno_plan::Backend;
+use dalsegno_plan::{Adapter, Backend};
 
 use self::drive::{Driver, Schedule};
 use self::suite::{Case, Suite};
@@ -59,18 +61,25 @@ pub struct Baseline {
 }
 
 /// Runs every check that needs only this back end, and reports each as it ends. The back end is gone afterwards, so
-/// that the next can have its memory.
+/// that the next can have its memory. Requests take each of the `adapters` and then none, in turn.
 pub fn verify(
     mut backend: Box<dyn Backend>,
     mut draft_model: Option<DraftModel>,
+    adapters: &[Arc<Adapter>],
     options: Options,
     effort: Effort,
     report: &mut dyn FnMut(Check),
 ) -> Result<Baseline, TrialError> {
     let options = Options { max_streams: options.max_streams.max(effort.largest_batch), ..options };
+    if let Some(host) = backend.adapter_host() {
+        adapters.iter().try_for_each(|adapter| host.place(adapter))?;
+    }
     let mut driver = Driver::new(&mut *backend, &options);
-    let suite = Suite::record(&mut driver, effort)?;
+    let suite = Suite::record(&mut driver, effort, adapters)?;
     checks::run(&mut driver, &suite, report)?;
+    if !adapters.is_empty() {
+        report(Check::timed("adapters apart", || adapters::apart(&mut driver, &suite, adapters))?);
+    }
     driver.draft_model = draft_model.as_mut();
     drafts::run(&mut driver, &suite, report)?;
     report(live(&Engine::start(backend, options), &suite)?);

@@ -1,5 +1,9 @@
 //! The requests that are checked, each with the reply that it gets alone.
 
+use std::sync::Arc;
+
+use dalsegno_plan::Adapter;
+
 use super::Effort;
 use super::drive::Driver;
 use super::transcript::Transcript;
@@ -33,14 +37,22 @@ pub(super) struct Suite {
 
 impl Suite {
     /// Makes the requests and runs each alone.
-    pub(super) fn record(driver: &mut Driver<'_>, effort: Effort) -> Result<Self, TrialError> {
+    pub(super) fn record(
+        driver: &mut Driver<'_>,
+        effort: Effort,
+        adapters: &[Arc<Adapter>],
+    ) -> Result<Self, TrialError> {
         let capacity = driver.capacity.clone();
         let needed = Effort::MIN_LONGEST_PROMPT + REPLY;
         if capacity.context < needed {
             return Err(TrialError::Context { needed, context: capacity.context });
         }
         let longest = effort.longest_prompt.clamp(Effort::MIN_LONGEST_PROMPT, capacity.context - REPLY);
-        let mut record = |request: Request| driver.alone(&request).map(|expected| Case { request, expected });
+        let mut record = |request: Request| {
+            let adapter = adapters.get(request.seed as usize % (adapters.len() + 1)).cloned();
+            let request = Request { adapter, ..request };
+            driver.alone(&request).map(|expected| Case { request, expected })
+        };
 
         let lengths = PROMPTS.into_iter().filter(|&length| length < longest).chain([longest]);
         let ladder = (0..).zip(lengths).map(|(seed, length)| {
@@ -88,7 +100,8 @@ impl Case {
     /// A request that scores the prompt and its reply as one prompt.
     pub(super) fn scoring(&self) -> Request {
         let tokens = self.request.prompt.iter().copied().chain(self.expected.tokens_from(self.length()));
-        Request { prompt_logprobs: Some(ALTERNATIVES), ..Request::new(tokens.collect(), 0) }
+        let adapter = self.request.adapter.clone();
+        Request { prompt_logprobs: Some(ALTERNATIVES), adapter, ..Request::new(tokens.collect(), 0) }
     }
 
     /// Where `actual` first departs from the reply alone, in words.

@@ -14,7 +14,7 @@ pub async fn status(Admin(call): Admin) -> Json<Value> {
     let guard = pool.guard();
     let mut all = guard.base().to_vec();
     let models = pool.residents().into_iter().flat_map(|served| pool.status(&served).terms);
-    for (name, bytes) in models.chain([("jobs", pool.guest_bytes())]) {
+    for (name, bytes) in models.chain(pool.guest_terms()) {
         match all.iter_mut().find(|term| term.0 == name) {
             Some((_, sum)) => *sum = *sum + bytes,
             None => all.push((name, bytes)),

@@ -1,5 +1,6 @@
 //! The routes below `/admin`, for those who run the server. `docs/pool.md` and `docs/jobs.md` describe them.
 
+mod adapters;
 mod cache;
 mod jobs;
 mod memory;
@@ -14,6 +15,9 @@ use crate::state::State;
 
 pub fn routes() -> Router<Arc<State>> {
     Router::new()
+        .route("/admin/adapters", get(adapters::list))
+        .route("/admin/adapters/add", post(adapters::add))
+        .route("/admin/adapters/remove", post(adapters::remove))
         .route("/admin/cache", get(cache::status))
         .route("/admin/jobs", get(jobs::list).post(jobs::submit))
         .route("/admin/jobs/{id}", get(jobs::show))

@@ -30,7 +30,7 @@ impl MessageWriter {
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": generation.model().name(),
+            "model": generation.name(),
             "content": output.items.iter().map(content).collect::<Value>(),
             "stop_reason": output.end.as_ref().map(stop_reason),
             "stop_sequence": output.end.as_ref().and_then(|end| end.stop.as_ref()),

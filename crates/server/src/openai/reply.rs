@@ -67,7 +67,7 @@ impl<R: Route> Objects<R> {
 
     /// Waits for every choice and answers with one object.
     pub async fn whole(mut self, mut generation: Generation) -> Result<Response, ApiError> {
-        self.model = generation.model().name().into();
+        self.model = generation.name().into();
         let outputs = generation.outputs().await?;
         // With log-probabilities this can be many megabytes.
         blocking(move || {
@@ -136,7 +136,7 @@ impl<R: Route> Writer for Objects<R> {
     const CONTENT_TYPE: &str = SSE;
 
     fn open(&mut self, generation: &Generation, out: &mut Frames) {
-        self.model = generation.model().name().into();
+        self.model = generation.name().into();
         self.open_choices(out);
     }
 

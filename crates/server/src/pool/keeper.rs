@@ -20,7 +20,7 @@ use crate::running::lock;
 pub enum Subject {
     /// A model, with a stream of so many tokens.
     Model(Arc<Served>, usize),
-    /// A child process.
+    /// A child process, or an adapter.
     Guest(Key, Bytes),
 }
 

@@ -51,7 +51,7 @@ impl Pool {
         self.queue(Subject::Model(served.clone(), 0)).wait().await
     }
 
-    /// Waits until `bytes` are free for a child process, or all that the pinned models leave if that is less.
+    /// Waits until `bytes` are free for a child process or an adapter, or all that the pinned models leave if that is less.
     pub async fn reserve(&self, bytes: Bytes) -> Result<Claim, ApiError> {
         let key = number();
         let most = self.keeper.read(|books| books.table.room - books.table.pinned_beside(key));
@@ -65,6 +65,11 @@ impl Pool {
 }
 
 impl Claim {
+    /// Says that the memory will not be free soon, so that what needs it is refused rather than left to wait.
+    pub(super) fn pin(&self) {
+        self.keeper.update(|books| books.table.residents.get_mut(&self.key).map(|resident| resident.is_pinned = true));
+    }
+
     fn ask(self, subject: Subject) -> Queued {
         let tokens = if let Subject::Model(_, tokens) = subject { tokens } else { 0 };
         Queued { tokens, answer: self.keeper.update(|books| books.ask(self.ticket, subject, self.since)), claim: self }

@@ -3,6 +3,7 @@
 //! [`Pool::resolve`] turns a name into a [`Target`], from the `catalog` of what is on this machine. [`Pool::lease`]
 //! then waits until that model is loaded. The `table` decides the order, and the `keeper` carries it out.
 
+mod adapters;
 mod catalog;
 mod keeper;
 mod lease;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use dalsegno_runtime::{Guard, LoadOptions, Located};
 
+pub use self::adapters::{AdapterSource, Added};
 use self::catalog::Entry;
 pub use self::catalog::Source;
 use self::keeper::Keeper;
@@ -29,12 +31,15 @@ pub use self::served::Served;
 pub use self::settings::{Defaults, ModelSettings};
 pub use self::status::Status;
 use crate::ServeError;
+use crate::error::ApiError;
 use crate::running::lock;
 
 /// Which models to serve, and how.
 pub struct PoolOptions {
     /// Loaded at the start, as far as they fit.
     pub named: Vec<Located>,
+    /// Added at the start.
+    pub adapters: Vec<AdapterSource>,
     /// Searched for more, as the hub cache is.
     pub folders: Vec<PathBuf>,
     /// For every model, unless its settings say otherwise.
@@ -57,13 +62,22 @@ pub struct Pool {
     entries: Mutex<Vec<Arc<Entry>>>,
     /// By name, so that they outlast a change of the files.
     settings: Mutex<HashMap<String, Arc<Mutex<ModelSettings>>>>,
+    adapters: Mutex<BTreeMap<String, Added>>,
+    /// Held while one is added.
+    adding: tokio::sync::Mutex<()>,
 }
 
 impl Pool {
-    /// Loads the pinned models and then the named ones, while they fit. It fails only if no named model can be served.
+    /// Loads the pinned models and then the named ones, while they fit. It fails only if no named model can be served,
+    /// or if an adapter is refused.
     pub async fn start(options: PoolOptions, guard: Guard, queue: usize) -> Result<Arc<Self>, ServeError> {
-        let (entries, settings) = Default::default();
-        let pool = Arc::new(Self { options, queue, keeper: Keeper::start(guard)?, entries, settings });
+        let (entries, settings, adapters, adding) = Default::default();
+        let pool =
+            Arc::new(Self { options, queue, keeper: Keeper::start(guard)?, entries, settings, adapters, adding });
+        for source in &pool.options.adapters {
+            let refused = |error: ApiError| ServeError::Models(format!("--lora {}: {}", source.name, error.message));
+            pool.add_adapter(source.clone()).await.map_err(refused)?;
+        }
         let mut entries = pool.rescan();
         let is_listed = |name: &&String| entries.iter().any(|entry| entry.found.located.name == **name);
         for name in pool.options.models.keys().filter(|name| !is_listed(name)) {

@@ -1,4 +1,5 @@
-//! From the name in a request to a model and its defaults. A name is `MODEL` or `ALIAS`, perhaps with `:PROFILE`.
+//! From the name in a request to a model and its defaults. A name is `MODEL`, `ADAPTER` or `ALIAS`, perhaps
+//! with `:PROFILE`.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use axum::http::StatusCode;
 use dalsegno_runtime::{Options, Prompt};
 
 use super::catalog::{Entry, Source};
-use super::{Defaults, Pool, Served};
+use super::{Added, Defaults, Pool, Served};
 use crate::error::ApiError;
 use crate::generation::blocking;
 
@@ -16,9 +17,10 @@ const LISTED: usize = 20;
 /// What a name stands for.
 #[derive(Clone)]
 pub struct Target {
-    /// As lists show it: the alias, or else the model's own name.
+    /// As lists show it: the alias, or else the adapter's or the model's own name.
     pub name: String,
     pub served: Arc<Served>,
+    adapter: Option<Added>,
     /// The profiles, and then the model's own. The first to have a value gives it.
     defaults: Vec<Defaults>,
 }
@@ -26,13 +28,20 @@ pub struct Target {
 /// A name that has been taken apart.
 struct Parts<'a> {
     entry: &'a Arc<Entry>,
+    adapter: Option<Added>,
     alias: Option<String>,
     profiles: Vec<Defaults>,
 }
 
 impl Target {
+    /// As replies give it: the adapter's name, or else the model's.
+    pub fn own_name(&self) -> &str {
+        self.adapter.as_ref().map_or(&self.served.name, |adapter| &adapter.name)
+    }
+
     /// Fills in what a request left out.
     pub fn fill_options(&self, options: &mut Options) {
+        options.lora = self.adapter.as_ref().map(|adapter| adapter.lora.clone());
         self.defaults.iter().for_each(|defaults| defaults.fill_options(options));
     }
 
@@ -60,7 +69,7 @@ impl Pool {
         .await?
     }
 
-    /// Every model and alias that can be asked for.
+    /// Every model, adapter and alias that can be asked for.
     pub async fn list(self: &Arc<Self>) -> Result<Vec<Target>, ApiError> {
         let pool = self.clone();
         blocking(move || pool.usable(&pool.rescan())).await
@@ -69,25 +78,30 @@ impl Pool {
     fn usable(&self, entries: &[Arc<Entry>]) -> Vec<Target> {
         let is_free = |alias: &&String| entries.iter().all(|entry| entry.found.located.name != **alias);
         let aliases = self.options.aliases.keys().filter(is_free);
-        let names = entries.iter().map(|entry| &entry.found.located.name).chain(aliases);
+        let adapters = self.adapters();
+        let adapters = adapters.iter().map(|adapter| &adapter.name).filter(is_free);
+        let names = entries.iter().map(|entry| &entry.found.located.name).chain(adapters).chain(aliases);
         names.filter_map(|name| self.target(self.parse(Some(name), entries)?).ok()).collect()
     }
 
-    fn target(&self, Parts { entry, alias, mut profiles }: Parts<'_>) -> Result<Target, ApiError> {
+    fn target(&self, Parts { entry, adapter, alias, mut profiles }: Parts<'_>) -> Result<Target, ApiError> {
         let served = self.open(entry).map_err(|cause| super::served::unusable(&entry.found, &cause))?;
         profiles.push(served.settings().defaults);
-        Ok(Target { name: alias.unwrap_or_else(|| served.name.clone()), served, defaults: profiles })
+        let name = alias.or_else(|| Some(adapter.as_ref()?.name.clone())).unwrap_or_else(|| served.name.clone());
+        Ok(Target { name, served, adapter, defaults: profiles })
     }
 
     fn parse<'a>(&self, name: Option<&str>, entries: &'a [Arc<Entry>]) -> Option<Parts<'a>> {
         let Some(name) = name else {
             let named = entries.iter().take_while(|entry| entry.found.source == Source::Named).count();
             let [entry] = (if named > 0 { &entries[..named] } else { entries }) else { return None };
-            return Some(Parts { entry, alias: None, profiles: Vec::new() });
+            return Some(Parts { entry, adapter: None, alias: None, profiles: Vec::new() });
         };
         let model = |name: &str| {
-            let entry = entries.iter().find(|entry| entry.found.located.name == name)?;
-            Some(Parts { entry, alias: None, profiles: Vec::new() })
+            let find = |name: &str| entries.iter().find(|entry| entry.found.located.name == name);
+            let adapter = self.adapter(name).filter(|_| find(name).is_none());
+            let entry = find(adapter.as_ref().map_or(name, |adapter| &adapter.model))?;
+            Some(Parts { entry, adapter, alias: None, profiles: Vec::new() })
         };
         let alias = |name: &str| {
             Some(Parts { alias: Some(name.into()), ..self.with_profile(self.options.aliases.get(name)?, model)? })

@@ -93,11 +93,16 @@ impl Pool {
         })
     }
 
-    /// What is set aside for child processes.
-    pub fn guest_bytes(&self) -> Bytes {
+    /// What is set aside beside the models. Only adapters are pinned.
+    pub fn guest_terms(&self) -> [Term; 2] {
+        [("adapters", self.guest_bytes(true)), ("jobs", self.guest_bytes(false))]
+    }
+
+    fn guest_bytes(&self, pinned: bool) -> Bytes {
         self.keeper.read(|books| {
             let guests = books.held.iter().filter(|(_, held)| matches!(held, Held::Guest { .. }));
-            guests.filter_map(|(key, _)| Some(books.table.residents.get(key)?.fixed)).sum()
+            let residents = guests.filter_map(|(key, _)| books.table.residents.get(key));
+            residents.filter(|resident| resident.is_pinned == pinned).map(|resident| resident.fixed).sum()
         })
     }
 

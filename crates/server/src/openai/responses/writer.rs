@@ -34,7 +34,7 @@ impl ResponseWriter {
 
     /// Waits for the end, and gives the response.
     pub async fn whole(mut self, mut generation: Generation) -> Result<Value, ApiError> {
-        self.response["model"] = generation.model().name().into();
+        self.response["model"] = generation.name().into();
         while let Some((_, event)) = generation.next().await.transpose()? {
             self.advance(&generation, event).await?;
         }
@@ -108,7 +108,7 @@ impl Writer for ResponseWriter {
     const CONTENT_TYPE: &str = SSE;
 
     fn open(&mut self, generation: &Generation, out: &mut Frames) {
-        self.response["model"] = generation.model().name().into();
+        self.response["model"] = generation.name().into();
         self.keep_alive(out);
     }
 
