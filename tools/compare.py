@@ -2,7 +2,7 @@
 """Times `dalsegno serve` and llama-server on the CPU, from one HTTP client, in alternating runs.
 
 llama-server runs twice, with flash attention on and off. Both take the first round, and for each figure the better one
-takes the others.
+takes the others. Each side counts its fastest round, since whatever else the machine does can only slow it.
 
 prefill  one prompt, up to its first token
 decode   generating after a short prompt
@@ -17,7 +17,6 @@ import os
 import random
 import re
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -179,7 +178,7 @@ def peer_command(options: argparse.Namespace, flash_attention: str) -> list[str]
 
 
 def better_peer(runs: Runs) -> str:
-    return max(("on", "off"), key=lambda mode: runs[mode][0])
+    return max((name for name in runs if name != "ours"), key=lambda mode: runs[mode][0])
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -187,7 +186,7 @@ def compare(options: argparse.Namespace) -> None:
     rates: dict[str, dict[str, Runs]] = {case: defaultdict(lambda: defaultdict(list)) for case in options.cases}
     with ExitStack() as stack:
         # The peers start first, which also brings a shared file into the page cache.
-        servers = {mode: stack.enter_context(serve(peer_command(options, mode))) for mode in ("on", "off")}
+        servers = {mode: stack.enter_context(serve(peer_command(options, mode))) for mode in options.flash}
         for peer in servers.values():
             if not VECTOR_INSTRUCTIONS.search(peer.log.read_text(errors="replace")):
                 sys.exit(f"{options.llama_server} reports no AVX2, AVX-512 or NEON: build llama.cpp natively")
@@ -199,7 +198,8 @@ def compare(options: argparse.Namespace) -> None:
         first_token = complete(ours, warm_up, 1).arrivals[0] - started
         loaded = ours.peak_megabytes()
 
-        order = [("on", servers["on"]), ("ours", ours), ("off", servers["off"])]
+        order = list(servers.items())
+        order.insert(1, ("ours", ours))
         for turn in range(options.rounds):
             for case in options.cases:
                 rivals = {better_peer(runs) for runs in rates[case].values()} or set(servers)
@@ -210,12 +210,12 @@ def compare(options: argparse.Namespace) -> None:
             order.reverse()
         peak, idle = ours.peak_megabytes(), ours.idle_share()
 
-    print(f"{options.model.name}, {options.threads} threads, tokens a second, median of {options.rounds}")
-    print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}  ratio in each round")
+    print(f"{options.model.name}, {options.threads} threads, tokens a second, fastest of {options.rounds}")
+    print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}  each round")
     for row, runs in (item for rows in rates.values() for item in rows.items()):
         mode = better_peer(runs)
-        mine, theirs = statistics.median(runs["ours"]), statistics.median(runs[mode])
-        rounds = " ".join(f"{a / b:.2f}" for a, b in zip(runs["ours"], runs[mode], strict=True))
+        mine, theirs = max(runs["ours"]), max(runs[mode])
+        rounds = " ".join(f"{a:.1f}/{b:.1f}" for a, b in zip(runs["ours"], runs[mode], strict=True))
         print(f"{row:16}{mine:10.1f}{theirs:11.1f}{mode:>7}{mine / theirs:8.2f}  {rounds}")
     print(f"first token {first_token:.2f} s after starting")
     if loaded and peak:
@@ -232,6 +232,8 @@ def main() -> None:
     parser.add_argument("--peer-model", type=Path, help="the GGUF file for llama-server, if MODEL is not one")
     cases = ["prefill", "decode", "streams", "long", "crowded"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases[:3])
+    modes = ["on", "off"]
+    parser.add_argument("--flash", nargs="+", choices=modes, default=modes, help="the peer's flash attention")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt of `prefill`")
