@@ -68,8 +68,8 @@ CASES = {
             response_format={"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA, "strict": True}},
         )
     ],
-    "prose": [story(TOPICS[0], 128)],
-    "streams": [story(topic, 48) for topic in TOPICS],
+    "prose": [story(TOPICS[0], 80)],
+    "streams": [story(topic, 20) for topic in TOPICS],
 }
 
 
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     command = [options.dalsegno, "serve", options.model, "--device", options.device, "--draft", options.draft]
     with serve([*map(str, command), "--cache-disk", "0"]) as server:

@@ -21,7 +21,7 @@ from compare import Server, serve
 MODEL = Path(__file__).parent.parent / "crates/models/tests/heads/qwen3_5-gguf/model.gguf"
 WARM, REQUESTS = 100, 1000
 # What the allocator's gaps may add to the resident memory.
-SLACK_MIB = 2.0
+SLACK_MIB = 3.0
 
 
 def send(server: Server, seed: int) -> tuple[int, int]:

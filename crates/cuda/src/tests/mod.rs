@@ -6,6 +6,7 @@ mod forward;
 mod kv;
 mod mixtures;
 mod plans;
+mod prediction;
 mod sampling;
 mod state;
 
