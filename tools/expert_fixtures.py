@@ -244,10 +244,10 @@ def gemma4(maker: Maker) -> None:
 FAMILIES: list[Callable[[Maker], None]] = [qwen3_moe, qwen3_5_moe, flint, gpt_oss, gemma4]
 
 
-def main(llama_cpp: Path, names: list[str]) -> None:
+def main(llama_cpp: Path, names: list[str], families: list[Callable[[Maker], None]]) -> None:
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     FIXTURES.mkdir(exist_ok=True)
-    for family in FAMILIES:
+    for family in families:
         if not names or family.__name__ in names:
             with tempfile.TemporaryDirectory() as scratch:
                 maker = Maker(llama_cpp, Path(scratch))
@@ -258,4 +258,4 @@ def main(llama_cpp: Path, names: list[str]) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main(Path(sys.argv[1]), sys.argv[2:], FAMILIES)

@@ -77,6 +77,13 @@ def fuse_experts(weights: dict[str, torch.Tensor], alternating: bool) -> None:
                 weights[f"{ours}{part}_proj{suffix}"] = stack.transpose(1, -1) if alternating else stack
 
 
+def join_heads(weights: dict[str, torch.Tensor]) -> None:
+    """MLX cuts latent attention's matrix of keys and values in two, and transposes each head's keys."""
+    for name in [name for name in weights if "embed_q" in name]:
+        halves = [weights.pop(name).transpose(1, 2), weights.pop(name.replace("embed_q", "unembed_out"))]
+        weights[name.replace("embed_q", "kv_b_proj")] = torch.cat(halves, 1).flatten(0, 1)
+
+
 def load_mlx(folder: Path) -> Any:
     """A model with the weights that mlx unpacks from a quantized checkpoint."""
     arrays: dict[str, Any] = {}
@@ -95,6 +102,7 @@ def load_mlx(folder: Path) -> Any:
         for name, array in arrays.items()
     }
     fuse_experts(weights, alternating=config.model_type == "gpt_oss")
+    join_heads(weights)
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     if config.model_type.startswith("qwen3_5"):
         for name, weight in weights.items():

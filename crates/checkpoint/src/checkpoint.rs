@@ -11,7 +11,7 @@ use dalsegno_plan::{Matrix, Provenance, Rows};
 use crate::folder::{self, Found};
 use crate::gguf::{self, Metadata};
 use crate::synthetic::{self, Synthetic};
-use crate::tensor::Tensors;
+use crate::tensor::{Tensor, Tensors};
 use crate::{Config, Error, Generation, safetensors};
 
 /// A model's config, sampling defaults and tensors.
@@ -141,11 +141,15 @@ impl Checkpoint {
         if let Origin::Synthetic(synthetic) = &self.origin {
             return synthetic.tensor(name, shape);
         }
+        self.stored(name, shape)?.matrix(name)
+    }
+
+    pub(crate) fn stored(&self, name: &str, shape: &[usize]) -> Result<&Tensor, Error> {
         let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor { name: name.into() })?;
         if tensor.shape != shape {
             return Err(Error::Shape { name: name.into(), found: tensor.shape.clone(), expected: shape.into() });
         }
-        tensor.matrix(name)
+        Ok(tensor)
     }
 
     /// The files that hold the tensors, in the order of their names. These are the open ones, whatever their paths

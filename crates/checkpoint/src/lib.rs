@@ -13,6 +13,7 @@ mod file;
 mod folder;
 mod generation;
 pub mod gguf;
+mod indices;
 mod json;
 mod safetensors;
 mod synthetic;

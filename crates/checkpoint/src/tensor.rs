@@ -14,7 +14,7 @@ use dalsegno_plan::{Encoding, Float, MAX_EXPERTS, Matrix, ReadError, RowSource, 
 use crate::Error;
 use crate::file::Extent;
 use crate::transposed::Transposed;
-use crate::unpack::{Affine, Fp4, GgmlType, float_name, reset};
+use crate::unpack::{Affine, Fp4, Fp8, GgmlType, float_name, reset};
 
 /// Tensors by the names that transformers gives them.
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
@@ -83,6 +83,7 @@ pub(crate) enum Storage {
         kind: Fp4,
         scales: Extent,
     },
+    Fp8(Fp8),
     /// Refused only when it is read, so that such a file can be described and an unknown family is named first.
     Unsupported {
         name: String,
@@ -101,6 +102,7 @@ impl Tensor {
             Storage::Ggml(kind) => kind.name.into(),
             Storage::Mlx { affine, .. } => format!("{}-bit in groups of {}", affine.bits, affine.group),
             Storage::Fp4 { kind, .. } => kind.name().into(),
+            Storage::Fp8(_) => "FP8".into(),
             Storage::Unsupported { name, .. } => name.clone(),
         }
     }
@@ -113,6 +115,7 @@ impl Tensor {
         let bytes = match &self.storage {
             Storage::Mlx { scales, biases, .. } => self.data.len + scales.len + biases.len,
             Storage::Fp4 { scales, .. } => self.data.len + scales.len,
+            Storage::Fp8(fp8) => self.data.len + fp8.grid.len,
             _ => self.data.len,
         };
         bytes / self.step() as u64
@@ -131,11 +134,23 @@ impl Tensor {
                 Storage::Mlx { affine: *affine, scales: part(scales), biases: part(biases) }
             }
             Storage::Fp4 { kind, scales } => Storage::Fp4 { kind: *kind, scales: part(scales) },
+            Storage::Fp8(fp8) => Storage::Fp8(fp8.slice(outer.clone(), &self.shape)),
             storage @ (Storage::Float(_) | Storage::Ggml(_) | Storage::Unsupported { .. }) => storage.clone(),
         };
         let factors = if self.factors.len() > 1 { &self.factors[outer.clone()] } else { &self.factors };
         let shape = [&[outer.len()], &self.shape[1..]].concat();
         Self { factors: factors.into(), restore: self.restore, ..Self::new(shape, storage, part(&self.data)) }
+    }
+
+    /// Makes a stack with a matrix for each head, as latent attention has two, one matrix.
+    pub fn join_heads(&mut self, name: &str) {
+        let is_stack = [".embed_q.weight", ".unembed_out.weight"].iter().any(|end| name.ends_with(end));
+        if let [heads, rows, columns] = self.shape[..]
+            && is_stack
+            && !matches!(self.storage, Storage::Fp8(_))
+        {
+            self.shape = vec![heads.saturating_mul(rows), columns];
+        }
     }
 
     /// Cuts a matrix in two before a row. `None` unless both parts have rows.
@@ -164,6 +179,7 @@ impl Tensor {
     fn encoding(&self, name: &str) -> Result<Encoding, Error> {
         let mut scheme = match &self.storage {
             Storage::Float(float) => return Ok(Encoding::Float(*float)),
+            Storage::Fp8(fp8) => return Ok(fp8.encoding()),
             Storage::Ggml(kind) => kind.scheme,
             Storage::Mlx { affine, .. } => affine.scheme(),
             Storage::Fp4 { kind, .. } => kind.scheme(),
@@ -248,7 +264,12 @@ impl Tensor {
                 self.gather(scales, rows, packed)?;
                 out.scales.extend(packed.iter().map(|&byte| kind.scale(byte)));
             }
-            Storage::Unsupported { .. } => return Err(io::ErrorKind::Unsupported.into()),
+            Storage::Fp8(fp8) if self.order == Order::Plain => {
+                reset(out, out.data.len());
+                self.gather(&self.data, rows.clone(), &mut out.data)?;
+                fp8.unpack(rows, packed, out)?;
+            }
+            Storage::Fp8(_) | Storage::Unsupported { .. } => return Err(io::ErrorKind::Unsupported.into()),
         }
         if let [factor] = self.factors[..] {
             out.scales.iter_mut().chain(&mut out.mins).for_each(|scale| *scale *= factor);
@@ -266,6 +287,9 @@ pub(crate) fn require_whole_blocks(name: &str, columns: usize, encoding: &Encodi
     match encoding {
         Encoding::Quantized(scheme) if !columns.is_multiple_of(scheme.block().max(BLOCK)) => {
             Err(Error::PartialBlock { name: name.into(), columns, kind: kind.into(), block: scheme.block().max(BLOCK) })
+        }
+        &Encoding::Fp8 { group } if !columns.is_multiple_of(group) => {
+            Err(Error::PartialBlock { name: name.into(), columns, kind: kind.into(), block: group })
         }
         _ => Ok(()),
     }

@@ -12,7 +12,7 @@ use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
 use crate::adapter::Addends;
 use crate::kernels::float::{self, CHUNK, Chunk};
 use crate::kernels::quantized::{self, Block};
-use crate::kernels::{Sums, activate};
+use crate::kernels::{Sums, activate, fp8};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::Simd;
 use crate::weights::{Packed, STRIP, Weights};
@@ -55,7 +55,7 @@ impl Activations {
     ) -> Product<'a, S> {
         let matrices: Vec<&Packed> = matrices.iter().map(|&id| weights.matrix(id)).collect();
         let columns = matrices[0].columns;
-        let is_float = |matrix: &&Packed| matches!(matrix.encoding, Encoding::Float(_));
+        let is_float = |matrix: &&Packed| !matches!(matrix.encoding, Encoding::Quantized(_));
         let mut product = Product {
             simd,
             weights,
@@ -231,6 +231,9 @@ impl<S: Simd> Product<'_, S> {
         match &matrix.encoding {
             Encoding::Float(kind) => {
                 float::multiply(self.simd, *kind, matrix.columns, panels, self.chunks, &mut sums[..self.rows]);
+            }
+            Encoding::Fp8 { group } => {
+                fp8::multiply(self.simd, *group, matrix.columns, panels, self.chunks, &mut sums[..self.rows]);
             }
             Encoding::Quantized(scheme) => {
                 quantized::multiply(self.simd, scheme, panels, self.blocks, sums);

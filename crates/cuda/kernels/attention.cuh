@@ -11,6 +11,7 @@
 #pragma once
 #include "batch.cuh"
 #include "rows.cuh"
+#include "softmax.cuh"
 #ifdef KV_BITS
 #include "codes.cuh"
 #endif
@@ -28,8 +29,6 @@ constexpr int ROW_BYTES = HEAD_SIZE * 2;
 #endif
 constexpr int PADDED = (HEAD_SIZE + 63) / 64 * 64;  // A head in shared memory, where zeros fill it up.
 constexpr int PIECE_BYTES = PIECE * PADDED * 2;
-constexpr u32 F16_ONES = 0x3c003c00u;
-constexpr float NO_SCORE = -1e30f;  // Stands for the highest of no scores; unlike infinity it subtracts from itself.
 
 struct Attention {
   Rows input;
@@ -123,19 +122,6 @@ struct Keys {
   }
 };
 
-// Four 8 x 8 matrices, whose rows the lanes address eight at a time.
-template <bool TRANSPOSE>
-INLINE void load_matrices(u32 (&m)[4], u32 address) {
-#define LDMATRIX(HOW)                                                                 \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                       \
-               : "r"(address)                                                         \
-               : "memory")
-  if constexpr (TRANSPOSE) LDMATRIX(".trans");
-  else LDMATRIX("");
-#undef LDMATRIX
-}
-
 // Adds one step over the head to the scores of 16 keys.
 INLINE void score_step(float (&low)[4], float (&high)[4], const u32 (&query)[4], u32 keys, int first_key, int step, int lane) {
   u32 b[4];
@@ -156,19 +142,7 @@ INLINE u32 weight_pair(const Attention& p, float first, float second, float top)
   return f16_pair(hardware_exp2(fmaf(first, p.scale, -top)), hardware_exp2(fmaf(second, p.scale, -top)));
 }
 
-// A query's softmax over the pieces so far. A piece with no visible key changes nothing.
-struct Softmax {
-  float top = NO_SCORE, total = 0.0f, keep, take;
-
-  INLINE void next_piece(float piece_top, float piece_total) {
-    float highest = fmaxf(top, piece_top);
-    keep = hardware_exp2(top - highest), take = hardware_exp2(piece_top - highest);
-    top = highest;
-    merge(total, piece_total);
-  }
-
-  INLINE void merge(float& sum, float piece_sum) const { sum = fmaf(piece_sum, take, sum * keep); }
-
+struct Softmax : Running {
   // A mean of f16 values needs no scale to be an f16 operand.
   INLINE void store(const Attention& p, int row, int head, int column, float first, float second) const {
 #ifdef SINKS

@@ -6,6 +6,7 @@
 struct Row {
   int token;
   int position;
+  u8* const* const* pages;  // By pool, then as in a `Span`.
 };
 
 // A row of a window that takes folded attention.

@@ -143,3 +143,17 @@ struct Quantized {
     return pair_sub(mask_or(bytes, 0x00ff00ffu, 0x64006400u), (0x6400 + ZERO) * 0x10001u);
   }
 };
+
+// E4M3 codes, packed like other codes of 8 bits. A code's bits make an f16 that is 256 times too small, and its group's
+// scale makes up for that.
+template <int GROUP>
+struct Fp8 : Quantized<8, GROUP, 0, false, false> {
+  INLINE void operand(u32 (&a)[4], int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      u32 codes = this->low[2 * step + i / 2] << (i % 2 ? 0 : 8);
+      u32 values = mask_or(codes >> 1, 0x3f803f80u, codes & 0x80008000u);
+      a[i] = pair_mul(values, pair_spread(this->record[step * 16 / GROUP], i % 2));
+    }
+  }
+};

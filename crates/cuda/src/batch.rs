@@ -36,6 +36,7 @@ struct Header {
 pub struct Row {
     token: u32,
     position: u32,
+    pages: Address,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -162,8 +163,9 @@ impl Tables {
         for window in windows {
             let (row, end) = (rows.len(), window.start + window.tokens.len());
             let tokens = window.tokens.iter().zip(window.positions());
-            rows.extend(tokens.map(|(&token, position)| Row { token, position: position as u32 }));
             let pages = page_tables(window, store, &mut writer)?;
+            let pools = writer.push(&Vec::from_iter(pages.iter().map(|table| table.address)))?;
+            rows.extend(tokens.map(|(&token, position)| Row { token, position: position as u32, pages: pools }));
             outputs.extend((rows.len() - window.outputs..rows.len()).map(|row| row as u32));
             let span = Span {
                 row: row as u32,

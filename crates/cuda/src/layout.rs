@@ -1,6 +1,6 @@
 //! Packs weights into the units that `kernels/format.cuh` describes and reads.
 
-use dalsegno_plan::{Encoding, Float, Levels, NESTED_BLOCK, Rows, Scales, Scheme};
+use dalsegno_plan::{Encoding, FP8_AS_F16, Float, Levels, NESTED_BLOCK, Rows, Scales, Scheme};
 use half::f16;
 
 /// Matrix rows in a tile.
@@ -24,17 +24,34 @@ impl Format {
         self.0 == Encoding::Float(Float::Bf16)
     }
 
+    /// How its codes and scales are packed, if it has any. FP8 codes lie like any others of 8 bits.
+    fn scheme(&self) -> Option<Scheme> {
+        match self.0 {
+            Encoding::Float(_) => None,
+            Encoding::Quantized(scheme) => Some(scheme),
+            Encoding::Fp8 { group } => Some(Scheme {
+                bits: 8,
+                group,
+                levels: Levels::Offset(0),
+                scales: Scales::Direct(Float::F32),
+                mins: false,
+            }),
+        }
+    }
+
     pub fn unit_bytes(&self) -> usize {
-        match &self.0 {
-            Encoding::Float(_) => TILE_ROWS * UNIT_COLUMNS * 2,
-            Encoding::Quantized(scheme) => usize::from(scheme.bits) * 256 + record_words(scheme) * 32,
+        match &self.scheme() {
+            None => TILE_ROWS * UNIT_COLUMNS * 2,
+            Some(scheme) => usize::from(scheme.bits) * 256 + record_words(scheme) * 32,
         }
     }
 
     /// The type that reads it in a kernel.
     pub fn reader(&self) -> String {
-        let Encoding::Quantized(Scheme { bits, group, levels, scales, mins }) = self.0 else {
-            return format!("Dense<{}>", self.is_bf16());
+        let Scheme { bits, group, levels, scales, mins } = match self.0 {
+            Encoding::Float(_) => return format!("Dense<{}>", self.is_bf16()),
+            Encoding::Fp8 { group } => return format!("Fp8<{group}>"),
+            Encoding::Quantized(scheme) => scheme,
         };
         let (zero, table) = match levels {
             Levels::Offset(zero) => (zero, 0),
@@ -59,9 +76,10 @@ impl Format {
                     }
                     self.pack_lane(&registers, 4 * g + t, unit);
                 }
-                if let Encoding::Quantized(scheme) = &self.0 {
+                if let Some(scheme) = &self.scheme() {
+                    let factor = if matches!(self.0, Encoding::Fp8 { .. }) { FP8_AS_F16 } else { 1.0 };
                     let records = &mut unit[usize::from(scheme.bits) * 64..];
-                    interleave(&record(scheme, couple, columns, first)[..record_words(scheme)], g, 8, records);
+                    interleave(&record(scheme, factor, couple, columns, first)[..record_words(scheme)], g, 8, records);
                 }
             }
         }
@@ -74,7 +92,9 @@ impl Format {
         let bytes =
             |size: usize| rows.data[(row * columns + first) * size..(row + 1) * columns * size].chunks_exact(size);
         match self.0 {
-            Encoding::Quantized(_) => values.iter_mut().zip(bytes(1)).for_each(|(to, code)| *to = code[0].into()),
+            Encoding::Quantized(_) | Encoding::Fp8 { .. } => {
+                values.iter_mut().zip(bytes(1)).for_each(|(to, code)| *to = code[0].into())
+            }
             Encoding::Float(Float::F32) => {
                 values.iter_mut().zip(bytes(4)).for_each(|(to, value)| *to = narrow(Float::F32.read(value)));
             }
@@ -86,7 +106,7 @@ impl Format {
     }
 
     fn pack_lane(&self, registers: &[u32; REGISTERS], lane: usize, unit: &mut [u32]) {
-        let Encoding::Quantized(scheme) = &self.0 else { return interleave(registers, lane, 32, unit) };
+        let Some(scheme) = self.scheme() else { return interleave(registers, lane, 32, unit) };
         match scheme.bits {
             8 => pack_plane::<8>(registers, 0, lane, unit),
             4.. => pack_plane::<4>(registers, 0, lane, unit),
@@ -132,8 +152,8 @@ fn record_words(scheme: &Scheme) -> usize {
     scale_words(scheme) * (1 + usize::from(scheme.mins))
 }
 
-/// The scales and minimums of a unit's rows `g` and `g + 8`.
-fn record(scheme: &Scheme, couple: [RowOf<'_>; 2], columns: usize, first: usize) -> [u32; 16] {
+/// The scales and minimums of a unit's rows `g` and `g + 8`, times `factor`.
+fn record(scheme: &Scheme, factor: f32, couple: [RowOf<'_>; 2], columns: usize, first: usize) -> [u32; 16] {
     let mut words = [0; 16];
     let groups = (columns - first).min(UNIT_COLUMNS) / scheme.group;
     for (half, row) in couple.into_iter().enumerate() {
@@ -142,7 +162,7 @@ fn record(scheme: &Scheme, couple: [RowOf<'_>; 2], columns: usize, first: usize)
         let kinds = [(&rows.scales, &rows.sub_scales), (&rows.mins, &rows.sub_mins)];
         let records = words[..record_words(scheme)].chunks_exact_mut(scale_words(scheme));
         for (words, (outer, inner)) in records.zip(kinds) {
-            let pair = |value: f32| u32::from(narrow(value)) << (16 * half);
+            let pair = |value: f32| u32::from(narrow(value * factor)) << (16 * half);
             if scheme.scales == Scales::Nested {
                 words[0] |= pair(outer[start / NESTED_BLOCK]);
                 for (group, &multiplier) in inner[start / scheme.group..][..groups].iter().enumerate() {

@@ -8,7 +8,10 @@ use crate::attention::{self, Attention, Geometry};
 use crate::driver::{Address, Grid};
 use crate::experts::{Experts, Mixture, RouteStep, Stage};
 use crate::gpu::Chip;
+use crate::grouped::Grouped;
+use crate::hyper::Hyper;
 use crate::kernel::Kernel;
+use crate::latent::LatentStep;
 use crate::launch::{Bucket, Launch, Rows};
 use crate::layout::{Format, UNIT_COLUMNS};
 use crate::product::ProductStep;
@@ -78,6 +81,10 @@ pub enum Step {
     Product(ProductStep),
     Route(RouteStep),
     Experts(Mixture, Stage, Experts),
+    Grouped(Format, Grouped),
+    Latent(Box<LatentStep>),
+    /// With its name in the kernel, and the number of strands.
+    Hyper(&'static str, usize, Hyper),
     Attend(Geometry, Attention),
     Recur(DeltaLayer, HeadOrder, Recurrence),
     /// A recurrence for its state alone.
@@ -118,6 +125,9 @@ impl Step {
                 let reduce = product.reduce(bucket).map(|reduce| reduce.launch(None, bucket, chip));
                 return reduce.into_iter().chain([product.launch(bucket, chip)]).collect();
             }
+            Self::Grouped(format, grouped) => return grouped.launches(*format, bucket),
+            Self::Latent(step) => return step.launches(bucket, chip),
+            Self::Hyper(step, strands, hyper) => hyper.launch(step, *strands, bucket),
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
             Self::Recur(layer, order, parameters) => {
                 return recurrence::launches(layer, *order, parameters, bucket, chip);

@@ -74,6 +74,7 @@ fn bytes(matrix: &Matrix) -> usize {
     let weights = matrix.rows * matrix.columns;
     match matrix.encoding {
         Encoding::Float(float) => weights * float.size(),
+        Encoding::Fp8 { group } => weights + weights / group * size_of::<f32>(),
         Encoding::Quantized(scheme) => {
             let scales = match scheme.scales {
                 Scales::Direct(float) => weights / scheme.group * float.size(),

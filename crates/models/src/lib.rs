@@ -8,6 +8,7 @@ mod blocks;
 mod error;
 mod families;
 mod settings;
+mod views;
 mod weights;
 
 use dalsegno_checkpoint::Checkpoint;

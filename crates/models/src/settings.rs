@@ -114,6 +114,13 @@ impl Settings {
         })
     }
 
+    /// For each of `len` items, whether it is the first of two names.
+    pub fn either(&self, key: &str, len: usize, [first, second]: [&str; 2]) -> Result<Option<Vec<bool>>, Error> {
+        self.list(key, len, &format!("of {first:?} or {second:?}"), |item| {
+            (item == first || item == second).then(|| item == first)
+        })
+    }
+
     /// Refuses `key` unless it is absent or has a value that changes nothing.
     pub fn require_neutral(&self, key: &str, is_neutral: impl Fn(&Value) -> bool) -> Result<(), Error> {
         if self.get(key).is_none_or(is_neutral) { Ok(()) } else { Err(self.unknown(key)) }

@@ -41,6 +41,12 @@ impl<'a> Weights<'a> {
         name
     }
 
+    /// Reads a table of numbers below `bound`.
+    pub fn indices(&mut self, name: &str, shape: [usize; 2], bound: usize) -> Result<Vec<u32>, Error> {
+        self.taken.insert(name.into());
+        Ok(self.checkpoint.indices(name, shape, bound)?)
+    }
+
     /// Reads a small matrix whole.
     pub fn table(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<f32>, Error> {
         let (matrix, mut all) = (self.matrix(name, rows, columns)?, Rows::default());

@@ -31,7 +31,10 @@ pub use kv::KvType;
 pub use latent::{
     Columns, EntryLayer, Indexer, LatentAttention, MAX_ENTRY_WIDTH, MAX_SELECTED, Memory, Pooling, Record, Shaping,
 };
-pub use matrix::{Encoding, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme};
+pub use matrix::{
+    Encoding, FP8_AS_F16, FP8_GROUPS, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme,
+    fp8_as_f16,
+};
 pub use op::{Activation, Attention, HeadOrder, Norm, Op, Recurrence, Rope, Write};
 pub use plan::{
     Buffer, BufferId, DeltaId, DeltaLayer, EntryId, KvId, KvLayer, KvPlace, MAX_DELTA_HEAD_SIZE, MAX_HEAD_SIZE,

@@ -104,6 +104,22 @@ pub enum Encoding {
     Float(Float),
     /// Small integer codes with scales.
     Quantized(Scheme),
+    /// Finite eight-bit floats (E4M3), each times the f32 scale of its group.
+    Fp8 {
+        /// Weights in a group: one of [`FP8_GROUPS`]. A row is a whole number of them.
+        group: usize,
+    },
+}
+
+/// The groups of [`Encoding::Fp8`], largest first.
+pub const FP8_GROUPS: [usize; 4] = [128, 64, 32, 16];
+/// What turns [`fp8_as_f16`] into the value of its code.
+pub const FP8_AS_F16: f32 = 256.0;
+
+/// The f16 that has an E4M3 code's sign, exponent and mantissa.
+#[inline(always)]
+pub fn fp8_as_f16(code: u8) -> u16 {
+    (i16::from(code as i8) << 7) as u16 & 0xbfff
 }
 
 /// Consecutive rows of a matrix. Every field is row-major, and empty if the encoding has no use for it.
@@ -111,7 +127,7 @@ pub enum Encoding {
 pub struct Rows {
     /// Little-endian floats, or one code in each byte.
     pub data: Vec<u8>,
-    /// One for each [`Scheme::block`], exactly representable in the scheme's scale type.
+    /// One for each [`Scheme::block`], exactly representable in the scheme's scale type; or one for each FP8 group.
     pub scales: Vec<f32>,
     /// Laid out like `scales`.
     pub mins: Vec<f32>,
@@ -140,6 +156,11 @@ impl Rows {
                 .flat_map(|(group, codes)| {
                     let (scale, min) = self.group(scheme, group);
                     codes.iter().map(move |&code| scale * scheme.levels.of(code) as f32 + min)
+                })
+                .collect(),
+            Encoding::Fp8 { group } => (self.data.iter().enumerate())
+                .map(|(index, &code)| {
+                    f16::from_bits(fp8_as_f16(code)).to_f32() * (self.scales[index / group] * FP8_AS_F16)
                 })
                 .collect(),
         }

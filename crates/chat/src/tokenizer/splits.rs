@@ -71,7 +71,8 @@ const ALL: &[Splits] = &[
     plain(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     plain(&["stablelm2", "megrez"], &[QWEN2]),
     plain(&["gpt-4o", "llama4"], &[GPT4O]),
-    plain(&["deepseek-v3"], &[r"\p{N}{1,3}", HAN_AND_KANA, DEEPSEEK3]),
+    Splits { whole_words: true, ..plain(&["glm4", "glm5"], &[LLAMA3]) },
+    plain(&["deepseek-v3", "joyai-llm"], &[r"\p{N}{1,3}", HAN_AND_KANA, DEEPSEEK3]),
     plain(&["flint"], &[r"\p{N}{1,3}", HAN_AND_KANA, FLINT]),
     plain(
         &["deepseek-coder"],

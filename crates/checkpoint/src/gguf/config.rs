@@ -6,7 +6,7 @@
 use dalsegno_plan::{MAX_HEAD_SIZE, Rows};
 use serde_json::{Value as Json, json};
 
-use super::{Metadata, Value, gemma4, hybrids, mixtures};
+use super::{Metadata, Value, gemma4, hybrids, latent, mixtures};
 use crate::tensor::Tensors;
 use crate::{Config, Error};
 
@@ -92,6 +92,8 @@ pub(super) fn translate(metadata: &Metadata, tensors: &mut Tensors) -> Result<Co
         "flint" => mixtures::flint(metadata, &mut config),
         "gpt-oss" => mixtures::gpt_oss(metadata, &mut config),
         "gemma4" => gemma4::translate(metadata, tensors, &mut config),
+        "glm-dsa" => latent::glm(metadata, tensors, &mut config),
+        "deepseek4" => latent::deepseek(metadata, &mut config),
         "gemma3" => hybrids::gemma3(metadata, &mut config),
         _ => {}
     }

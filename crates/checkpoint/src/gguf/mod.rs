@@ -5,6 +5,7 @@ mod gemma4;
 mod generation;
 mod header;
 mod hybrids;
+mod latent;
 mod metadata;
 mod mixtures;
 mod names;

@@ -1,12 +1,18 @@
 //! GGUF tensors under the names, and with the order of rows, that transformers gives them.
 
-use super::{Metadata, config, gemma4};
+use super::{Metadata, config, gemma4, latent};
 use crate::tensor::{Order, Restore, Tensor, Tensors};
 use crate::unpack::Fp4;
 use crate::{Config, Error};
 
-const MODEL_PARTS: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
+const MODEL_PARTS: [(&str, &str); 6] = [
+    ("token_embd", "model.embed_tokens"),
+    ("output_norm", "model.norm"),
+    ("output", "lm_head"),
+    ("output_hc_fn.weight", "model.hc_head.hc_fn"),
+    ("output_hc_base.weight", "model.hc_head.hc_base"),
+    ("output_hc_scale.weight", "model.hc_head.hc_scale"),
+];
 
 const LAYER_PARTS: [(&str, &str); 20] = [
     ("attn_norm", "input_layernorm"),
@@ -74,6 +80,8 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tenso
         "gemma3" => (&GEMMA3_PARTS, true),
         "qwen35" | "qwen35moe" => (&QWEN35_PARTS, true),
         "gemma4" => (&gemma4::LAYER_PARTS, false),
+        "glm-dsa" => (&latent::GLM_PARTS, false),
+        "deepseek4" => (&latent::DEEPSEEK_PARTS, false),
         "flint" => (&FLINT_PARTS, false),
         "gpt-oss" => (&GPT_OSS_PARTS, false),
         _ => (&[], false),
@@ -95,6 +103,7 @@ pub(super) fn translate(metadata: &Metadata, config: &Config, mut tensors: Tenso
             tensor.shape.insert(0, 1);
         }
         let name = rename(config, own_parts, &name).unwrap_or(name);
+        tensor.join_heads(&name);
         if name.ends_with(".A_log") {
             tensor.restore = Some(Restore::NegatedExp);
         } else if shifts_norms {

@@ -2,6 +2,7 @@
 
 use dalsegno_plan::Float;
 
+use crate::indices;
 use crate::tensor::{Storage, count};
 use crate::unpack::{FLOATS, GGML_TYPES, float_name};
 
@@ -23,6 +24,7 @@ pub(super) fn bytes(storage: &Storage, shape: &[usize]) -> Option<u64> {
     let (block, bytes) = match storage {
         Storage::Float(float) => (1, float.size()),
         Storage::Ggml(kind) => (kind.weights, kind.bytes),
+        Storage::Unsupported { name, .. } => (1, indices::size(name).unwrap_or(0)),
         _ => return Some(0),
     };
     let weights = count(shape);

@@ -1,6 +1,8 @@
 //! Folders as transformers and MLX save them: `config.json` beside one or more safetensors files.
 
+mod deepseek;
 mod fp4;
+mod fp8;
 mod header;
 mod mlx;
 mod quantization;
@@ -39,7 +41,8 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> 
     }
     quantization.join(&config_path, &mut tensors)?;
     let mut generation = generation(&config_path, &config)?;
-    let (config, tensors) = (text_model::config(config), text_model::tensors(folder, tensors)?);
+    let config = text_model::config(config);
+    let tensors = text_model::tensors(folder, &config, tensors)?;
     let is_gpt_oss = config.get("model_type").is_some_and(|family| family == "gpt_oss");
     let tensors = unstack(folder, tensors, if is_gpt_oss { Stacking::Alternating } else { Stacking::Halves })?;
     generation.add_stop_tokens(&config_path, &config)?;

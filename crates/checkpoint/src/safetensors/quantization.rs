@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{fp4, mlx};
+use super::{fp4, fp8, mlx};
 use crate::tensor::{Tensor, Tensors};
 use crate::{Config, Error, read_json};
 
@@ -12,7 +12,7 @@ use crate::{Config, Error, read_json};
 const KEYS: [&str; 2] = ["quantization", "quantization_config"];
 /// Where older versions of ModelOpt keep theirs.
 const MODELOPT_FILE: &str = "hf_quant_config.json";
-const SUPPORTED: [&str; 5] = ["unquantized safetensors", "MLX affine", "MXFP4", "NVFP4", "GGUF"];
+const SUPPORTED: [&str; 6] = ["unquantized safetensors", "MLX affine", "FP8", "MXFP4", "NVFP4", "GGUF"];
 
 fn settings(config: &Config) -> Option<&Config> {
     KEYS.iter().find_map(|key| config.get(*key)?.as_object()).filter(|settings| !settings.is_empty())
@@ -31,6 +31,7 @@ pub(super) enum Method<'a> {
     Unquantized,
     Mlx(&'a Config),
     Fp4(&'static fp4::Names),
+    Fp8(&'a Config),
 }
 
 impl<'a> Method<'a> {
@@ -43,14 +44,21 @@ impl<'a> Method<'a> {
         let Some(method) = method(settings) else { return Ok(Self::Mlx(settings)) };
         match method.as_str() {
             Some("mxfp4") => Ok(Self::Fp4(&fp4::GPT_OSS)),
+            Some("fp8") => Ok(Self::Fp8(settings)),
             Some("modelopt") => Self::modelopt(path, settings),
             Some("compressed-tensors") => {
-                require(path, settings, "format", &["nvfp4-pack-quantized", "mxfp4-pack-quantized"])?;
+                require(
+                    path,
+                    settings,
+                    "format",
+                    &["nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized"],
+                )?;
                 match settings.get("transform_config").and_then(Value::as_object) {
                     Some(transforms) if !transforms.is_empty() => Err(Error::not_a_model(
                         path,
                         "its weights are rotated (`transform_config`), which is not supported",
                     )),
+                    _ if settings["format"] == "float-quantized" => Ok(Self::Fp8(settings)),
                     _ => Ok(Self::Fp4(&fp4::COMPRESSED_TENSORS)),
                 }
             }
@@ -68,6 +76,7 @@ impl<'a> Method<'a> {
         match self {
             Self::Unquantized => Ok(()),
             Self::Mlx(settings) => mlx::Quantization { path, settings }.join(tensors),
+            Self::Fp8(settings) => fp8::join(path, settings, tensors),
             Self::Fp4(names) => names.join(path, tensors),
         }
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::deepseek;
 use crate::tensor::{Restore, Tensors};
 use crate::{Config, Error};
 
@@ -41,10 +42,13 @@ pub(crate) fn name(stored: &str) -> Option<String> {
     (!OTHER_MEDIA.iter().any(|prefix| part.starts_with(prefix))).then(|| renamed.unwrap_or_else(|| stored.into()))
 }
 
-pub(super) fn tensors(folder: &Path, whole: Tensors) -> Result<Tensors, Error> {
+pub(super) fn tensors(folder: &Path, config: &Config, whole: Tensors) -> Result<Tensors, Error> {
     let mut text = Tensors::new();
-    for (name, tensor) in whole {
-        let Some(name) = self::name(&name) else { continue };
+    let is_deepseek = config.get("model_type").is_some_and(|family| family == "deepseek_v4");
+    for (stored, mut tensor) in whole {
+        let Some(name) = name(&stored) else { continue };
+        let name = if is_deepseek { deepseek::rename(&stored) } else { name };
+        tensor.join_heads(&name);
         if text.insert(name.clone(), tensor).is_some() {
             return Err(Error::damaged(folder, format!("two of its tensors stand for `{name}`")));
         }

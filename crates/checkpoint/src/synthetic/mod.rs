@@ -3,6 +3,7 @@
 //! The model that they make must be well-conditioned, or a comparison would show nothing: its logits are spread like
 //! a real model's, its attention is neither flat nor fixed on one key, and rounding errors do not grow with depth.
 
+mod latent;
 mod rows;
 mod shapes;
 mod weights;
@@ -13,6 +14,7 @@ use dalsegno_plan::Matrix;
 
 use crate::tensor::require_whole_blocks;
 use crate::{Config, Error};
+pub(crate) use rows::indices;
 use rows::{RandomRows, Spread};
 pub(crate) use shapes::shape;
 pub use shapes::shape_names;
@@ -60,7 +62,7 @@ impl Synthetic {
         let (rows, columns, kind, spread) = match *shape {
             [rows, columns] => {
                 let is_head = name == "lm_head.weight" || self.tied && name == "model.embed_tokens.weight";
-                let is_small = name.ends_with("conv1d.weight");
+                let is_small = ["conv1d.weight", "position_bias", "fn"].iter().any(|end| name.ends_with(end));
                 let kind = if is_small { Kind::VECTOR } else { self.mix.kind(name, is_head, self.layers, columns) };
                 (rows, columns, kind, Spread::around_zero(self.matrix_deviation(name, columns)))
             }
@@ -77,7 +79,7 @@ impl Synthetic {
             Some("embed_tokens_per_layer") => return 0.1,
             Some("q_proj" | "k_proj") => QUERY_DEVIATION,
             // However many layers there are, together they add about as much to the residual as the embedding did.
-            Some("o_proj" | "out_proj" | "down_proj") => (2.0 / self.layers as f32).sqrt(),
+            Some("o_proj" | "o_b_proj" | "out_proj" | "down_proj") => (2.0 / self.layers as f32).sqrt(),
             _ => 1.0,
         };
         gain / (columns as f32).sqrt()

@@ -9,6 +9,9 @@ use half::{bf16, f16};
 use super::weights::Kind;
 use crate::unpack::reset;
 
+/// The bits of the FP8 codes that are drawn: those of either sign below 2.
+const FP8_CODES: u8 = 0xbf;
+
 /// The distribution of a tensor's weights. Only floats can have a mean.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Spread {
@@ -31,18 +34,28 @@ pub(super) struct RandomRows {
 enum Form {
     Floats(Float, Spread),
     Codes(Scheme, Box<Palette>),
+    /// With its group and its typical scale.
+    Fp8(usize, f32),
 }
 
 impl RandomRows {
     pub fn new(name: &str, columns: usize, kind: Kind, spread: Spread) -> Self {
-        let seed = name.bytes().fold(0, |seed, byte| SplitMix(seed ^ u64::from(byte)).next());
         let form = match kind.encoding {
             Encoding::Float(float) => Form::Floats(float, spread),
+            Encoding::Fp8 { group } => {
+                let all = Rows {
+                    data: (0..=u8::MAX).map(|code| code & FP8_CODES).collect(),
+                    scales: vec![1.0; 2],
+                    ..Rows::default()
+                };
+                let values = all.values(&Encoding::Fp8 { group: 128 });
+                Form::Fp8(group, spread.deviation / root_mean_square(values.into_iter()))
+            }
             Encoding::Quantized(scheme) => {
                 Form::Codes(scheme, Box::new(Palette::new(&scheme, kind.max_sub_scale, spread.deviation)))
             }
         };
-        Self { seed, columns, form }
+        Self { seed: seed(name), columns, form }
     }
 }
 
@@ -62,6 +75,11 @@ impl RowSource for RandomRows {
                     random.fill(data, u8::MAX);
                     to_floats(data, *float, *spread);
                 }
+                Form::Fp8(group, typical) => {
+                    random.fill(data, FP8_CODES);
+                    let scale = |_| typical * (0.75 + (random.next() % 128) as f32 / 256.0);
+                    out.scales.extend((0..self.columns / group).map(scale));
+                }
                 Form::Codes(scheme, palette) => {
                     random.fill(data, u8::MAX >> (8 - scheme.bits));
                     palette.draw(scheme, self.columns, &mut random, out);
@@ -70,6 +88,17 @@ impl RowSource for RandomRows {
         }
         Ok(())
     }
+}
+
+fn seed(name: &str) -> u64 {
+    name.bytes().fold(0, |seed, byte| SplitMix(seed ^ u64::from(byte)).next())
+}
+
+/// A table of numbers below `bound`. Each row counts up from a random one, and wraps around.
+pub(crate) fn indices(name: &str, [rows, columns]: [usize; 2], bound: usize) -> Vec<u32> {
+    let mut random = SplitMix(seed(name));
+    let firsts = (0..rows).map(|_| random.next() as usize % bound);
+    firsts.flat_map(|first| (first..first + columns).map(|index| (index % bound) as u32)).collect()
 }
 
 /// Turns random bytes into uniformly distributed floats, in place.

@@ -2,22 +2,27 @@
 
 use serde_json::{Value, json};
 
+use super::latent;
 use crate::Error;
 
 type Shape = (&'static str, fn() -> Value);
 
 const SHAPES: &[Shape] = &[
+    ("deepseek-v4-3-layers", latent::deepseek_v4),
     ("flint", flint),
     ("gemma3-4b", gemma3_4b),
+    ("glm-5.2-4-layers", latent::glm_5_2),
     ("gpt-oss-20b", gpt_oss_20b),
     ("qwen3-8b", qwen3_8b),
     ("qwen3-30b-a3b", qwen3_30b_a3b),
     ("qwen3.5-27b", qwen3_5_27b),
     ("qwen3.5-35b-a3b", qwen3_5_35b_a3b),
+    ("tiny-deepseek-v4", latent::tiny_deepseek_v4),
     ("tiny-flint", tiny_flint),
     ("tiny-gemma3", tiny_gemma3),
     ("tiny-gemma4", tiny_gemma4),
     ("tiny-gemma4-moe", tiny_gemma4_moe),
+    ("tiny-glm", latent::tiny_glm),
     ("tiny-gpt-oss", tiny_gpt_oss),
     ("tiny-llama", tiny_llama),
     ("tiny-qwen2", tiny_qwen2),

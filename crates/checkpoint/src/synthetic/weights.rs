@@ -84,6 +84,7 @@ pub fn weight_names() -> Vec<String> {
 fn mixes() -> Vec<(String, Mix)> {
     let mlx = |bits, group, scales| Mix::All(Kind::plain(Encoding::Quantized(Affine { bits, group, scales }.scheme())));
     let mut mixes = vec![("q4_k_m".into(), Mix::Q4KM), ("mxfp4_moe".into(), Mix::Mxfp4)];
+    mixes.push(("fp8".into(), Mix::All(Kind::plain(Encoding::Fp8 { group: 128 }))));
     for float in FLOATS {
         mixes.push((float_name(float).to_lowercase(), Mix::All(Kind::plain(Encoding::Float(float)))));
     }

@@ -1,12 +1,14 @@
 //! Packed weights to [`Rows`], without loss. These loops are most of the time that reading a quantized file takes.
 
 mod fp4;
+mod fp8;
 mod ggml;
 mod mlx;
 
 use dalsegno_plan::{Float, Rows};
 
 pub(crate) use fp4::Fp4;
+pub(crate) use fp8::{Fp8, ScaleType};
 pub(crate) use ggml::{GGML_TYPES, GgmlType};
 pub(crate) use mlx::Affine;
 

@@ -2,6 +2,7 @@
 
 pub mod coded;
 pub mod float;
+pub mod fp8;
 pub mod piece;
 pub mod quantized;
 mod tile;

@@ -68,8 +68,8 @@ impl Table {
     #[inline(always)]
     fn tile(&self, left: [&[f32]; TILE_ROWS], column: usize) -> [[f32; TILE_COLUMNS]; TILE_ROWS] {
         let mut sums = [[0.0; TILE_COLUMNS]; TILE_ROWS];
-        for step in 0..left[0].len() {
-            let right = &self.values[step * self.stride + column..][..TILE_COLUMNS];
+        for (step, right) in self.values.chunks_exact(self.stride).enumerate() {
+            let right = &right[column..][..TILE_COLUMNS];
             for row in 0..TILE_ROWS {
                 let factor = left[row][step];
                 for lane in 0..TILE_COLUMNS {

@@ -4,7 +4,8 @@
 //! form a *strip*, the unit of work. A matrix is stored as four streams, the nth holding the nth panel of every strip,
 //! so that a thread that works through consecutive strips reads four long runs of memory. The last strip is padded.
 //!
-//! A float panel is one vector for each K. [`Layout`] describes a quantized one.
+//! A float panel is one vector for each K. An FP8 panel is a unit for each group: a vector of f32 scales, then a vector
+//! of codes for each K. [`Layout`] describes a quantized one.
 
 mod file;
 mod layout;
@@ -31,6 +32,10 @@ pub const STRIP: usize = PANELS * LANES;
 
 /// Keeps streams whose length is a power of two out of each other's cache sets.
 const STREAM_GAP: usize = 17 * LINE;
+
+pub const fn fp8_unit_bytes(group: usize) -> usize {
+    LANES * (size_of::<f32>() + group)
+}
 
 pub struct Weights {
     /// One mapping, so that small matrices lie on huge pages too.
@@ -62,6 +67,7 @@ impl Packed {
     fn new(matrix: &Matrix) -> Self {
         let panel_bytes = match &matrix.encoding {
             Encoding::Float(float) => matrix.columns * LANES * float.size(),
+            Encoding::Fp8 { group } => matrix.columns / group * fp8_unit_bytes(*group),
             Encoding::Quantized(scheme) => Layout::new(scheme).panel_bytes(matrix.columns),
         };
         Self {

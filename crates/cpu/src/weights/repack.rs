@@ -5,7 +5,7 @@ use dalsegno_plan::{Encoding, Float, Rows, Scheme};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Layout, PANELS, place, planes};
+use super::{Layout, PANELS, fp8_unit_bytes, place, planes};
 use crate::simd::{LANES, QUAD};
 
 type Panels<'a> = [&'a mut [u8]; PANELS];
@@ -16,6 +16,12 @@ pub fn pack(rows: &Rows, encoding: &Encoding, columns: usize, mut panels: Panels
         Encoding::Float(float) => {
             let places: Vec<usize> = (0..columns).map(|column| column * LANES * float.size()).collect();
             scatter_floats(&rows.data, *float, &places, &mut panels, 0);
+        }
+        Encoding::Fp8 { group } => {
+            let units: Vec<usize> = (0..columns / group).map(|index| index * fp8_unit_bytes(*group)).collect();
+            let codes: Vec<usize> = (0..columns).map(|column| units[column / group] + column % group * LANES).collect();
+            scatter::<4>(bytemuck::cast_slice(&rows.scales), &units, &mut panels, 0);
+            scatter::<1>(&rows.data, &codes, &mut panels, fp8_unit_bytes(0));
         }
         Encoding::Quantized(scheme) => pack_quantized(rows, scheme, columns, &mut panels),
     }
@@ -119,6 +125,12 @@ fn scatter<const SIZE: usize>(items: &[u8], places: &[usize], panels: &mut Panel
 pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) -> Rows {
     let scheme = match encoding {
         Encoding::Quantized(scheme) => scheme,
+        Encoding::Fp8 { group } => {
+            let units = panel.chunks_exact(fp8_unit_bytes(*group));
+            let data = units.clone().flat_map(|unit| unit[fp8_unit_bytes(0) + lane..].iter().step_by(LANES)).copied();
+            let scales = units.map(|unit| Float::F32.read(&unit[lane * size_of::<f32>()..]));
+            return Rows { data: data.collect(), scales: scales.collect(), ..Rows::default() };
+        }
         Encoding::Float(float) => {
             let items = panel.chunks_exact(float.size()).skip(lane).step_by(LANES);
             return Rows { data: items.flatten().copied().collect(), ..Rows::default() };

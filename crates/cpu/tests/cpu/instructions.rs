@@ -42,6 +42,7 @@ fn every_encoding_looks_up_and_multiplies_like_the_statement() {
         let (rows, blocks) = (1 + seed.below(70), 1 + seed.below(2));
         let columns = match encoding {
             Encoding::Float(_) => 131 * blocks,
+            Encoding::Fp8 { group } => 5 * group * blocks,
             Encoding::Quantized(scheme) => scheme.block().max(32) * blocks,
         };
         let tied = matrix(seed.rows(rows, columns, encoding), rows, columns, encoding);

@@ -37,6 +37,10 @@ impl Seed {
         let (count, magnitude) = (rows * columns, 2.0 / (columns as f32).sqrt());
         let scheme = match encoding {
             Encoding::Float(float) => return float_rows(&self.floats(count, magnitude), float),
+            Encoding::Fp8 { group } => {
+                let data = (0..count).map(|_| (self.below(127) + 128 * self.below(2)) as u8).collect();
+                return Rows { data, scales: self.floats(count / group, magnitude / 100.0), ..Rows::default() };
+            }
             Encoding::Quantized(scheme) => scheme,
         };
         let (float, groups, magnitude) = match scheme.scales {
@@ -107,6 +111,7 @@ pub fn encodings() -> Vec<Encoding> {
     let floats = [Float::F32, Float::F16, Float::Bf16];
     let offsets = [2, 3, 4, 5, 6, 8].into_iter().flat_map(|bits| [0, 1 << (bits - 1)].map(|zero| (bits, zero)));
     let mut all = floats.map(Encoding::Float).to_vec();
+    all.extend(dalsegno_plan::FP8_GROUPS.map(|group| Encoding::Fp8 { group }));
     for (bits, levels) in offsets.map(|(bits, zero)| (bits, Levels::Offset(zero))).chain([(4, TABLE)]) {
         for scales in floats.map(Scales::Direct).into_iter().chain([Scales::Nested]) {
             for group in [16, 32, 64, 128] {

@@ -23,6 +23,7 @@ pub(super) enum Spare {
     Slots,
     Bands,
     Used,
+    Partials,
 }
 
 impl Lowering<'_> {
@@ -140,7 +141,7 @@ impl Lowering<'_> {
         Ok(Rows::plain(self.spare(kind(width), rows * Rows::padded(width) * 4)?, width))
     }
 
-    fn spare(&mut self, kind: Spare, bytes: usize) -> Result<Address> {
+    pub(super) fn spare(&mut self, kind: Spare, bytes: usize) -> Result<Address> {
         if !self.spares.contains_key(&(kind, bytes)) {
             self.spares.insert((kind, bytes), (self.allocate)(bytes)?);
         }

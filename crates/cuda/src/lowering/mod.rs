@@ -5,6 +5,7 @@
 mod adapters;
 mod adjust;
 mod experts;
+mod latent;
 mod mixers;
 mod products;
 
@@ -136,11 +137,11 @@ impl Lowering<'_> {
                 }
                 Op::Route(routing) => self.route(routing, ready, output)?,
                 Op::Experts(experts) => self.experts(experts, ready, output)?,
-                Op::Grouped { .. } | Op::Select(_) | Op::AttendLatent(_) | Op::Hyper(_) => {
-                    let message = "the CUDA back end cannot run latent attention; use `--device cpu`";
-                    return Err(dalsegno_plan::BackendError::Device(message.to_owned()));
-                }
                 Op::Adjust(adjustment) => self.adjust(adjustment, output)?,
+                Op::Grouped { input, weights, .. } => self.by_groups(*input, weights, output)?,
+                Op::Select(indexer) => self.select(indexer, output)?,
+                Op::AttendLatent(attention) => self.attend_latent(attention, output)?,
+                Op::Hyper(hyper) => self.hyper(hyper, output)?,
                 Op::Attend(attention) => self.attend(attention, output)?,
                 Op::Recur(recurrence) => self.recur(recurrence, output)?,
             }

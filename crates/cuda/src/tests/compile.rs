@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use dalsegno_plan::KvType;
 
-use super::{mixtures, plans};
+use super::{latent, mixtures, plans};
 use crate::gpu::Chip;
 use crate::kernel::{FILES, Kernel};
 use crate::nvrtc::Nvrtc;
@@ -24,8 +24,13 @@ fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large = ["q4_k_m", "q8_0", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
-    for (name, plan) in
-        plans::odd().iter().chain(&plans::hybrids()).chain(&mixtures::all()).chain(&plans::gemma4()).chain(&large)
+    for (name, plan) in plans::odd()
+        .iter()
+        .chain(&plans::hybrids())
+        .chain(&mixtures::all())
+        .chain(&plans::gemma4())
+        .chain(&latent::all())
+        .chain(&large)
     {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
@@ -64,6 +69,12 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         for kv_type in [KvType::Q8, KvType::Q4] {
             let coded = kernels(&dalsegno_plan::Plan { kv_type, ..large.clone() }, chip);
             all.extend(coded.into_iter().map(|(kernel, _)| kernel));
+        }
+        for name in ["glm-5.2-4-layers", "deepseek-v4-3-layers"] {
+            let is_new = |kernel: &Kernel| {
+                ["latent", "index", "grouped", "hyper"].iter().any(|start| kernel.name.starts_with(start))
+            };
+            all.extend(kernels(&plans::shape(name, "fp8"), chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
         // The embedding is the smallest kernel that unpacks a format.
         for (_, plan) in plans::families() {

@@ -39,8 +39,8 @@ fn faults(name: &str, plan: &Plan, portable_too: bool) -> Vec<String> {
     let plain = logits(&mut gpu, &[&ours], &[1]).remove(0);
 
     let bf16 = plan.matrices.iter().any(|matrix| matrix.encoding == Encoding::Float(Float::Bf16));
-    // In a near-tie, rounding chooses another expert for a few rows.
-    let routes = plan.trunk.iter().any(|op| matches!(op, Op::Route(_)));
+    // In a near-tie, rounding chooses another expert or entry for a few rows.
+    let routes = plan.trunk.iter().any(|op| matches!(op, Op::Route(_) | Op::Select(_)));
     let exact = error(&plain, &on_cpu(&widened(plan), &ours), if routes { 85 } else { 100 });
     let packed = error(&plain, &on_cpu(plan, &ours), if routes { 60 } else { 100 });
     println!("{name}: {exact:.5} from f32 arithmetic, {packed:.5} from the CPU back end");
@@ -69,7 +69,7 @@ fn faults(name: &str, plan: &Plan, portable_too: bool) -> Vec<String> {
     faults
 }
 
-fn check_all(plans: &[(String, Plan)], portable_too: bool) {
+pub(super) fn check_all(plans: &[(String, Plan)], portable_too: bool) {
     let faults: Vec<_> = plans.iter().flat_map(|(name, plan)| faults(name, plan, portable_too)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

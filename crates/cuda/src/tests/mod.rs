@@ -4,6 +4,7 @@ mod adapters;
 mod compile;
 mod forward;
 mod kv;
+mod latent;
 mod mixtures;
 mod plans;
 mod prediction;

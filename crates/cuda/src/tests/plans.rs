@@ -19,7 +19,7 @@ pub fn llama(changes: Value, weights: &str) -> Plan {
 }
 
 /// A named shape with some keys of its config changed.
-fn changed(name: &str, changes: Value, weights: &str) -> Plan {
+pub fn changed(name: &str, changes: Value, weights: &str) -> Plan {
     let mut config = Checkpoint::shape(name, weights).unwrap().config().clone();
     config.extend(changes.as_object().unwrap().clone());
     dalsegno_models::plan(&Checkpoint::synthetic(config.into(), weights).unwrap()).unwrap()

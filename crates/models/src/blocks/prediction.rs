@@ -93,7 +93,11 @@ impl Decoder<'_> {
 /// The left and the right half of a matrix's columns, if its blocks allow it.
 fn halves(matrix: &Matrix) -> Option<[Matrix; 2]> {
     let columns = matrix.columns / 2;
-    let is_whole = !matches!(matrix.encoding, Encoding::Quantized(scheme) if !columns.is_multiple_of(scheme.block()));
+    let is_whole = match matrix.encoding {
+        Encoding::Float(_) => true,
+        Encoding::Quantized(scheme) => columns.is_multiple_of(scheme.block()),
+        Encoding::Fp8 { group } => columns.is_multiple_of(group),
+    };
     let half =
         |index| Matrix { columns, source: Arc::new(Half { whole: matrix.source.clone(), index }), ..matrix.clone() };
     is_whole.then(|| [0, 1].map(half))

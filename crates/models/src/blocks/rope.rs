@@ -8,6 +8,7 @@ use std::f64::consts::TAU;
 use dalsegno_plan::{MAX_HEAD_SIZE, Rope};
 
 use super::MAX_CONTEXT;
+use super::latent::ROTATED;
 use crate::Error;
 use crate::settings::{Settings, positive};
 
@@ -108,6 +109,48 @@ fn proportional(model: &Settings, scaling: Settings, head_size: usize, theta: f6
     let mut rotations = read(model, &linear, head_size, ("rope_theta", theta))?;
     rotations.full.frequencies[(share * head_size as f64) as usize / 2..].fill(0.0);
     Ok(rotations)
+}
+
+/// DeepSeek-V4's two: `compress` for the layers that pool, and `main` for those that only slide.
+pub(crate) fn main_and_compressed(model: &Settings, _: usize) -> Result<Rotations, Error> {
+    let [main, compressed] = two_sections(model)?.map(|section| section.without(&[SHARE]));
+    let rotated = model.required_count(ROTATED, 2..=MAX_CONTEXT)?;
+    let sliding = read(model, &main, rotated, ("rope_theta", DEFAULT_THETA))?.full;
+    Ok(Rotations { sliding: Some(sliding), ..read(model, &compressed, rotated, ("compress_rope_theta", 160_000.0))? })
+}
+
+/// How many of `width` values both of those turn, which is `usual` unless a share is stated.
+pub(super) fn rotated_of_two(model: &Settings, width: usize, usual: usize) -> Result<usize, Error> {
+    let [main, compressed] = two_sections(model)?;
+    let owner = if compressed.get(SHARE).is_some() { &compressed } else { model };
+    let rotated = owner.positive(SHARE)?.map_or(usual, |share| (width as f64 * share) as usize);
+    if !rotated.is_multiple_of(2) || !(2..=width).contains(&rotated) {
+        return Err(owner.invalid(SHARE, format!("a share that makes an even number of a head's {width} values")));
+    }
+    main.require_neutral(SHARE, |share| {
+        share.as_f64().is_some_and(|share| (width as f64 * share) as usize == rotated)
+    })?;
+    Ok(rotated)
+}
+
+/// Published configs state only the scaling of the second, which does not sharpen attention unless it says so.
+fn two_sections(model: &Settings) -> Result<[Settings; 2], Error> {
+    let stated = parameters(model)?;
+    Ok(match (stated.section("main")?, stated.section("compress")?) {
+        (Some(main), Some(compressed)) => [main, compressed],
+        _ => [Settings::default(), stated.without(&["rope_theta", SHARE]).with_default("attention_factor", 1)],
+    })
+}
+
+/// What scaled positions make latent attention multiply all of a query and a key by, turned or not.
+pub(super) fn sharpening_of_all(model: &Settings) -> Result<f64, Error> {
+    let scaling = parameters(model)?;
+    if matches!(Kind::read(&scaling)?, Kind::Default)
+        || scaling.get("mscale_all_dim").is_none_or(|weight| weight == 0.0)
+    {
+        return Ok(1.0);
+    }
+    Ok(1.0 + 0.1 * scaling.required_positive("mscale_all_dim")? * libm::log(factor(&scaling)?))
 }
 
 fn parameters(model: &Settings) -> Result<Settings, Error> {

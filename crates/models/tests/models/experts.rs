@@ -19,13 +19,29 @@ const FLOAT_TOLERANCE: [f64; 2] = [0.002, 0.006];
 const QUANTIZED_TOLERANCE: [f64; 2] = [0.06, 0.15];
 
 #[derive(Deserialize)]
-struct Case {
-    name: String,
-    folder: String,
+pub struct Case {
+    pub name: String,
+    pub folder: String,
     /// Replaces the folder's own.
     config: Option<Value>,
     #[serde(flatten)]
-    reference: Reference,
+    pub reference: Reference,
+}
+
+impl Case {
+    pub fn plan(&self) -> Result<Plan, dalsegno_models::Error> {
+        match &self.config {
+            Some(config) => plan_with(&self.folder, config),
+            None => plan(&Checkpoint::open(&fixture(&self.folder))?),
+        }
+    }
+
+    /// Asserts that the comparison fails once these keys of the folder's config are changed.
+    pub fn assert_misread(&self, misreading: &Value) {
+        let Self { name, folder, reference, .. } = self;
+        let [median, high] = reference.percentiles(&plan_with(folder, &changed_config(folder, misreading)).unwrap());
+        assert!(median > 0.01 || high > 0.05, "{name} with {misreading} is off by only {median} and {high}");
+    }
 }
 
 fn cases() -> Vec<Case> {
@@ -41,12 +57,8 @@ fn shape(name: &str) -> Plan {
 fn every_family_in_every_format_scores_as_transformers_does() {
     let (cases, mut faults) = (cases(), Vec::new());
     assert!(cases.len() > 25);
-    for Case { name, folder, config, reference } in cases {
-        let plan = match config {
-            Some(config) => plan_with(&folder, &config),
-            None => plan(&Checkpoint::open(&fixture(&folder)).unwrap()),
-        };
-        let Ok(plan) = plan.inspect_err(|error| faults.push(format!("{name}: {error}"))) else { continue };
+    for case @ Case { name, reference, .. } in &cases {
+        let Ok(plan) = case.plan().inspect_err(|error| faults.push(format!("{name}: {error}"))) else { continue };
         let (exact, packed) = (reference.percentiles(&widened(&plan)), reference.percentiles(&plan));
         println!("{name}: {exact:.4?} with f32 weights, {packed:.4?} as stored");
         let quantized = plan.matrices.iter().any(|matrix| matches!(matrix.encoding, Encoding::Quantized(_)));
@@ -90,9 +102,7 @@ fn a_misread_setting_fails_the_comparison() {
         ("gemma4_text", rotations(0.5, 500)),
         ("gemma4", json!({"top_k_experts": 3})),
     ] {
-        let Case { folder, reference, .. } = cases.iter().find(|case| case.name == name).unwrap();
-        let [median, high] = reference.percentiles(&plan_with(folder, &changed_config(folder, &misreading)).unwrap());
-        assert!(median > 0.01 || high > 0.05, "{name} with {misreading} is off by only {median} and {high}");
+        cases.iter().find(|case| case.name == name).unwrap().assert_misread(&misreading);
     }
 }
 

@@ -4,6 +4,7 @@ mod adapters;
 mod configs;
 mod experts;
 mod kv;
+mod latent;
 mod prediction;
 mod references;
 mod support;

@@ -56,7 +56,7 @@ fn logits_with(plan: &Plan, adapter: Option<&Adapter>, tokens: &[Token]) -> Vec<
 #[derive(Deserialize)]
 pub struct Reference {
     pub tokens: Vec<Token>,
-    logprobs: Vec<f64>,
+    pub logprobs: Vec<f64>,
 }
 
 impl Reference {

@@ -1,12 +1,8 @@
 //! [`Hyper`] for one row.
 
-use std::array::from_fn;
-
 use super::sigmoid;
 use crate::math::exp;
-use crate::{BufferId, Gates, Hyper, HyperStep, MAX_STRANDS};
-
-type Mix = [[f32; MAX_STRANDS]; MAX_STRANDS];
+use crate::{BufferId, Gates, Hyper, HyperStep};
 
 /// `row` gives this row of a buffer.
 #[inline(always)]
@@ -22,11 +18,11 @@ pub fn connect<'a>(op: &Hyper, row: impl Fn(BufferId) -> &'a [f32], output: &mut
             }
         }
         HyperStep::Scatter { gates, result, rounds } => {
-            let (result, is_used) = (row(*result), |from, to| from < count && to < count);
-            let logit = |from, to| if is_used(from, to) { gate(gates, (2 + from) * count + to) } else { 0.0 };
-            let mix = balance(from_fn(|from| from_fn(|to| logit(from, to))), count, *rounds, gates.epsilon);
+            let mut mix: Vec<f32> = (2 * count..(2 + count) * count).map(|index| gate(gates, index)).collect();
+            balance(&mut mix, count, *rounds, gates.epsilon);
+            let result = row(*result);
             for (to, output) in output.chunks_exact_mut(result.len()).enumerate() {
-                for (strand, weights) in input.chunks_exact(result.len()).zip(&mix) {
+                for (strand, weights) in input.chunks_exact(result.len()).zip(mix.chunks_exact(count)) {
                     add_scaled(output, strand, weights[to]);
                 }
                 add_scaled(output, result, 2.0 * sigmoid(gate(gates, count + to)));
@@ -43,11 +39,10 @@ fn add_scaled(sums: &mut [f32], values: &[f32], weight: f32) {
 }
 
 /// Each round divides the rows, and then the columns, by their sums. The first takes the rows' softmax instead.
-#[inline(always)]
-fn balance(mut mix: Mix, count: usize, rounds: usize, epsilon: f32) -> Mix {
+fn balance(mix: &mut [f32], count: usize, rounds: usize, epsilon: f32) {
     let sum = |row: &[f32]| row.iter().fold(0.0, |sum, value| sum + value);
     for round in 0..rounds {
-        for row in mix[..count].iter_mut().map(|row| &mut row[..count]) {
+        for row in mix.chunks_exact_mut(count) {
             if round == 0 {
                 let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
                 row.iter_mut().for_each(|value| *value = exp(*value - largest));
@@ -56,9 +51,8 @@ fn balance(mut mix: Mix, count: usize, rounds: usize, epsilon: f32) -> Mix {
             row.iter_mut().for_each(|value| *value = *value / total + added);
         }
         for to in 0..count {
-            let total = mix[..count].iter().fold(0.0, |sum, row| sum + row[to]) + epsilon;
-            mix[..count].iter_mut().for_each(|row| row[to] /= total);
+            let total = mix.chunks_exact(count).fold(0.0, |sum, row| sum + row[to]) + epsilon;
+            mix.chunks_exact_mut(count).for_each(|row| row[to] /= total);
         }
     }
-    mix
 }

@@ -1,0 +1,34 @@
+//! The launch of a hyper-connection's step (`kernels/hyper.cu`).
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Address, Grid};
+use crate::kernel::Kernel;
+use crate::launch::{Bucket, Launch, Rows};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hyper {
+    pub input: Rows,
+    pub gates: Rows,
+    pub result: Rows,
+    pub output: Rows,
+    pub rows: Address,
+    pub scales: Address,
+    pub bases: Address,
+    pub width: u32,
+    pub rounds: u32,
+    pub epsilon: f32,
+    pub unused: u32,
+}
+
+impl Hyper {
+    /// `step` is its name in the kernel.
+    pub fn launch(&self, step: &str, strands: usize, bucket: Bucket) -> Launch {
+        const THREADS: usize = 256;
+        // Each block works out its row's weights, so only few rows are worth cutting finely.
+        let parts = (self.width as usize).div_ceil(THREADS).min(512usize.div_ceil(bucket.rows));
+        let kernel = Kernel::new("hyper").define("STEP", step).define("STRANDS", strands);
+        Launch::new(kernel, Grid { blocks: [bucket.rows, parts], threads: THREADS, shared: 0 }, self)
+    }
+}

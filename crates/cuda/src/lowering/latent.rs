@@ -1,0 +1,167 @@
+//! Lowers the indexer, attention over entries, products by groups and hyper-connections.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::Zeroable;
+use dalsegno_plan::{self as plan, BufferId, Columns, EntryId, HyperStep, Indexer, MatrixId, Record, Shaping};
+
+use super::{Lowering, Spare};
+use crate::driver::Result;
+use crate::grouped::Grouped;
+use crate::hyper::Hyper;
+use crate::latent::{
+    Entries, Heads, Index, LatentAttention, LatentStep, Memory, Rotation, SEGMENTS, SPLIT_ROWS, Shape,
+};
+use crate::launch::Rows;
+use crate::step::Step;
+use crate::weights::Stack;
+
+impl Lowering<'_> {
+    pub(super) fn select(&mut self, op: &Indexer, output: Rows) -> Result<()> {
+        self.record(&op.keys)?;
+        let layer = self.plan[op.keys.layer];
+        let (heads, shape) = self.queries(op.queries, layer.width, &op.shaping)?;
+        let capacity = self.plan.context.div_ceil(layer.every);
+        let index = Index {
+            weights: self.buffer(op.weights.buffer)?,
+            output,
+            row: shape.row,
+            rows: shape.rows,
+            entries: self.entries(op.keys.layer),
+            queries: shape.queries,
+            scores: self.spare(Spare::Partials, SPLIT_ROWS * capacity * 4)?,
+            capacity: capacity as u32,
+            start: op.weights.start as u32,
+        };
+        self.push(Step::Latent(Box::new(LatentStep::Select(heads, self.plan[op.output].width, index))));
+        Ok(())
+    }
+
+    pub(super) fn attend_latent(&mut self, op: &plan::LatentAttention, output: Rows) -> Result<()> {
+        let mut memories = [Memory::zeroed(); 2];
+        for (memory, plan::Memory { record, selection }) in memories.iter_mut().zip(&op.memories) {
+            self.record(record)?;
+            *memory = Memory { entries: self.entries(record.layer), most: i32::MAX as u32, ..*memory };
+            if let &Some(selection) = selection {
+                let (rows, most) = (self.buffer(selection)?, self.plan[selection].width as u32);
+                *memory =
+                    Memory { selection: rows.plain_row(0), selection_stride: rows.stride() as u32, most, ..*memory };
+            }
+        }
+        let (heads, shape) = self.queries(op.queries, self.plan[op.queries].width / op.heads, &op.shaping)?;
+        let (slots, size) = (SPLIT_ROWS * SEGMENTS * op.heads, self.plan[op.output].width / op.heads);
+        let sums = self.spare(Spare::Partials, slots * (size + 2) * 4)?;
+        let attention = LatentAttention {
+            output,
+            row: shape.row,
+            rows: shape.rows,
+            memories,
+            queries: shape.queries,
+            sinks: self.vector(op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect()))?,
+            sums,
+            weights: sums + (slots * size * 4) as u64,
+            rotation: shape.rotation,
+            scale: op.scale * LOG2_E,
+            unused: 0,
+        };
+        self.push(Step::Latent(Box::new(LatentStep::Attend(heads, size, attention))));
+        Ok(())
+    }
+
+    fn entries(&self, id: EntryId) -> Entries {
+        let (layer, place) = (self.plan[id], self.plan.entry_place(id));
+        Entries {
+            offset: place.offset as u64,
+            pool: place.pool as u32,
+            stride: layer.stride() as u32,
+            every: layer.every as u32,
+            window: layer.window.unwrap_or(usize::MAX).min(i32::MAX as usize) as u32,
+        }
+    }
+
+    /// Takes `width` of the columns as they are.
+    fn unshaped(&mut self, input: Columns, width: usize) -> Result<Shape> {
+        let (row, rows, start) = (self.program.tables.row(), self.rows(), input.start as u32);
+        Ok(Shape { input: self.buffer(input.buffer)?, row, rows, start, width: width as u32, ..Shape::zeroed() })
+    }
+
+    fn shaped(&mut self, input: Columns, width: usize, shaping: &Shaping) -> Result<Shape> {
+        let (rope, norm) = (&self.plan[shaping.rope], shaping.norm.as_ref());
+        let rotation = Rotation {
+            frequencies: self.vector(Some(rope.frequencies.clone()))?,
+            first: shaping.rotated_from as u32,
+            end: (shaping.rotated_from + 2 * rope.frequencies.len()) as u32,
+            magnitude: rope.magnitude,
+            unused: 0,
+        };
+        Ok(Shape {
+            weight: self.vector(norm.map(|norm| norm.weight.clone()))?,
+            bias: self.vector(shaping.norm_bias.clone())?,
+            normed: norm.map_or(0, |norm| norm.weight.len() as u32),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            rotation,
+            ..self.unshaped(input, width)?
+        })
+    }
+
+    fn record(&mut self, record: &Record) -> Result<()> {
+        let mut shape = self.shaped(record.input, self.plan[record.layer].width, &record.shaping)?;
+        shape.entries = self.entries(record.layer);
+        if let Some(pooling) = &record.pooling {
+            let (tokens, gate_bias) = (self.entries(pooling.tokens), self.vector(Some(pooling.bias.clone()))?);
+            let keep = Shape { entries: tokens, ..self.unshaped(record.input, self.plan[pooling.tokens].width)? };
+            self.push(Step::Latent(Box::new(LatentStep::Record(keep))));
+            shape = Shape { tokens, gate_bias, reach: pooling.reach as u32, ..shape };
+        }
+        self.push(Step::Latent(Box::new(LatentStep::Record(shape))));
+        Ok(())
+    }
+
+    /// Shapes a buffer's heads into scratch.
+    fn queries(&mut self, buffer: BufferId, width: usize, shaping: &Shaping) -> Result<(Heads, Shape)> {
+        let heads = Heads { count: self.plan[buffer].width / width, width };
+        let queries = self.spare(Spare::Operands, self.program.rows * heads.row_bytes())?;
+        let shape = Shape { queries, ..self.shaped(Columns { buffer, start: 0 }, width, shaping)? };
+        self.push(Step::Latent(Box::new(LatentStep::Queries(heads, shape))));
+        Ok((heads, shape))
+    }
+
+    pub(super) fn by_groups(&mut self, input: BufferId, weights: &[MatrixId], output: Rows) -> Result<()> {
+        let (stack, matrix, groups) = (Stack::Joined(weights.into()), &self.plan[weights[0]], weights.len());
+        let (format, slots) = (stack.format(self.plan), self.program.rows * groups);
+        let operands = self.spare(Spare::Operands, slots * Rows::padded(matrix.columns) * 2)?;
+        let grouped = Grouped {
+            input: self.buffer(input)?,
+            operands: Rows::operands(operands, self.spare(Spare::Scales, slots * 4)?, matrix.columns, format.is_bf16()),
+            output,
+            rows: self.rows(),
+            weights: self.stack(&stack)?,
+            groups: groups as u32,
+            columns: matrix.columns as u32,
+            outputs: matrix.rows as u32,
+            passed: (self.plan[input].width / groups - matrix.columns) as u32,
+        };
+        self.push(Step::Grouped(format, grouped));
+        Ok(())
+    }
+
+    pub(super) fn hyper(&mut self, op: &plan::Hyper, output: Rows) -> Result<()> {
+        let width = (self.plan[op.input].width.max(self.plan[op.output].width) / op.strands) as u32;
+        let mut hyper = Hyper { input: self.buffer(op.input)?, output, rows: self.rows(), width, ..Hyper::zeroed() };
+        if let Some(gates) = op.gates() {
+            (hyper.gates, hyper.epsilon) = (self.buffer(gates.input)?, gates.epsilon);
+            hyper.scales = self.vector(Some(gates.scales.clone()))?;
+            hyper.bases = self.vector(Some(gates.bases.clone()))?;
+        }
+        let step = match op.step {
+            HyperStep::Spread => "SPREAD",
+            HyperStep::Gather(_) => "GATHER",
+            HyperStep::Scatter { result, rounds, .. } => {
+                (hyper.result, hyper.rounds) = (self.buffer(result)?, rounds as u32);
+                "SCATTER"
+            }
+        };
+        self.push(Step::Hyper(step, op.strands, hyper));
+        Ok(())
+    }
+}

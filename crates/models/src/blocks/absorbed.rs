@@ -1,0 +1,128 @@
+//! Latent attention in its absorbed form, over the tokens that an indexer selects.
+//!
+//! A token's entry is its normalized latent and then its rotated key. The matrix that would make a head's keys of the
+//! latents multiplies its query instead, and the one that would make its values multiplies its mean latent.
+
+use dalsegno_plan::{
+    BufferId, Columns, EntryLayer, LatentAttention, MAX_ENTRY_WIDTH, Matrix, Memory, Norm, Op, Record, Shaping,
+};
+
+use super::Decoder;
+use super::latent::{IndexerParts, ROTATED, even, rank, rotation};
+use super::rope::{self, Rotations};
+use crate::Error;
+use crate::settings::Settings;
+use crate::views::{runs, slice, transposed};
+
+/// Of the norms inside attention, whatever the config says of the others.
+const EPSILON: f32 = 1e-6;
+
+#[derive(Clone, Copy)]
+pub(crate) struct AbsorbedParts {
+    query_rank: usize,
+    latent: usize,
+    /// Values of a query or key head that do not turn,
+    plain: usize,
+    /// and those that follow them and do.
+    pub rotated: usize,
+    value_size: usize,
+    biased: bool,
+    scale: f32,
+    indexer: IndexerParts,
+}
+
+impl AbsorbedParts {
+    pub fn read(settings: &Settings) -> Result<Self, Error> {
+        let (plain, rotated) = (rank(settings, "qk_nope_head_dim")?, even(settings, ROTATED, 2, MAX_ENTRY_WIDTH / 4)?);
+        if settings.get("qk_head_dim").is_some_and(|size| size != plain + rotated) {
+            return Err(settings.invalid("qk_head_dim", format!("the sum of `qk_nope_head_dim` and `{ROTATED}`")));
+        }
+        Ok(Self {
+            query_rank: rank(settings, "q_lora_rank")?,
+            latent: even(settings, "kv_lora_rank", 2, MAX_ENTRY_WIDTH - rotated)?,
+            plain,
+            rotated,
+            value_size: rank(settings, "v_head_dim")?,
+            biased: settings.is_on("attention_bias")?,
+            scale: (rope::sharpening_of_all(settings)?.powi(2) / ((plain + rotated) as f64).sqrt()) as f32,
+            indexer: IndexerParts::read(settings, rotated, 1)?,
+        })
+    }
+
+    /// For a [`Style`](super::Style).
+    pub fn rotations(settings: &Settings, _: usize) -> Result<Rotations, Error> {
+        rope::whole(settings, rank(settings, ROTATED)?)
+    }
+}
+
+impl Decoder<'_> {
+    /// A layer that has no indexer attends to what the last one selected.
+    pub fn absorbed_attention(&mut self, layer: usize, parts: &AbsorbedParts, indexes: bool) -> Result<(), Error> {
+        let name = |part: &str| format!("model.layers.{layer}.self_attn.{part}");
+        let (heads, width) = (self.size.heads, parts.latent + parts.rotated);
+        let low_rank = self.low_rank_queries(layer, ("q_a_layernorm", EPSILON), parts.query_rank, parts.biased)?;
+        let stack = [(name("q_b_proj"), heads * (parts.plain + parts.rotated))];
+        let queries = self.project(low_rank, stack, false, "queries")?;
+        let latent = self.project(self.normed, [(name("kv_a_proj_with_mqa"), width)], parts.biased, "latent")?;
+        if indexes {
+            self.token_indexer(&name("indexer"), parts.indexer, low_rank)?;
+        } else {
+            self.leave_out(&name("indexer."));
+        }
+
+        let [keys, values] = self.head_matrices(name, parts)?;
+        let (shaping, norm) = (rotation(self.rope, parts.latent), self.norm(&name("kv_a_layernorm"), parts.latent)?);
+        let record = Record {
+            input: Columns { buffer: latent, start: 0 },
+            pooling: None,
+            shaping: Shaping { norm: Some(Norm { epsilon: EPSILON, ..norm }), ..shaping.clone() },
+            layer: self.plan.add_entry_layer(EntryLayer { width, every: 1, window: None }),
+        };
+        let output = self.buffer("mean latents", heads * parts.latent);
+        let attention = LatentAttention {
+            queries: self.grouped(queries, keys, "absorbed queries"),
+            heads,
+            shaping,
+            memories: vec![Memory { record, selection: Some(self.buffer("selection", parts.indexer.selected)) }],
+            scale: parts.scale,
+            sinks: None,
+            output,
+        };
+        self.plan.trunk.push(Op::AttendLatent(attention));
+        let attended = self.grouped(output, values, "attended");
+        self.add_to_residual(name("o_proj"), attended, parts.biased, None)
+    }
+
+    /// Each head's matrix from a query to the latent space, and each one's from there to a value.
+    fn head_matrices(
+        &mut self,
+        name: impl Fn(&str) -> String,
+        parts: &AbsorbedParts,
+    ) -> Result<[Vec<Matrix>; 2], Error> {
+        let (heads, AbsorbedParts { latent, plain, value_size, .. }) = (self.size.heads, *parts);
+        // MLX and llama.cpp store them so.
+        if self.stores(&name("embed_q.weight")) {
+            let keys = self.weights.matrix(&name("embed_q.weight"), heads * latent, plain)?;
+            let values = self.weights.matrix(&name("unembed_out.weight"), heads * value_size, latent)?;
+            return Ok([runs(&keys, heads), runs(&values, heads)]);
+        }
+        let both = runs(&self.weights.matrix(&name("kv_b_proj.weight"), heads * (plain + value_size), latent)?, heads);
+        let halves = both.iter().map(|head| (transposed(slice(head, 0..plain)), slice(head, plain..head.rows)));
+        Ok(<(Vec<_>, Vec<_>)>::from_iter(halves).into())
+    }
+
+    /// An indexer with a key for each token, whose first values turn.
+    fn token_indexer(&mut self, name: &str, parts: IndexerParts, low_rank: BufferId) -> Result<BufferId, Error> {
+        let (name, size) = (|part: &str| format!("{name}.{part}"), parts.head_size);
+        let stack = [(name("wk"), size), (name("weights_proj"), parts.heads)];
+        let buffer = self.project(self.normed, stack, false, "indexer's key and weights")?;
+        let shaping = Shaping {
+            norm: Some(Norm { epsilon: EPSILON, ..self.norm(&name("k_norm"), size)? }),
+            norm_bias: Some(self.weights.vector(&name("k_norm.bias"), size)?),
+            ..rotation(self.rope, 0)
+        };
+        let layer = self.plan.add_entry_layer(EntryLayer { width: size, every: 1, window: None });
+        let keys = Record { input: Columns { buffer, start: 0 }, pooling: None, shaping, layer };
+        self.select(parts, (name("wq_b"), low_rank), Columns { buffer, start: size }, keys)
+    }
+}

@@ -1,0 +1,75 @@
+//! Experts as DeepSeek's models and their descendants have them: chosen by their scores plus a correction, or by the
+//! token alone, beside shared ones that act as one.
+
+use dalsegno_plan::{Experts, MAX_EXPERTS, Op, Routing, Score, Selection, Write};
+
+use super::dimensions::MAX_MLP_WIDTH;
+use super::experts::COUNT_KEYS;
+use super::{Decoder, ExpertParts, Shared};
+use crate::Error;
+use crate::settings::Settings;
+
+const DEFAULT_COUNT: usize = 256;
+
+/// How a layer chooses its experts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Choice {
+    Corrected,
+    ByToken,
+}
+
+impl ExpertParts {
+    /// `scores` are those that the family knows, by name. The first is its default.
+    pub fn corrected(settings: &Settings, scores: &[(&str, Score)]) -> Result<Self, Error> {
+        let mut count = None;
+        for key in ["n_routed_experts", COUNT_KEYS[0], COUNT_KEYS[1]] {
+            match (count, settings.count(key, 1..=MAX_EXPERTS)?) {
+                (Some(first), Some(other)) if first != other => {
+                    return Err(settings.invalid(key, format!("{first}, the number of routed experts")));
+                }
+                (first, other) => count = first.or(other),
+            }
+        }
+        settings.require_neutral("topk_method", |method| method == "noaux_tc")?;
+        settings.require_neutral("topk_group", |groups| groups == 1 || groups == 0)?;
+        let names = scores.iter().map(|(name, _)| format!("{name:?}")).collect::<Vec<_>>().join(" or ");
+        let score = settings.read("scoring_func", &names, |stated| scores.iter().find(|(name, _)| stated == name))?;
+        let parts =
+            Self::new(settings, count.unwrap_or(DEFAULT_COUNT), ["num_experts_per_tok", "moe_intermediate_size"])?;
+        let width = settings.required_count("n_shared_experts", 0..=MAX_MLP_WIDTH / parts.width)? * parts.width;
+        Ok(Self {
+            score: score.unwrap_or(&scores[0]).1,
+            normalize: settings.flag("norm_topk_prob")?.unwrap_or(true),
+            factor: settings.required_positive("routed_scaling_factor")? as f32,
+            shared: (width > 0).then_some(Shared { name: "mlp.shared_experts", width, gated: false }),
+            ..parts
+        })
+    }
+}
+
+impl Decoder<'_> {
+    /// Normalizes the residual, and writes to it what the chosen experts make of that.
+    pub fn corrected_experts(
+        &mut self,
+        layer: usize,
+        parts: &ExpertParts,
+        choice: Choice,
+        write: Write,
+    ) -> Result<(), Error> {
+        let name = |part: &str| format!("model.layers.{layer}.{part}");
+        let norm = self.norm_residual(&name("post_attention_layernorm"))?;
+        let correction = name("mlp.gate.e_score_correction_bias");
+        let selection = match choice {
+            Choice::Corrected => Selection::Corrected(self.weights.vector(&correction, parts.count)?),
+            Choice::ByToken => {
+                self.leave_out(&correction);
+                let shape = [self.size.vocabulary, parts.chosen];
+                Selection::ByToken(self.weights.indices(&name("mlp.gate.tid2eid"), shape, parts.count)?.into())
+            }
+        };
+        let routing = Routing { selection, ..self.routing(layer, parts)? };
+        let mixture = Experts { write, ..self.mixture(layer, parts, routing.output)? };
+        self.plan.trunk.extend([norm, Op::Route(routing), Op::Experts(mixture)]);
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Hyper-connections around a decoder's blocks. The decoder's residual then only carries a block's input and its result.
+
+use dalsegno_plan::{BufferId, Gates, Hyper, HyperStep, MAX_STRANDS, Norm, Op, Write};
+
+use super::Decoder;
+use crate::Error;
+use crate::settings::Settings;
+
+const MAX_ROUNDS: usize = 1000;
+const DEFAULT_EPSILON: f64 = 1e-6;
+
+/// The residual of a plan in the making.
+pub(crate) struct Strands {
+    count: usize,
+    rounds: usize,
+    epsilon: f32,
+    /// The strands so far, and where the next block leaves them.
+    buffers: [BufferId; 2],
+}
+
+impl Strands {
+    /// Starts each strand as the embedding.
+    pub fn spread(decoder: &mut Decoder<'_>, settings: &Settings) -> Result<Self, Error> {
+        let count = settings.required_count("hc_mult", 1..=MAX_STRANDS)?;
+        let strands = Self {
+            count,
+            rounds: settings.required_count("hc_sinkhorn_iters", 1..=MAX_ROUNDS)?,
+            epsilon: settings.positive("hc_eps")?.unwrap_or(DEFAULT_EPSILON) as f32,
+            buffers: ["strands", "other strands"].map(|name| decoder.buffer(name, count * decoder.size.width)),
+        };
+        strands.step(decoder, decoder.plan.hidden, HyperStep::Spread, strands.buffers[0]);
+        Ok(strands)
+    }
+
+    /// Adds a block that replaces the decoder's residual with its result. `prefix` starts the names of the connection's
+    /// tensors.
+    pub fn around(
+        &mut self,
+        decoder: &mut Decoder<'_>,
+        prefix: &str,
+        block: impl FnOnce(&mut Decoder<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let gates = self.gather(decoder, prefix, &[self.count, self.count, self.count * self.count])?;
+        block(decoder)?;
+        let scatter = HyperStep::Scatter { gates, result: decoder.plan.hidden, rounds: self.rounds };
+        self.step(decoder, self.buffers[0], scatter, self.buffers[1]);
+        self.buffers.reverse();
+        Ok(())
+    }
+
+    /// Leaves the residual for the head.
+    pub fn finish(self, decoder: &mut Decoder<'_>, prefix: &str) -> Result<(), Error> {
+        self.gather(decoder, prefix, &[self.count]).map(drop)
+    }
+
+    /// The gates come in `runs` that each have one scale.
+    fn gather(&self, decoder: &mut Decoder<'_>, prefix: &str, runs: &[usize]) -> Result<Gates, Error> {
+        let (input, count) = (self.buffers[0], runs.iter().sum());
+        let width = decoder.plan[input].width;
+        let (normed, output) = (decoder.buffer("normed strands", width), decoder.buffer("gates", count));
+        let matrix = decoder.weights.matrix(&format!("{prefix}fn"), count, width)?;
+        let (norm, weights) =
+            (Norm { weight: vec![1.0; width], epsilon: decoder.epsilon }, decoder.add_matrices(vec![matrix]));
+        decoder.plan.trunk.extend([
+            Op::Norm { input, norm, output: normed, write: Write::Store },
+            Op::Linear { input: normed, weights, bias: None, output, write: Write::Store },
+        ]);
+        let scales = decoder.weights.vector(&format!("{prefix}scale"), runs.len())?;
+        let gates = Gates {
+            input: output,
+            scales: scales.into_iter().zip(runs).flat_map(|(scale, &run)| vec![scale; run]).collect(),
+            bases: decoder.weights.vector(&format!("{prefix}base"), count)?,
+            epsilon: self.epsilon,
+        };
+        self.step(decoder, input, HyperStep::Gather(gates.clone()), decoder.plan.hidden);
+        Ok(gates)
+    }
+
+    fn step(&self, decoder: &mut Decoder<'_>, input: BufferId, step: HyperStep, output: BufferId) {
+        decoder.plan.trunk.push(Op::Hyper(Hyper { strands: self.count, input, step, output }));
+    }
+}

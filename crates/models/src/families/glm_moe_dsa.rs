@@ -1,0 +1,111 @@
+//! GLM-5 and 5.2: latent attention over the tokens that an indexer selects, which some layers share with the ones
+//! after them; and experts under a sigmoid router, after a few dense layers.
+
+use dalsegno_checkpoint::Checkpoint;
+use dalsegno_plan::{Plan, Score, Write};
+use serde_json::Value;
+
+use crate::Error;
+use crate::blocks::{AbsorbedParts, Choice, Decoder, ExpertParts, PredictionParts, Style};
+use crate::settings::Settings;
+
+const DEFAULTS: [(&str, usize); 15] = [
+    ("intermediate_size", 12_288),
+    ("moe_intermediate_size", 2048),
+    ("n_shared_experts", 1),
+    ("num_experts_per_tok", 8),
+    ("first_k_dense_replace", 3),
+    ("q_lora_rank", 2048),
+    ("kv_lora_rank", 512),
+    ("qk_nope_head_dim", 192),
+    ("qk_rope_head_dim", 64),
+    ("v_head_dim", 256),
+    ("index_topk", 2048),
+    ("index_head_dim", 128),
+    ("index_n_heads", 32),
+    ("index_skip_topk_offset", 2),
+    ("max_position_embeddings", 202_752),
+];
+const HEAD_PARTS: [&str; 4] = ["enorm", "hnorm", "eh_proj", "shared_head.norm"];
+const ANY: std::ops::RangeInclusive<usize> = 0..=u32::MAX as usize;
+const STYLE: Style = Style { rotations: AbsorbedParts::rotations, ..Style::LLAMA };
+
+pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
+    let settings = Settings::new(checkpoint.config()).with_defaults(&DEFAULTS);
+    let settings = settings.with_default("rms_norm_eps", 1e-5).with_default("routed_scaling_factor", 2.5);
+    refuse_variants(&settings)?;
+    let attention = AbsorbedParts::read(&settings)?;
+    let experts = ExpertParts::corrected(&settings, &[("sigmoid", Score::Sigmoid)])?;
+
+    let mut decoder = Decoder::latent(checkpoint, &settings, STYLE, attention.rotated)?;
+    let layers = decoder.layers();
+    let is_indexed = |kind: &Value| (kind == "indexed_attention" || kind == "deepseek_sparse_attention").then_some(());
+    settings.list("layer_types", layers, "times \"indexed_attention\"", is_indexed)?;
+    let sparse = sparse_layers(&settings, layers)?;
+    let add_layer = |decoder: &mut Decoder<'_>, layer, indexes, sparse| {
+        decoder.absorbed_attention(layer, &attention, indexes)?;
+        match sparse {
+            true => decoder.corrected_experts(layer, &experts, Choice::Corrected, Write::Add),
+            false => decoder.mlp(layer, false),
+        }
+    };
+    for (layer, indexes) in indexing_layers(&settings, layers)?.into_iter().enumerate() {
+        add_layer(&mut decoder, layer, indexes, sparse[layer])?;
+    }
+
+    // Prediction heads are further layers, each with parts that tell it from a layer that the config forgot.
+    for prefix in (layers..).map(|layer| format!("model.layers.{layer}.")) {
+        if !HEAD_PARTS.iter().any(|part| decoder.stores(&format!("{prefix}{part}.weight"))) {
+            break;
+        }
+        decoder.leave_out(&prefix);
+    }
+    let layer = &format!("model.layers.{layers}.");
+    let [embedding_norm, hidden_norm, join, output_norm] = &HEAD_PARTS.map(|part| format!("{layer}{part}"));
+    let head = PredictionParts { layer, embedding_norm, hidden_norm, join, output_norm };
+    decoder.finish_predicting(&head, |decoder, layer| add_layer(decoder, layer, true, true))
+}
+
+fn refuse_variants(settings: &Settings) -> Result<(), Error> {
+    for key in ["rope_interleave", "indexer_rope_interleave"] {
+        settings.require_neutral(key, |value| value == true)?;
+    }
+    for key in ["moe_layer_freq", "index_kpool"] {
+        settings.require_neutral(key, |value| value == 1)?;
+    }
+    if settings.get("num_key_value_heads").is_some_and(|heads| Some(heads) != settings.get("num_attention_heads")) {
+        return Err(settings.invalid("num_key_value_heads", "the same as `num_attention_heads`"));
+    }
+    Ok(())
+}
+
+fn sparse_layers(settings: &Settings, layers: usize) -> Result<Vec<bool>, Error> {
+    let dense = settings.required_count("first_k_dense_replace", ANY)?;
+    let stated = settings.either("mlp_layer_types", layers, ["sparse", "dense"])?;
+    Ok(stated.unwrap_or_else(|| (0..layers).map(|layer| layer >= dense).collect()))
+}
+
+/// Whether each layer has an indexer of its own.
+fn indexing_layers(settings: &Settings, layers: usize) -> Result<Vec<bool>, Error> {
+    let stated = ["indexer_types", "index_topk_pattern"].into_iter().find(|key| settings.get(key).is_some());
+    let full = match stated {
+        Some(key) if settings.get(key).is_some_and(Value::is_string) => {
+            let is_pattern = |text: &&str| text.len() == layers && text.bytes().all(|letter| b"FS".contains(&letter));
+            let pattern =
+                settings.read(key, &format!("{layers} of F and S"), |text| text.as_str().filter(is_pattern))?;
+            pattern.unwrap_or_default().bytes().map(|letter| letter == b'F').collect()
+        }
+        Some(key) => settings.either(key, layers, ["full", "shared"])?.unwrap_or_default(),
+        None => {
+            let period = settings.count("index_topk_freq", ANY)?.unwrap_or(1).max(1);
+            let offset = settings.required_count("index_skip_topk_offset", ANY)?;
+            (0..layers).map(|layer| (layer + 1).saturating_sub(offset).is_multiple_of(period)).collect::<Vec<_>>()
+        }
+    };
+    match full[0] {
+        true => Ok(full),
+        false => {
+            Err(settings.invalid(stated.unwrap_or("index_skip_topk_offset"), "such that the first layer is \"full\""))
+        }
+    }
+}
