@@ -43,6 +43,8 @@ enum Command {
     Jobs(commands::jobs::Args),
     /// Show or clear the computed prompts that servers keep on disk
     Cache(commands::cache::Args),
+    /// Write a smaller copy of a model, in MLX's format
+    Quantize(commands::quantize::Args),
     /// Measure tokens a second
     Bench(commands::bench::Args),
     /// Check on this machine that batching, chunking, threads and the cache never change a reply
@@ -66,6 +68,7 @@ fn main() -> ExitCode {
         Command::Ps(args) => commands::ps::run(args),
         Command::Jobs(args) => commands::jobs::run(args),
         Command::Cache(args) => commands::cache::run(args),
+        Command::Quantize(args) => commands::quantize::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Verify(args) => commands::verify::run(args),
         Command::Completions(args) => commands::completions::run(args, Cli::command()),

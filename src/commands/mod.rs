@@ -11,6 +11,7 @@ pub mod list;
 mod memory;
 pub mod ps;
 pub mod pull;
+pub mod quantize;
 mod remote;
 pub mod rm;
 pub mod run;

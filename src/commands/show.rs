@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation};
 use dalsegno_hub::{Hub, ModelId};
-use dalsegno_plan::{PAGE_TOKENS, Plan, Token};
-use dalsegno_runtime::{CacheOptions, Device, Fit, Guard, LoadOptions, Located, Memory};
+use dalsegno_plan::{KvType, PAGE_TOKENS, Plan, Token};
+use dalsegno_runtime::{CacheOptions, Device, Fit, Guard, LoadOptions, Located, Memory, Task};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
@@ -42,10 +42,50 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let located = dalsegno_runtime::locate(&args.model, cached)?;
     let checkpoint = Checkpoint::open(&located.path)?;
-    let kv_type = args.state.kv.or(Settings::find()?.kv).unwrap_or_default();
-    let plan = Plan { kv_type, ..dalsegno_models::plan(&checkpoint)? };
-    let chat = Chat::load(&checkpoint)?;
-    let (summary, generation) = (checkpoint.summary(), checkpoint.generation());
+    let kv = args.state.kv.or(Settings::find()?.kv).unwrap_or_default();
+    let (summary, (fit, guard)) = (checkpoint.summary(), fit(&args, kv, &located)?);
+    let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
+    let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));
+    let type_counts = summary.weight_types.iter().map(|(name, count)| (name.clone(), json!(count))).collect();
+    let mut facts: Vec<Fact> = vec![
+        text("name", located.name),
+        text("path", located.path.display().to_string()),
+        text("family", summary.family.clone().unwrap_or_default()),
+        text("task", fit.task.name().into()),
+        text("format", summary.format.into()),
+        count("parameters", summary.parameters),
+        size("size", summary.bytes),
+        ("weight_types", Value::Object(type_counts), list(types)),
+    ];
+    match fit.task {
+        Task::Generate => facts.extend(generator(&checkpoint, kv)?),
+        _ => facts.push(count("context", fit.full_context as u64)),
+    }
+    facts.extend(verdict(&fit, &guard));
+
+    let mut out = io::stdout().lock();
+    if args.json {
+        return Ok(writeln!(out, "{:#}", facts.into_iter().map(|(key, value, _)| (key, value)).collect::<Value>())?);
+    }
+    Ok(facts.iter().try_for_each(|(key, _, words)| writeln!(out, "{:<19}{words}", key.replace('_', " ")))?)
+}
+
+fn text(key: &'static str, text: String) -> Fact {
+    (key, json!(text), text)
+}
+
+fn count(key: &'static str, count: u64) -> Fact {
+    (key, json!(count), HumanCount(count).to_string())
+}
+
+fn size(key: &'static str, bytes: u64) -> Fact {
+    (key, json!(bytes), HumanBytes(bytes).to_string())
+}
+
+/// What only a model that generates text has.
+fn generator(checkpoint: &Checkpoint, kv_type: KvType) -> anyhow::Result<Vec<Fact>> {
+    let plan = Plan { kv_type, ..dalsegno_models::plan(checkpoint)? };
+    let (chat, generation) = (Chat::load(checkpoint)?, checkpoint.generation());
     let layout = plan.layout();
     // A stream grows only in layers that see every position. The others take a fixed amount at most.
     let (mut per_token, mut fixed) = (0, layout.state_bytes());
@@ -56,24 +96,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
     }
 
-    let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
-    let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));
-    let type_counts = summary.weight_types.iter().map(|(name, count)| (name.clone(), json!(count))).collect();
     let spell = |&id: &Token| format!("{id} {}", chat.tokenizer().token_bytes(id).escape_ascii());
     let defaults = defaults(generation);
     let default_texts = defaults.iter().map(|(key, value)| format!("{key} {value}"));
-    let text = |key, text: String| (key, json!(text), text);
-    let count = |key, count: u64| (key, json!(count), HumanCount(count).to_string());
-    let size = |key, bytes: u64| (key, json!(bytes), HumanBytes(bytes).to_string());
-    let fit = fit(&args, &located)?;
-    let mut facts: Vec<Fact> = vec![
-        text("name", located.name),
-        text("path", located.path.display().to_string()),
-        text("family", summary.family.clone().unwrap_or_default()),
-        text("format", summary.format.into()),
-        count("parameters", summary.parameters),
-        size("size", summary.bytes),
-        ("weight_types", Value::Object(type_counts), list(types)),
+    Ok(vec![
         count("layers", plan.layers() as u64),
         count("hidden_size", plan[plan.hidden].width as u64),
         count("vocabulary", plan.vocabulary() as u64),
@@ -83,28 +109,21 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("stop_tokens", json!(generation.stop_tokens), list(generation.stop_tokens.iter().map(spell))),
         ("defaults", json!(defaults), list(default_texts)),
         ("chat_template", json!(chat.has_template()), if chat.has_template() { "yes" } else { "no" }.into()),
-    ];
-    facts.extend(fit);
-
-    let mut out = io::stdout().lock();
-    if args.json {
-        return Ok(writeln!(out, "{:#}", facts.into_iter().map(|(key, value, _)| (key, value)).collect::<Value>())?);
-    }
-    Ok(facts.iter().try_for_each(|(key, _, words)| writeln!(out, "{:<19}{words}", key.replace('_', " ")))?)
+    ])
 }
 
 /// What a server with the same limits and settings would make of the model.
-fn fit(args: &Args, located: &Located) -> anyhow::Result<[Fact; 3]> {
+fn fit(args: &Args, kv: KvType, located: &Located) -> anyhow::Result<(Fit, Guard)> {
     let file = Settings::find()?;
     let guard = Guard::new(args.memory.options(&file), args.device.or(file.device).unwrap_or_default())?;
     let mut cache = CacheOptions { dir: cache_dir(None, &file), ..CacheOptions::default() };
     cache.disk = file.cache_disk.map_or(cache.disk, |size| size.0);
-    let fit = Fit::new(
-        located,
-        &LoadOptions { cache, kv: args.state.kv.or(file.kv).unwrap_or_default(), ..LoadOptions::default() },
-        &guard,
-    )?;
-    let (memory, context, checked) = (fit.memory, fit.context(), fit.check(&guard));
+    let fit = Fit::new(located, &LoadOptions { cache, kv, ..LoadOptions::default() }, &guard)?;
+    Ok((fit, guard))
+}
+
+fn verdict(fit: &Fit, guard: &Guard) -> [Fact; 3] {
+    let (memory, context, checked) = (fit.memory, fit.context(), fit.check(guard));
     let verdict = match &checked {
         Ok(()) => format!("yes, on the {}", if memory == Memory::Host { "CPU" } else { "GPU" }),
         Err(error) => format!("no: {error}"),
@@ -115,11 +134,11 @@ fn fit(args: &Args, located: &Located) -> anyhow::Result<[Fact; 3]> {
     let (needed, limit) = (terms.iter().map(|term| term.1).sum(), guard.limit()[memory] as u64);
     let parts = list(terms.iter().map(|&(name, bytes)| format!("{} {}", name.replace('_', " "), HumanBytes(bytes))));
     let sizes = json!({"kind": memory.name(), "terms": Value::from_iter(terms), "needed": needed, "limit": limit});
-    Ok([
+    [
         ("fits", json!(checked.is_ok()), verdict),
         ("fitting_context", json!(context), HumanCount(context).to_string()),
         ("memory", sizes, format!("{} of {} ({parts})", HumanBytes(needed), HumanBytes(limit))),
-    ])
+    ]
 }
 
 fn cached(id: &ModelId) -> anyhow::Result<PathBuf> {

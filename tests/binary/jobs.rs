@@ -134,3 +134,12 @@ fn a_body_that_is_no_job_or_a_record_of_another_version_is_refused() {
     fs::write(other.path().join("jobs.sqlite3"), bytes).unwrap();
     assert!(crate::harness::failure(dalsegno(other.path()).arg("jobs")).contains("format 2"));
 }
+
+#[test]
+fn a_quantization_ends_in_a_model_that_answers() {
+    let server = with_settings("", &[]);
+    let job =
+        wait_for(&server, submit(&server, json!({"kind": "quantize", "model": "greeter", "bits": 4})), "succeeded");
+    assert!(job["progress"]["total"].as_u64() > Some(0) && job.to_string().contains("KL divergence"), "{job}");
+    assert_eq!(content(&server.ask(CHAT, &hi(json!({"model": "greeter-4bit"})))), "Hello, big world!");
+}

@@ -106,7 +106,7 @@ fn what_cannot_be_done_is_a_clear_error() {
     let server = Server::start(&["greeter"]);
     let image = json!({"role": "user", "content": "Hi", "images": ["AAAA"]});
     let cases = [
-        ("/api/embed", json!({"input": "Hi"}), 501, "embeddings"),
+        ("/api/embed", json!({"input": "Hi"}), 400, "wrong_model_type"),
         ("/api/create", json!({"from": "greeter"}), 501, "Modelfile"),
         (GENERATE, json!({"prompt": "Hi", "suffix": "!"}), 400, "`suffix`"),
         (GENERATE, json!({"prompt": "Hi", "format": "yaml"}), 400, "`format`"),

@@ -20,6 +20,7 @@ class Server:
     url: str
     """Without `/v1`."""
     log: Path
+    pid: int
 
     def counts(self, route: str) -> list[dict[str, int]]:
         """The token counts that the log gives for each request to `route`, oldest first."""
@@ -52,7 +53,7 @@ class Harness:
                 assert process.stdout is not None
                 listening = re.search(r"http://\S+", process.stdout.readline())
                 assert listening, log.read_text()
-                yield Server(listening[0], log)
+                yield Server(listening[0], log, process.pid)
             finally:
                 process.terminate()
                 process.wait(PATIENCE)

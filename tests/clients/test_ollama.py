@@ -109,7 +109,7 @@ def test_errors_keep_their_status_and_words(client: Any, stream: bool) -> None:
     cases = [
         (lambda: chat(client, stream, CAPITAL, model="absent"), 404, "model_not_found"),
         (lambda: chat(client, stream, {"role": "user", "content": "word " * 3000}), 400, "exceeds the context length"),
-        (lambda: client.embed(MODEL, "text"), 501, "embeddings"),
+        (lambda: client.embed(MODEL, "text"), 400, "wrong_model_type"),
         (lambda: client.delete("org/absent"), 404, "not in the cache"),
     ]
     for request, status, words in cases:

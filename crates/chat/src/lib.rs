@@ -39,6 +39,7 @@ pub use parser::{Kind, Parser, Part};
 pub use prompt::Prompt;
 pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
+pub use tokenizer::framed::Framer;
 pub use tool::{Syntax, Tool, ToolChoice, ToolInput};
 
 use control::Controls;

@@ -45,6 +45,12 @@ pub enum Error {
     #[error("tensor `{name}` has rows of {columns} weights, but {kind} needs a multiple of {block}")]
     PartialBlock { name: String, columns: usize, kind: String, block: usize },
 
+    #[error("no matrix of the model has rows that are whole groups of {0}; try a smaller --group-size")]
+    NoGroups(usize),
+
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+
     #[error(transparent)]
     Read(#[from] ReadError),
 }

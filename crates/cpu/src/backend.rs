@@ -1,5 +1,7 @@
 //! A loaded plan, and the walk through its operations.
 
+pub mod streamed;
+
 use std::mem::take;
 use std::ops::Range;
 
@@ -24,9 +26,6 @@ use crate::simd::Simd;
 use crate::store::{Store, are_apart};
 use crate::weights::{Paging, Weights};
 use crate::{CpuOptions, grouped, machine};
-
-/// More threads than this is a slip of the keyboard.
-const MAX_THREADS: usize = 1024;
 
 /// The back end on one instruction set.
 pub struct Loaded<S> {
@@ -59,14 +58,9 @@ struct State<S> {
 
 impl<S: Simd> Loaded<S> {
     pub fn new(simd: S, plan: &Plan, options: &CpuOptions, paging: Option<&Paging>) -> Result<Self, BackendError> {
-        let threads = options.threads.unwrap_or_else(machine::cores);
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(BackendError::Device(format!("cannot run on {threads} threads: use 1 to {MAX_THREADS}")));
-        }
+        let mut pool = machine::threads(options.threads)?;
         let limits = options.limits.map_or_else(|| available_limits(plan, paging.map(|paging| paging.resident)), Ok)?;
 
-        let mut pool = Pool::new(threads)
-            .map_err(|error| BackendError::Device(format!("cannot start {threads} threads: {error}")))?;
         let state = State {
             simd,
             weights: Weights::load(plan, paging, &mut pool)?,
@@ -114,8 +108,7 @@ impl<S: Simd> Loaded<S> {
 
 impl<S: Simd> Backend for Loaded<S> {
     fn describe(&self) -> String {
-        let threads = self.state.pool.threads();
-        format!("CPU ({}, {threads} thread{})", self.state.simd.instructions(), if threads == 1 { "" } else { "s" })
+        machine::describe(self.state.simd.instructions(), self.state.pool.threads())
     }
 
     fn limits(&self) -> Limits {

@@ -8,6 +8,7 @@
 mod adapter;
 mod attention;
 mod backend;
+mod encoder;
 mod experts;
 mod footprint;
 mod grouped;
@@ -27,8 +28,10 @@ use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
+pub use crate::backend::streamed::streamed_logits;
+pub use crate::encoder::{CpuEncoder, encoder_footprint, load_encoder};
 pub use crate::footprint::{footprints, resident_experts};
-pub use crate::machine::available_memory;
+pub use crate::machine::{available_memory, cores};
 pub use crate::process::{Resident, free_promptly, resident, trim_heap};
 pub use crate::simd::Instructions;
 pub use crate::weights::Paging;

@@ -8,10 +8,30 @@ use std::thread::available_parallelism;
 use dalsegno_plan::BackendError;
 use memmap2::MmapMut;
 
+use crate::Instructions;
+use crate::pool::Pool;
+
+/// More threads than this is a slip of the keyboard.
+const MAX_THREADS: usize = 1024;
+
 /// The physical cores that this process may use, within its container's CPU limit.
 pub fn cores() -> usize {
     let allowed = available_parallelism().map_or(1, usize::from);
     physical_cores(Path::new("/")).map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+/// Starts so many threads, or one for each of the [`cores`].
+pub fn threads(count: Option<usize>) -> Result<Pool, BackendError> {
+    let count = count.unwrap_or_else(cores);
+    if !(1..=MAX_THREADS).contains(&count) {
+        return Err(BackendError::Device(format!("cannot run on {count} threads: use 1 to {MAX_THREADS}")));
+    }
+    Pool::new(count).map_err(|error| BackendError::Device(format!("cannot start {count} threads: {error}")))
+}
+
+/// The device, for people.
+pub fn describe(instructions: Instructions, threads: usize) -> String {
+    format!("CPU ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
 }
 
 fn physical_cores(root: &Path) -> Option<usize> {

@@ -1,12 +1,16 @@
 //! Why a checkpoint is not a model that we can run.
 
+use crate::encoders::encoder_names;
 use crate::family_names;
 
 /// Why no plan could be made.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum Error {
-    #[error("the model family `{0}` is not supported; supported: {families}", families = family_names().join(", "))]
+    #[error(
+        "the model family `{0}` is not supported; supported: {families}; only to embed and rerank: {encoders}",
+        families = family_names().join(", "), encoders = encoder_names().join(", ")
+    )]
     Family(String),
 
     #[error("the model's config has no `{key}`")]
@@ -23,6 +27,9 @@ pub enum Error {
 
     #[error("tensors `{first}` and `{other}` have different weight types, but a layer's experts must be alike")]
     UnlikeExperts { first: String, other: String },
+
+    #[error("the model cannot be used to embed or rerank: {0}")]
+    Recipe(String),
 
     #[error(transparent)]
     Checkpoint(#[from] dalsegno_checkpoint::Error),

@@ -5,6 +5,7 @@
 
 mod adapter;
 mod blocks;
+mod encoders;
 mod error;
 mod families;
 mod settings;
@@ -15,6 +16,7 @@ use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::Plan;
 
 pub use adapter::{Fitted, fit};
+pub use encoders::{Recipe, bert, hidden_plan};
 pub use error::Error;
 use families::FAMILIES;
 

@@ -7,6 +7,7 @@ mod cache;
 mod constraint;
 mod device;
 mod draft;
+mod encoder;
 mod event;
 mod home;
 mod locate;
@@ -24,12 +25,14 @@ pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
 pub use dalsegno_checkpoint::Summary;
+pub use dalsegno_encoder::unit;
 pub use dalsegno_engine::guard::Statement;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};
 pub use dalsegno_grammar::Format;
 pub use device::{Device, DeviceError, DeviceOptions, backend, cpu_backend};
 pub use dalsegno_plan::KvType;
 pub use draft::{Draft, DraftError};
+pub use encoder::{Encoder, Input, InputError, InputOptions, Inputs, Task};
 pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;
 pub use locate::{LocateError, Located, discover, locate};

@@ -10,7 +10,9 @@ use dalsegno_grammar::Compiler;
 use dalsegno_plan::{KvType, Plan};
 
 use crate::lora::Shapes;
-use crate::{CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, Memory, Seat, Statement, backend};
+use crate::{
+    CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, Memory, Seat, Statement, Task, backend,
+};
 
 /// How to run a model. Only `kv` changes the tokens of a reply on one back end.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +34,7 @@ pub struct LoadOptions {
 impl LoadOptions {
     /// The plan that these options run. A [`Fit`](crate::Fit) is computed from the same one.
     pub(crate) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan, LoadError> {
+        Task::require_generation(checkpoint)?;
         let mut plan = dalsegno_models::plan(checkpoint)?;
         plan.kv_type = self.kv;
         plan.context = self.context.unwrap_or(usize::MAX).min(plan.context);
@@ -83,6 +86,9 @@ pub enum LoadError {
     /// Its tokenizer or template cannot be used.
     #[error(transparent)]
     Chat(#[from] dalsegno_chat::LoadError),
+    /// It is for another task than it was asked for.
+    #[error("the model is {}", .0.advice())]
+    Task(Task),
     /// The device cannot run it.
     #[error(transparent)]
     Device(#[from] DeviceError),

@@ -22,7 +22,7 @@ const MAX_STOP_BYTES: usize = 1024;
 const ALWAYS_TOKENIZED: usize = 1 << 20;
 
 /// The memory that tokenizing takes for each byte of text.
-const TOKENIZING_BYTES: usize = 128;
+pub(crate) const TOKENIZING_BYTES: usize = 128;
 
 /// What the model is to continue.
 #[derive(Clone, Debug)]

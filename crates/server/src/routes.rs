@@ -19,7 +19,7 @@ use crate::call::Call;
 use crate::error::ApiError;
 use crate::log::RequestLog;
 use crate::state::State;
-use crate::{admin, anthropic, monitor, ollama, openai, openapi, running, tokens, web};
+use crate::{admin, anthropic, monitor, ollama, openai, openapi, rerank, running, tokens, web};
 
 type Shared = extract::State<Arc<State>>;
 
@@ -33,6 +33,7 @@ pub fn api() -> Router<Arc<State>> {
         .merge(admin::routes())
         .merge(monitor::routes())
         .route("/openapi.json", get(openapi::document))
+        .route("/rerank", post(rerank::rerank))
         .route("/requests/{id}/cancel", post(running::cancel))
         .route("/health", get(health))
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde::de::{Deserializer, Error, SeqAccess, Visitor};
+use serde::de::{Deserializer, Error, IgnoredAny, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
@@ -17,7 +17,7 @@ use super::{Tokenizer, Traits, bpe};
 use crate::LoadError;
 use crate::folder::Folder;
 
-const FILE: &str = "tokenizer.json";
+pub(super) const FILE: &str = "tokenizer.json";
 
 #[derive(Deserialize)]
 struct Outline {
@@ -38,8 +38,16 @@ struct Outline {
 struct ModelOutline {
     #[serde(rename = "type")]
     kind: Option<String>,
+    merges: Option<IgnoredAny>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
+}
+
+impl ModelOutline {
+    /// The oldest files name no type.
+    fn is_byte_pair(&self) -> bool {
+        self.kind.as_deref().map_or(self.merges.is_some(), |kind| kind == "BPE")
+    }
 }
 
 #[derive(Deserialize)]
@@ -83,6 +91,15 @@ impl<'de> Deserialize<'de> for Merge {
 }
 
 pub(crate) fn load(folder: &Folder) -> Result<Tokenizer, LoadError> {
+    Ok(read(folder, true)?.0)
+}
+
+/// For an encoder. It never turns tokens back into text, so they may be WordPiece's.
+pub(super) fn load_with_processor(folder: &Folder) -> Result<(Tokenizer, Value), LoadError> {
+    read(folder, false)
+}
+
+fn read(folder: &Folder, decodes: bool) -> Result<(Tokenizer, Value), LoadError> {
     let invalid = |problem: &str| LoadError::invalid(folder.origin(FILE), problem);
     let text = folder.text(FILE)?.ok_or_else(|| {
         invalid(
@@ -92,10 +109,11 @@ pub(crate) fn load(folder: &Folder) -> Result<Tokenizer, LoadError> {
     })?;
     let outline: Outline = serde_json::from_str(&text).map_err(|error| folder.damaged(FILE, error))?;
     let affixes = [&outline.model.continuing_subword_prefix, &outline.model.end_of_word_suffix];
-    if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
+    if (decodes || outline.model.is_byte_pair()) && affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
         return Err(invalid("word prefixes and suffixes are not supported; byte-level and SentencePiece tokens are"));
     }
-    build(text, &outline, &folder.config).map_err(|error| folder.damaged(FILE, error))
+    let tokenizer = build(text, &outline, &folder.config).map_err(|error| folder.damaged(FILE, error))?;
+    Ok((tokenizer, outline.post_processor))
 }
 
 fn build(text: String, outline: &Outline, config: &Map<String, Value>) -> tokenizers::Result<Tokenizer> {
@@ -112,7 +130,7 @@ fn build(text: String, outline: &Outline, config: &Map<String, Value>) -> tokeni
 }
 
 fn model(text: String, outline: &Outline) -> tokenizers::Result<ModelWrapper> {
-    if outline.model.kind.as_deref().is_some_and(|kind| kind != "BPE") {
+    if !outline.model.is_byte_pair() {
         return Ok(serde_json::from_str::<WithModel<ModelWrapper>>(&text)?.model);
     }
     let model = serde_json::from_str::<WithModel<BpeModel>>(&text)?.model;
@@ -169,7 +187,7 @@ fn added_tokens(
 }
 
 /// The step of type `kind` in a stage, which may be a sequence of steps.
-fn step<'a>(stage: &'a Value, kind: &str) -> Option<&'a Value> {
+pub(super) fn step<'a>(stage: &'a Value, kind: &str) -> Option<&'a Value> {
     if stage["type"] == kind {
         return Some(stage);
     }

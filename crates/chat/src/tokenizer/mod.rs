@@ -5,6 +5,7 @@
 
 mod bpe;
 mod bytes;
+pub(crate) mod framed;
 pub(crate) mod gguf;
 pub(crate) mod json;
 mod splits;

@@ -43,6 +43,7 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<Checkpoint, Error> 
     let mut generation = generation(&config_path, &config)?;
     let config = text_model::config(config);
     let tensors = text_model::tensors(folder, &config, tensors)?;
+    let (config, tensors) = text_model::clothe(folder, config, tensors);
     let is_gpt_oss = config.get("model_type").is_some_and(|family| family == "gpt_oss");
     let tensors = unstack(folder, tensors, if is_gpt_oss { Stacking::Alternating } else { Stacking::Halves })?;
     generation.add_stop_tokens(&config_path, &config)?;

@@ -57,6 +57,16 @@ pub(super) fn tensors(folder: &Path, config: &Config, whole: Tensors) -> Result<
     Ok(text)
 }
 
+/// A decoder that embeds is often saved bare: without `model.` before its names, and without the head that its config
+/// speaks of.
+pub(super) fn clothe(folder: &Path, mut config: Config, mut tensors: Tensors) -> (Config, Tensors) {
+    if tensors.contains_key("embed_tokens.weight") && folder.join("modules.json").exists() {
+        config.insert("tie_word_embeddings".into(), true.into());
+        tensors = tensors.into_iter().map(|(name, tensor)| (format!("model.{name}"), tensor)).collect();
+    }
+    (config, tensors)
+}
+
 /// Gives a delta layer's convolution the shape `[channels, taps]`. MLX moves its axis of length one to the end, and
 /// takes that as the sign that it has also added one to the norms' weights.
 fn flatten_convolutions(tensors: &mut Tensors) {

@@ -39,6 +39,23 @@ macro_rules! enter {
     };
 }
 
+/// Evaluates an expression with the fastest [`Simd`] that this processor has.
+macro_rules! with_best {
+    (|$simd:ident| $work:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        let best = $crate::simd::Avx2::detect($crate::Instructions::available()[0]);
+        #[cfg(target_arch = "aarch64")]
+        let best = $crate::simd::Neon::detect($crate::Instructions::available()[0]);
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let best = None::<$crate::simd::Portable>;
+        match (best, $crate::simd::Portable) {
+            (Some($simd), _) => $work,
+            (None, $simd) => $work,
+        }
+    }};
+}
+pub(crate) use with_best;
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]

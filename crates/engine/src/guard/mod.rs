@@ -12,7 +12,7 @@ mod turns;
 pub use budget::{Account, Budget, Statement};
 pub(crate) use tenant::Tenant;
 pub use tenant::{Tenancy, Tiers};
-pub use turns::Turns;
+pub use turns::{Place, Turns};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -26,7 +26,7 @@ struct Queue {
 }
 
 /// The place in a queue of the engine whose thread made it.
-pub(super) struct Place {
+pub struct Place {
     turns: Arc<Turns>,
     id: ThreadId,
     max_stall: Duration,
@@ -36,12 +36,13 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) fn new(turns: Arc<Turns>, max_stall: Duration) -> Self {
+    /// It has no turn yet.
+    pub fn new(turns: Arc<Turns>, max_stall: Duration) -> Self {
         Self { turns, id: thread::current().id(), max_stall, step: Duration::ZERO, since: None }
     }
 
     /// Returns when the engine may take a step, with the number of busy engines.
-    pub(super) fn take_turn(&mut self) -> usize {
+    pub fn take_turn(&mut self) -> usize {
         let mut queue = lock(&self.turns.queue);
         queue.steps.insert(self.id, self.step);
         let slowest = queue.steps.iter().filter(|&(&id, _)| id != self.id).map(|(_, &step)| step).max();
@@ -60,7 +61,8 @@ impl Place {
         queue.steps.len()
     }
 
-    pub(super) fn record(&mut self, step: Duration) {
+    /// Notes how long the last step took.
+    pub fn record(&mut self, step: Duration) {
         self.step = step;
     }
 

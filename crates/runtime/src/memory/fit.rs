@@ -3,13 +3,16 @@
 //! Where it runs and how long its context is depend on the limits alone, never on what else is loaded, so a request
 //! gets the same reply on a crowded server as on an empty one.
 
+mod encoder;
+
 use dalsegno_checkpoint::{Checkpoint, Summary};
 use dalsegno_engine::Capacity;
 use dalsegno_plan::{BackendError, Footprint, Limits, PAGE_TOKENS, Plan};
 
 use super::{Bytes, Guard, Memory, MemoryError, Term};
 use crate::draft::draft_footprint;
-use crate::{Device, DeviceError, LoadError, LoadOptions, Located};
+use crate::encoder::Design;
+use crate::{Device, DeviceError, LoadError, LoadOptions, Located, Task};
 
 /// Bytes for each token of the vocabulary: in the tokenizer, in the grammars' trie, and while the tokenizer is parsed.
 const TOKENIZER_BYTES: usize = 256;
@@ -26,6 +29,8 @@ const TRANSIT_ENTRIES: usize = 4;
 pub struct Fit {
     /// What its files hold.
     pub summary: Summary,
+    /// What it does.
+    pub task: Task,
     /// Where its weights and state are.
     pub memory: Memory,
     /// The context that it would have with no limit on memory.
@@ -48,6 +53,9 @@ impl Fit {
     /// Reads a model's headers. One that is too large has a fit too, which fails [`Fit::check`].
     pub fn new(located: &Located, options: &LoadOptions, guard: &Guard) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(&located.path)?;
+        if let Some(design) = Design::read(&checkpoint, options)? {
+            return Self::of_encoder(&design, checkpoint.summary(), options, guard);
+        }
         let plan = options.plan(&checkpoint)?;
         let draft = options.draft_plan()?;
         let on = |memory, footprints, draft| Self::on(memory, footprints, draft, &checkpoint, &plan, options, guard);
@@ -108,6 +116,7 @@ impl Fit {
         let (summary, full_context) = (checkpoint.summary(), plan.context);
         Self {
             summary,
+            task: Task::Generate,
             memory,
             full_context,
             resident_experts,

@@ -38,7 +38,7 @@ pub async fn list(Admin(call): Admin) -> Result<Json<Value>, ApiError> {
 
 pub async fn load(Admin(call): Admin, body: Body) -> Result<Json<Value>, ApiError> {
     let (pool, served) = find(&call, &call.read(body, name).await?).await?;
-    pool.lease(&served).await?.retain();
+    pool.hold(&served).await?.retain();
     Ok(Json(describe(pool, &served)))
 }
 
@@ -60,7 +60,7 @@ pub async fn configure(Admin(call): Admin, body: Body) -> Result<Json<Value>, Ap
     changes.into_iter().for_each(|(key, value)| settings[key] = value);
     let settings: ModelSettings = serde_json::from_value(settings)
         .map_err(|error| ApiError::field("invalid_value", "settings", format_args!("cannot be used: {error}")))?;
-    let lease = if settings.pin { Some(pool.lease(&served).await?) } else { None };
+    let lease = if settings.pin { Some(pool.hold(&served).await?) } else { None };
     pool.configure(&served, settings);
     drop(lease);
     let (pool, served) = find(&call, &name).await?;
@@ -88,6 +88,7 @@ fn describe(pool: &Pool, served: &Served) -> Value {
         "path": served.found.located.path.to_string_lossy(),
         "state": status.stage,
         "error": served.failure(),
+        "task": fit.task.name(),
         "family": fit.summary.family,
         "format": fit.summary.format,
         "weight_type": fit.summary.weight_types.first().map(|(name, _)| name),

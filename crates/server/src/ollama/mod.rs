@@ -1,6 +1,7 @@
-//! Ollama's dialect: chat and generate, the models, and downloads. Its routes lie below `/api`.
+//! Ollama's dialect: chat, generate and embed, the models, and downloads. Its routes lie below `/api`.
 
 mod downloads;
+mod embed;
 mod keep_alive;
 mod models;
 mod reply;
@@ -32,7 +33,6 @@ const API_VERSION: &str = "0.12.11";
 const NDJSON: &str = "application/x-ndjson";
 
 pub fn routes() -> Router<Arc<State>> {
-    const NO_EMBEDDINGS: &str = "this release computes no embeddings";
     const NO_REGISTRY: &str = "this server has no Modelfiles and no registry; name a model to `dalsegno serve`";
     Router::new()
         .route("/api/chat", post(chat))
@@ -43,8 +43,8 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/api/version", get(async || Json(json!({"version": API_VERSION}))))
         .route("/api/pull", post(downloads::pull))
         .route("/api/delete", delete(downloads::delete))
-        .route("/api/embed", unsupported(NO_EMBEDDINGS))
-        .route("/api/embeddings", unsupported(NO_EMBEDDINGS))
+        .route("/api/embed", post(embed::many))
+        .route("/api/embeddings", post(embed::one))
         .route("/api/create", unsupported(NO_REGISTRY))
         .route("/api/copy", unsupported(NO_REGISTRY))
         .route("/api/push", unsupported(NO_REGISTRY))
@@ -97,7 +97,8 @@ async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> 
             lines.render(&generation, &output)
         }
         Intent::Load => {
-            let lease = call.state.lease(&call.state.model(ask.model.as_deref()).await?).await?;
+            let target = call.state.model(ask.model.as_deref()).await?;
+            let lease = call.state.pool.wait().await.hold(&target.served).await?;
             ask.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, call.caller.check_admin().is_ok()));
             lease.retain();
             lines.done("load")

@@ -40,7 +40,7 @@ pub async fn show(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
     let served = &call.state.model(name.as_deref()).await?.served;
     let (family, asked) = (family(served), served.clone());
     let Abilities { has_template, can_reason } = blocking(move || asked.abilities()).await??;
-    let capabilities = [("completion", true), ("tools", has_template), ("thinking", can_reason)];
+    let capabilities = [(served.fit.task.name(), true), ("tools", has_template), ("thinking", can_reason)];
     Ok(Json(json!({
         "modelfile": "",
         "parameters": format!("num_ctx {}", served.fit.context()),

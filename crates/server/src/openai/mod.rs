@@ -1,8 +1,9 @@
-//! OpenAI's dialect: chat completions, text completions, Responses and the list of models.
+//! OpenAI's dialect: chat completions, text completions, Responses, embeddings and the list of models.
 
 mod chat;
 mod completions;
 mod controls;
+mod embeddings;
 mod messages;
 mod reply;
 mod request;
@@ -36,6 +37,7 @@ pub fn routes() -> Router<Arc<State>> {
     Router::new()
         .route("/chat/completions", post(generate::<chat::Chat>))
         .route("/completions", post(generate::<completions::Completions>))
+        .route("/embeddings", post(embeddings::create))
         .route("/models", get(list_models))
         .route("/models/{*id}", get(get_model))
         .merge(responses::routes())

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use dalsegno_runtime::{Bytes, Guard, Memory, Model, Reservation};
+use dalsegno_runtime::{Bytes, Encoder, Guard, Memory, Model, Reservation};
 use tokio::sync::oneshot;
 
 use super::Served;
@@ -28,6 +28,7 @@ pub enum Subject {
 #[derive(Clone)]
 pub enum Held {
     Model(Arc<Served>, Arc<Model>),
+    Encoder(Arc<Served>, Arc<Encoder>),
     Guest { _memory: Arc<Reservation> },
 }
 
@@ -202,7 +203,7 @@ impl Keeper {
         let batch = books.table.residents[&key].batch;
         let work = move || {
             let load = || match subject {
-                Subject::Model(served, _) => Ok(Held::Model(served.clone(), served.load(&keeper.guard, batch)?.into())),
+                Subject::Model(served, _) => served.load(&keeper.guard, batch),
                 Subject::Guest(_, bytes) => Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() }),
             };
             let loaded = panic::catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(ApiError::internal()));
@@ -211,7 +212,7 @@ impl Keeper {
                     resident.used = Instant::now();
                     resident.stage = Stage::Ready { since: resident.used };
                     match &held {
-                        Held::Model(served, _) => served.settings().govern(resident),
+                        Held::Model(served, _) | Held::Encoder(served, _) => served.settings().govern(resident),
                         Held::Guest { .. } => resident.is_leaving = true,
                     }
                     books.held.insert(key, held);
@@ -228,7 +229,7 @@ impl Keeper {
         let keeper = self.clone();
         let work = move || {
             let held = keeper.update(|books| books.held.remove(&key));
-            if let Some(Held::Model(served, _)) = &held {
+            if let Some(Held::Model(served, _) | Held::Encoder(served, _)) = &held {
                 tracing::info!("unloading {}", served.name);
             }
             drop(held);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dalsegno_runtime::{Bytes, MemoryError, Model};
+use dalsegno_runtime::{Bytes, Encoder, MemoryError, Model, Task};
 
 use super::keeper::{Answer, Held, Keeper, Subject, number};
 use super::table::{Key, Ticket};
@@ -18,9 +18,9 @@ pub struct Claim {
     since: Instant,
 }
 
-pub struct Lease {
+pub struct Lease<T = Arc<Model>> {
     /// Declared before `claim`, so that a model is never dropped by a request.
-    model: Arc<Model>,
+    model: T,
     served: Arc<Served>,
     /// The longest stream that it has room for.
     tokens: usize,
@@ -48,7 +48,28 @@ pub struct Queued {
 impl Pool {
     /// Waits for a model, and loads it if need be. A lease that is to generate must be widened first.
     pub async fn lease(&self, served: &Arc<Served>) -> Result<Lease, ApiError> {
+        if served.fit.task != Task::Generate {
+            return Err(served.wrong_task());
+        }
         self.queue(Subject::Model(served.clone(), 0)).wait().await
+    }
+
+    /// The same for an embedding model or a cross-encoder.
+    pub async fn lease_encoder(&self, served: &Arc<Served>) -> Result<Lease<Arc<Encoder>>, ApiError> {
+        if served.fit.task == Task::Generate {
+            return Err(served.wrong_task());
+        }
+        let Lease { model: Held::Encoder(_, model), served, tokens, claim } = self.hold(served).await? else {
+            return Err(ApiError::internal());
+        };
+        Ok(Lease { model, served, tokens, claim })
+    }
+
+    /// The same for a model of any kind that is only to be loaded.
+    pub async fn hold(&self, served: &Arc<Served>) -> Result<Lease<Held>, ApiError> {
+        let mut queued = self.queue(Subject::Model(served.clone(), 0));
+        let model = (&mut queued.answer).await.map_err(|_| ApiError::internal())??;
+        Ok(Lease { model, served: served.clone(), tokens: 0, claim: queued.claim })
     }
 
     /// Waits until `bytes` are free for a child process or an adapter, or all that the pinned models leave if that is less.
@@ -95,10 +116,6 @@ impl Queued {
 }
 
 impl Lease {
-    pub fn model(&self) -> &Arc<Model> {
-        &self.model
-    }
-
     /// The longest stream that there is memory for beside the pinned models.
     pub fn context(&self) -> usize {
         let (batch, pinned) = self.surroundings();
@@ -123,6 +140,12 @@ impl Lease {
             Ok(held) => queued.into_lease(held?).map(Widened::AtOnce),
             Err(_) => Ok(Widened::Later(queued)),
         }
+    }
+}
+
+impl<T> Lease<T> {
+    pub fn model(&self) -> &T {
+        &self.model
     }
 
     /// Takes back an order to unload the model.

@@ -107,7 +107,7 @@ impl Pool {
         fit.check(self.guard()).map_err(|error| error.to_string())?;
         let needed = fit.fixed(0) + fit.loading().max(fit.stream(0));
         if self.keeper.read(|books| books.table.residents.is_empty() || needed.is_within(books.table.free())) {
-            self.lease(&served).await.map_err(|error| served.failure().unwrap_or(error.message))?;
+            self.hold(&served).await.map_err(|error| served.failure().unwrap_or(error.message))?;
         } else {
             tracing::info!("{} does not fit beside the others, so its first request will load it", served.name);
         }

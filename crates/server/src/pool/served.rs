@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use axum::http::StatusCode;
-use dalsegno_runtime::{Abilities, Fit, Guard, LoadOptions, Model};
+use dalsegno_runtime::{Abilities, Encoder, Fit, Guard, LoadOptions, Model, Task};
 use tokio::sync::Semaphore;
 
 use super::ModelSettings;
 use super::catalog::Found;
-use super::keeper::number;
+use super::keeper::{Held, number};
 use super::table::Key;
 use crate::error::ApiError;
 use crate::running::lock;
@@ -19,6 +19,8 @@ pub struct Served {
     pub fit: Fit,
     /// One permit for each choice that is running or waiting.
     pub queue: Arc<Semaphore>,
+    /// Held by the request whose batch an encoder is running. The others wait in order.
+    pub turn: Arc<tokio::sync::Mutex<()>>,
     pub(super) key: Key,
     options: LoadOptions,
     settings: Arc<Mutex<ModelSettings>>,
@@ -40,6 +42,7 @@ impl Served {
             found: found.clone(),
             fit: Fit::new(&found.located, &options, guard).map_err(|error| error.to_string())?,
             queue: Arc::new(Semaphore::new(queue)),
+            turn: Arc::default(),
             key: number(),
             options,
             settings,
@@ -64,6 +67,9 @@ impl Served {
     /// It blocks to read the template of a model that has never been loaded, one such model at a time.
     pub fn abilities(&self) -> Result<Abilities, ApiError> {
         static READING: Mutex<()> = Mutex::new(());
+        if self.fit.task != Task::Generate {
+            return Ok(Abilities { has_template: false, can_reason: false });
+        }
         if let Some(&known) = self.abilities.get() {
             return Ok(known);
         }
@@ -72,19 +78,32 @@ impl Served {
         Ok(*self.abilities.get_or_init(|| read))
     }
 
+    /// For a request that it cannot answer.
+    pub fn wrong_task(&self) -> ApiError {
+        ApiError::field("wrong_model_type", "model", format_args!("names `{}`, {}", self.name, self.fit.task.advice()))
+    }
+
     /// Waits for its memory, and reads its weights.
-    pub(super) fn load(&self, guard: &Guard, batch: usize) -> Result<Model, ApiError> {
-        let seat = guard.seat(&self.fit, batch);
-        let loaded = match self.found.is_current() {
-            true => Model::load_in(seat, &self.found.located, self.options.clone()).map_err(|error| error.to_string()),
-            false => Err("its files have just changed; ask again".into()),
+    pub(super) fn load(self: Arc<Self>, guard: &Guard, batch: usize) -> Result<Held, ApiError> {
+        let (seat, located, options) = (guard.seat(&self.fit, batch), &self.found.located, self.options.clone());
+        let announce = |device: &str, context: usize| {
+            tracing::info!("loaded {} on {device}, with a context of {context} tokens", self.name);
+        };
+        let loaded = match self.fit.task {
+            _ if !self.found.is_current() => Err("its files have just changed; ask again".into()),
+            Task::Generate => Model::load_in(seat, located, options).map_err(|error| error.to_string()).map(|model| {
+                announce(model.device(), model.context());
+                self.abilities.get_or_init(|| model.abilities());
+                Held::Model(self.clone(), model.into())
+            }),
+            _ => Encoder::load_in(seat, located, options).map_err(|error| error.to_string()).map(|encoder| {
+                announce(encoder.device(), self.fit.context());
+                Held::Encoder(self.clone(), encoder.into())
+            }),
         };
         self.note_failure(loaded.as_ref().err().cloned());
-        let model = loaded.inspect_err(|cause| tracing::error!("cannot load {}: {cause}", self.name));
-        let model = model.map_err(|cause| unusable(&self.found, &cause))?;
-        tracing::info!("loaded {} on {}, with a context of {} tokens", self.name, model.device(), model.context());
-        self.abilities.get_or_init(|| model.abilities());
-        Ok(model)
+        let loaded = loaded.inspect_err(|cause| tracing::error!("cannot load {}: {cause}", self.name));
+        loaded.map_err(|cause| unusable(&self.found, &cause))
     }
 }
 

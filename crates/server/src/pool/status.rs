@@ -56,7 +56,7 @@ impl Pool {
     pub fn peek<T>(&self, served: &Served, look: impl FnOnce(&Model) -> T) -> Option<T> {
         self.keeper.read(|books| match books.held.get(&served.key)? {
             Held::Model(_, model) => Some(look(model)),
-            Held::Guest { .. } => None,
+            Held::Encoder(..) | Held::Guest { .. } => None,
         })
     }
 
@@ -65,7 +65,6 @@ impl Pool {
             self.peek(served, |model| Memory::ALL.map(|memory| model.statement(memory))).unwrap_or_default();
         let of = |bytes: fn(&Statement) -> usize| Bytes::each(|memory| bytes(&statements[memory as usize]));
         let state = [("state", of(|statement| statement.held)), ("cache", of(|statement| statement.cached))];
-        let device = self.peek(served, |model| model.device().to_owned());
         self.keeper.read(|books| {
             let queued = books.table.waiters.values().filter(|waiter| waiter.key == served.key).count();
             let Some(resident) = books.table.residents.get(&served.key) else {
@@ -81,7 +80,11 @@ impl Pool {
                     Stage::Ready { .. } => "loaded",
                     Stage::Unloading => "unloading",
                 },
-                device,
+                device: match books.held.get(&served.key) {
+                    Some(Held::Model(_, model)) => Some(model.device().into()),
+                    Some(Held::Encoder(_, encoder)) => Some(encoder.device().into()),
+                    _ => None,
+                },
                 rows: served.fit.batches().nth(resident.batch),
                 terms: served.fit.terms(resident.batch).into_iter().chain(state).collect(),
                 requests: resident.users.len(),

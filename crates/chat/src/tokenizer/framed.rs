@@ -1,0 +1,104 @@
+//! An encoder's tokenizer, which frames a text or a pair of texts in special tokens.
+
+use dalsegno_checkpoint::{Checkpoint, Source};
+use dalsegno_plan::Token;
+use serde_json::Value;
+
+use super::json::{self, step};
+use super::{Tokenizer, gguf};
+use crate::folder::Folder;
+use crate::{LoadError, PromptError};
+
+/// Texts to the tokens that an encoder reads.
+#[derive(Debug)]
+pub struct Framer {
+    tokenizer: Tokenizer,
+    /// For one text, and for two.
+    frames: [Frame; 2],
+}
+
+/// Pieces in order, each with its segment.
+type Frame = Vec<(Piece, u8)>;
+
+#[derive(Clone, Copy, Debug)]
+enum Piece {
+    Special(Token),
+    /// The first text or the second.
+    Text(usize),
+}
+
+impl Framer {
+    /// Reads the tokenizer that comes with `checkpoint`.
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+        match checkpoint.source() {
+            Source::Folder(path) => {
+                let folder = Folder::open(path)?;
+                let (tokenizer, processor) = json::load_with_processor(&folder)?;
+                let unknown = || LoadError::invalid(folder.origin(json::FILE), "its post-processor cannot be read");
+                Ok(Self { tokenizer, frames: frames(&processor).ok_or_else(unknown)? })
+            }
+            Source::Gguf(metadata) => {
+                let tokenizer = gguf::load(metadata)?;
+                let end = tokenizer.eos().filter(|_| metadata.flag("tokenizer.ggml.add_eos_token") == Some(true));
+                let start = tokenizer.0.traits.prefix.iter().copied().map(Piece::Special);
+                let single = start.chain([Piece::Text(0)]).chain(end.map(Piece::Special));
+                let frames = [single.map(|piece| (piece, 0)).collect(), Vec::new()];
+                Ok(Self { tokenizer, frames })
+            }
+            Source::Synthetic => Err(LoadError::Synthetic),
+        }
+    }
+
+    /// A text's own tokens. As in transformers, special tokens that it spells are read as such.
+    pub fn encode(&self, text: &str) -> Result<Vec<Token>, PromptError> {
+        self.tokenizer.encode_shielded(text, &[], |_| false)
+    }
+
+    /// The special tokens around one text or two.
+    pub fn overhead(&self, texts: usize) -> usize {
+        self.frames[texts - 1].iter().filter(|(piece, _)| matches!(piece, Piece::Special(_))).count()
+    }
+
+    /// One text or two in their frame: each token with its segment.
+    pub fn frame(&self, texts: &[&[Token]]) -> (Vec<Token>, Vec<u8>) {
+        let (mut tokens, mut segments) = (Vec::new(), Vec::new());
+        for &(piece, segment) in &self.frames[texts.len() - 1] {
+            match piece {
+                Piece::Special(token) => tokens.push(token),
+                Piece::Text(index) => tokens.extend_from_slice(texts.get(index).copied().unwrap_or_default()),
+            }
+            segments.resize(tokens.len(), segment);
+        }
+        (tokens, segments)
+    }
+}
+
+fn frames(processor: &Value) -> Option<[Frame; 2]> {
+    let special = |id: &Value| id.as_u64()?.try_into().ok().map(Piece::Special);
+    let (first, second) = (Piece::Text(0), Piece::Text(1));
+    if let Some(template) = step(processor, "TemplateProcessing") {
+        let frame = |key: &str| {
+            let mut frame = Frame::new();
+            for (kind, piece) in template[key].as_array()?.iter().filter_map(Value::as_object).flatten() {
+                let (name, segment) = (piece["id"].as_str()?, piece["type_id"].as_u64()?.try_into().ok()?);
+                if kind == "Sequence" {
+                    frame.push((if name == "A" { first } else { second }, segment));
+                    continue;
+                }
+                for id in template["special_tokens"][name]["ids"].as_array()? {
+                    frame.push((special(id)?, segment));
+                }
+            }
+            Some(frame)
+        };
+        return Some([frame("single")?, frame("pair")?]);
+    }
+    let bert = step(processor, "BertProcessing");
+    let Some(ends) = bert.or(step(processor, "RobertaProcessing")) else {
+        return Some([vec![(first, 0)], vec![(first, 0), (second, 1)]]);
+    };
+    let (start, end) = (special(&ends["cls"][1])?, special(&ends["sep"][1])?);
+    let single = vec![(start, 0), (first, 0), (end, 0)];
+    let rest = if bert.is_some() { vec![(second, 1), (end, 1)] } else { vec![(end, 0), (second, 0), (end, 0)] };
+    Some([single.clone(), [single, rest].concat()])
+}

@@ -1,0 +1,140 @@
+//! What becomes of each tensor, and where in the file it goes.
+
+use std::collections::{BTreeMap, HashSet};
+
+use dalsegno_plan::{Float, Matrix};
+use serde_json::json;
+
+use super::Quantize;
+use crate::tensor::{Order, Storage, Tensor};
+use crate::unpack::{Affine, float_name};
+use crate::{Checkpoint, Config, Error};
+
+/// The ends of routers' names. They are small, and an error in one picks other experts.
+const ROUTERS: [&str; 4] = [".gate", ".router", ".router.proj", ".shared_expert_gate"];
+
+pub(super) struct Contents<'a> {
+    /// With its length before it, and padded so that the data is aligned.
+    pub header: Vec<u8>,
+    pub parts: Vec<Part<'a>>,
+    pub settings: Config,
+}
+
+/// One tensor of the source.
+pub(super) struct Part<'a> {
+    pub name: &'a str,
+    pub tensor: &'a Tensor,
+    pub rows: usize,
+    pub columns: usize,
+    pub treatment: Treatment,
+    /// From the end of the header, for each tensor that it goes to.
+    pub offsets: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Treatment {
+    Copy,
+    /// Its values in f32.
+    Widen,
+    Quantize(Affine),
+}
+
+impl<'a> Contents<'a> {
+    pub fn plan(checkpoint: &'a Checkpoint, matrices: &[Matrix], options: &Quantize) -> Result<Self, Error> {
+        let used: HashSet<_> = matrices.iter().map(|matrix| matrix.name.as_str()).collect();
+        let layers = checkpoint.config.get("num_hidden_layers").and_then(|count| count.as_u64()).unwrap_or(0);
+        let described = |bits: u8| json!({"group_size": options.group, "bits": bits, "mode": "affine"});
+        let mut settings = described(options.bits).as_object().cloned().unwrap_or_default();
+
+        // By the name in the new file. MLX stacks the experts of a layer.
+        let mut stacks = BTreeMap::<String, BTreeMap<Option<usize>, Part>>::new();
+        for (name, tensor) in &checkpoint.tensors {
+            let rows = tensor.shape.first().copied().unwrap_or(1);
+            let columns = tensor.parameters() as usize / rows.max(1);
+            let layer = name.strip_suffix(".weight").filter(|layer| {
+                let fits = tensor.shape.len() == 2 && columns.is_multiple_of(options.group);
+                fits && used.contains(name.as_str()) && !ROUTERS.iter().any(|end| layer.ends_with(end))
+            });
+            let (mut target, mut expert) = (name.clone(), None);
+            let treatment = match (layer, &tensor.storage) {
+                (Some(layer), storage) => {
+                    (target, expert) = stacked(layer);
+                    let bits = if suffers(layer, layers) { options.high_bits } else { options.bits };
+                    if bits != options.bits {
+                        settings.insert(target.clone(), described(bits));
+                    }
+                    let scales = if let Storage::Float(float) = storage { *float } else { Float::Bf16 };
+                    Treatment::Quantize(Affine { bits, group: options.group, scales })
+                }
+                (None, Storage::Unsupported { .. }) => Treatment::Copy,
+                (None, Storage::Float(_)) if tensor.order == Order::Plain && tensor.restore.is_none() => {
+                    Treatment::Copy
+                }
+                (None, _) => Treatment::Widen,
+            };
+            let part = Part { name, tensor, rows, columns, treatment, offsets: Vec::new() };
+            stacks.entry(target).or_default().insert(expert, part);
+        }
+
+        let (mut entries, mut parts, mut end) = (json!({"__metadata__": {"format": "mlx"}}), Vec::new(), 0);
+        for (name, stack) in stacks {
+            let outer = if stack.contains_key(&None) { Vec::new() } else { vec![stack.len()] };
+            let mut members: Vec<_> = stack.into_values().collect();
+            for (suffix, kind, shape, bytes) in members[0].outputs() {
+                let start = end;
+                for member in &mut members {
+                    member.offsets.push(end);
+                    end += bytes;
+                }
+                let shape = [&outer[..], &shape].concat();
+                entries[format!("{name}{suffix}")] =
+                    json!({"dtype": kind, "shape": shape, "data_offsets": [start, end]});
+            }
+            parts.extend(members);
+        }
+        if !parts.iter().any(|part| matches!(part.treatment, Treatment::Quantize(_))) {
+            return Err(Error::NoGroups(options.group));
+        }
+        let mut text = entries.to_string().into_bytes();
+        text.resize(text.len().next_multiple_of(8), b' ');
+        Ok(Self { header: [&(text.len() as u64).to_le_bytes()[..], &text].concat(), parts, settings })
+    }
+}
+
+impl Part<'_> {
+    /// Of each tensor that it goes to: the end of its name, its type, its shape and its bytes.
+    fn outputs(&self) -> Vec<(&'static str, String, Vec<usize>, usize)> {
+        let (rows, columns, mut shape) = (self.rows, self.columns, self.tensor.shape.clone());
+        if shape.len() == 2 && self.name.ends_with("linear_attn.conv1d.weight") {
+            shape.insert(1, 1);
+        }
+        match self.treatment {
+            Treatment::Copy => vec![("", self.tensor.type_name(), shape, self.tensor.data.len as usize)],
+            Treatment::Widen => vec![("", float_name(Float::F32).into(), shape, rows * columns * size_of::<f32>())],
+            Treatment::Quantize(Affine { bits, group, scales }) => {
+                let (words, groups) = (columns / 32 * usize::from(bits), columns / group);
+                let floats = |end| (end, float_name(scales).into(), vec![rows, groups], rows * groups * scales.size());
+                let codes = (".weight", "U32".into(), vec![rows, words], rows * words * size_of::<u32>());
+                vec![codes, floats(".scales"), floats(".biases")]
+            }
+        }
+    }
+}
+
+/// The name of an expert's stack and its number there, or else the name as it is.
+fn stacked(layer: &str) -> (String, Option<usize>) {
+    let expert = || {
+        let (holder, rest) = layer.split_once(".experts.")?;
+        let (number, part) = rest.split_once('.')?;
+        Some((format!("{holder}.switch_mlp.{part}"), Some(number.parse().ok()?)))
+    };
+    expert().unwrap_or_else(|| (layer.into(), None))
+}
+
+/// The head, and the value and down matrices of the first and last eighth of the layers and of every third between.
+/// These are the matrices that mlx-lm's mixed recipes and llama.cpp's Q4_K_M give more bits.
+fn suffers(name: &str, layers: u64) -> bool {
+    let layer = name.split('.').find_map(|part| part.parse::<u64>().ok());
+    let is_chosen = |layer: u64| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+    name == "lm_head" || [".v_proj", ".down_proj"].iter().any(|end| name.ends_with(end)) && layer.is_some_and(is_chosen)
+}

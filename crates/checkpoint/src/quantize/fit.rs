@@ -1,0 +1,137 @@
+//! Chooses a group's scale and bias, and its codes.
+//!
+//! Spreading the levels from the least weight to the greatest is only the first candidate. Each further one takes the
+//! codes of a slightly wider or narrower spread and fits a line to them. Candidates are judged as they will be stored,
+//! by a squared error in which large weights count for more.
+
+use dalsegno_plan::Float;
+use dalsegno_plan::math::ROUNDER;
+use half::{bf16, f16};
+
+use crate::unpack::Affine;
+
+/// Levels that a candidate adds to the spread.
+const STRETCHES: [f32; 5] = [-0.6, -0.25, 0.1, 0.45, 0.8];
+const LANES: usize = 8;
+
+#[derive(Clone, Copy)]
+struct Line {
+    scale: f32,
+    bias: f32,
+}
+
+/// Some rows as MLX stores them: codes, scales and biases.
+pub(super) fn quantize(weights: &[f32], affine: Affine) -> [Vec<u8>; 3] {
+    let [mut codes, mut scales, mut biases] = [const { Vec::new() }; 3];
+    let (bits, mut importance) = (usize::from(affine.bits), vec![0.0; affine.group]);
+    let top = ((1u32 << bits) - 1) as f32;
+    for group in weights.chunks_exact(affine.group) {
+        let line = choose(group, &mut importance, top, affine.scales);
+        for eight in group.as_chunks::<8>().0 {
+            let word = eight.iter().rfold(0, |word, &weight| word << bits | line.code(weight, top) as u64);
+            codes.extend_from_slice(&word.to_le_bytes()[..bits]);
+        }
+        write_float(affine.scales, line.scale, &mut scales);
+        write_float(affine.scales, line.bias, &mut biases);
+    }
+    [codes, scales, biases]
+}
+
+pub(super) fn write_float(float: Float, value: f32, out: &mut Vec<u8>) {
+    match float {
+        Float::F32 => out.extend(value.to_le_bytes()),
+        Float::F16 => out.extend(f16::from_f32(value).to_le_bytes()),
+        Float::Bf16 => out.extend(bf16::from_f32(value).to_le_bytes()),
+    }
+}
+
+fn choose(group: &[f32], importance: &mut [f32], top: f32, float: Float) -> Line {
+    let (low, high) = group.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
+    let [squares] = sums(group, group, |x, _| [x * x]);
+    let typical = (squares / group.len() as f32).sqrt();
+    importance.iter_mut().zip(group).for_each(|(importance, x)| *importance = typical + x.abs());
+    let [total, total_x] = sums(group, importance, |x, importance| [importance, importance * x]);
+    let (mean, middle) = (total_x / total, top / 2.0);
+
+    let judge = |line: Line| {
+        let miss = |x: f32| line.scale * line.code(x, top) + line.bias - x;
+        (line, sums(group, importance, |x, importance| [importance * miss(x) * miss(x)])[0])
+    };
+    let mut best = judge(Line { scale: stored(float, (high - low) / top), bias: stored(float, low) });
+    for stretch in STRETCHES {
+        let scale = (high - low) / (top + stretch);
+        let spread = Line { scale, bias: low + scale * stretch / 2.0 };
+        let [levels, squares, products] = sums(group, importance, |x, importance| {
+            let level = spread.code(x, top) - middle;
+            [importance * level, importance * level * level, importance * level * (x - mean)]
+        });
+        let scale = stored(float, products / (squares - levels * levels / total));
+        let candidate = judge(Line { scale, bias: stored(float, mean - scale * (levels / total + middle)) });
+        // A group of equal weights has no line, and a NaN never wins.
+        if candidate.1 < best.1 {
+            best = candidate;
+        }
+    }
+    best.0
+}
+
+impl Line {
+    /// The nearest code, as a float. It is zero under a scale of zero.
+    #[inline(always)]
+    fn code(self, weight: f32, top: f32) -> f32 {
+        let level = (weight - self.bias) * (1.0 / self.scale);
+        let level = if level > 0.0 { level } else { 0.0 };
+        (if level < top { level } else { top } + ROUNDER) - ROUNDER
+    }
+}
+
+fn stored(float: Float, value: f32) -> f32 {
+    match float {
+        Float::F32 => value,
+        Float::F16 => f16::from_f32(value).to_f32(),
+        Float::Bf16 => bf16::from_f32(value).to_f32(),
+    }
+}
+
+/// The sums of `terms` over two slices of one length, in lanes so that they vectorize.
+#[inline(always)]
+fn sums<const N: usize>(first: &[f32], second: &[f32], terms: impl Fn(f32, f32) -> [f32; N]) -> [f32; N] {
+    let mut lanes = [[0.0; LANES]; N];
+    for (first, second) in first.as_chunks::<LANES>().0.iter().zip(second.as_chunks::<LANES>().0) {
+        for lane in 0..LANES {
+            let terms = terms(first[lane], second[lane]);
+            for sum in 0..N {
+                lanes[sum][lane] += terms[sum];
+            }
+        }
+    }
+    lanes.map(|lanes| lanes.into_iter().sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use dalsegno_plan::{Encoding, Rows};
+
+    use super::*;
+
+    fn round_trip(weights: &[f32], bits: u8) -> Vec<f32> {
+        let (affine, mut rows) = (Affine { bits, group: 32, scales: Float::F32 }, Rows::default());
+        let [codes, scales, biases] = quantize(weights, affine);
+        affine.unpack_codes(&codes, &mut rows);
+        [rows.scales, rows.mins] =
+            [scales, biases].map(|bytes| bytes.chunks(4).map(|it| Float::F32.read(it)).collect());
+        rows.values(&Encoding::Quantized(affine.scheme()))
+    }
+
+    #[test]
+    fn weights_come_back_within_a_step_and_equal_ones_exactly() {
+        let weights: Vec<f32> = (0..256).map(|index| libm::sinf(index as f32 * 1.7)).collect();
+        for bits in Affine::BITS {
+            let step = 2.0 / ((1 << bits) - 1) as f32;
+            assert!(round_trip(&weights, bits).iter().zip(&weights).all(|(ours, true_)| (ours - true_).abs() < step));
+            for value in [0.0, -0.75] {
+                assert_eq!(round_trip(&[value; 32], bits), [value; 32]);
+            }
+        }
+    }
+}

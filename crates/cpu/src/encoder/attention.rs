@@ -1,0 +1,149 @@
+//! Attention in which every token of a text sees all of it, in f32.
+//!
+//! One thread takes one head of one text. It lays out the keys and the values as strips of float weights, so both
+//! halves are [`float::multiply`]: a score is one chain over the head's elements, and an element of the result one
+//! chain over the keys. A softmax's total is a chain for each key modulo a strip, and then their sum in order.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast_slice};
+use dalsegno_encoder::{Bert, Text};
+use dalsegno_plan::Float;
+use dalsegno_plan::math::exp;
+
+use crate::kernels::Sums;
+use crate::kernels::float::{self, CHUNK, Chunk};
+use crate::pool::{Disjoint, Pool};
+use crate::simd::{LANES, Simd};
+use crate::weights::{STRIP, Strip};
+
+/// Queries whose scores are held at once.
+const QUERIES: usize = 24;
+
+/// The most that one thread holds.
+pub fn floats(context: usize, head_size: usize) -> usize {
+    2 * context.next_multiple_of(CHUNK) * (head_size.next_multiple_of(STRIP) + QUERIES)
+}
+
+pub struct Attention<'a, S> {
+    pub simd: S,
+    pub bert: &'a Bert,
+    /// Each row's queries, keys and values.
+    pub projected: &'a [f32],
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// `[key / LANES][element][key % LANES]`.
+    keys: Vec<f32>,
+    /// `[element / LANES][key][element % LANES]`.
+    values: Vec<f32>,
+    /// Queries, and then their weights, as `[chunk][query]`.
+    input: Vec<Chunk>,
+    /// Scores, and then results, as `[strip][query]`.
+    sums: Vec<Sums>,
+}
+
+impl<S: Simd> Attention<'_, S> {
+    pub fn run(&self, pool: &mut Pool, texts: &[Text], output: &mut [f32]) {
+        let mut spans: Vec<Range<usize>> = Vec::new();
+        for text in texts {
+            let start = spans.last().map_or(0, |span| span.end);
+            spans.push(start..start + text.tokens.len());
+        }
+        let (heads, output) = (self.bert.heads, Disjoint::new(output));
+        pool.run(spans.len() * heads, &|items| {
+            let mut scratch = Scratch::default();
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for item in items {
+                        // SAFETY: each head of each text is in one range only.
+                        unsafe { self.head(spans[item / heads].clone(), item % heads, &mut scratch, &output) };
+                    }
+                },
+            );
+        });
+    }
+
+    /// # Safety
+    /// Nothing else may use this head's columns of these rows of the output meanwhile.
+    #[inline(always)]
+    unsafe fn head(&self, span: Range<usize>, head: usize, scratch: &mut Scratch, output: &Disjoint<'_, f32>) {
+        let Scratch { keys, values, input, sums } = scratch;
+        let (width, size, length) = (self.bert.width, self.bert.width / self.bert.heads, span.len());
+        let part = |row: usize, kind: usize| &self.projected[((span.start + row) * 3 + kind) * width + head * size..];
+        keys.resize(length.next_multiple_of(STRIP) * size, 0.0);
+        values.resize(size.next_multiple_of(STRIP) * length, 0.0);
+        for key in 0..length {
+            let panel = keys[key / LANES * LANES * size..].as_chunks_mut::<LANES>().0;
+            panel.iter_mut().zip(&part(key, 1)[..size]).for_each(|(lanes, &value)| lanes[key % LANES] = value);
+            for (panel, lanes) in part(key, 2)[..size].chunks(LANES).enumerate() {
+                values[(panel * length + key) * LANES..][..lanes.len()].copy_from_slice(lanes);
+            }
+        }
+
+        let (scale, chunks) = (1.0 / (size as f32).sqrt(), size.max(length).div_ceil(CHUNK));
+        input.resize(chunks * QUERIES, Chunk::zeroed());
+        for first in (0..length).step_by(QUERIES) {
+            let count = QUERIES.min(length - first);
+            for row in 0..count {
+                for (chunk, query) in part(first + row, 0)[..size].chunks(CHUNK).enumerate() {
+                    input[chunk * count + row].0.iter_mut().zip(query).for_each(|(to, from)| *to = from * scale);
+                }
+            }
+            self.multiply(keys, size, count, input, sums);
+            let mut totals = [0.0; QUERIES];
+            for (row, total) in totals[..count].iter_mut().enumerate() {
+                if let Some(bias) = &self.bert.distance_bias {
+                    let bias = bias[head][self.bert.context - 1 - first - row..][..length].chunks(STRIP);
+                    for (scores, bias) in sums[row..].iter_mut().step_by(count).zip(bias) {
+                        scores.0.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias);
+                    }
+                }
+                *total = soften(&mut sums[row..], length, count, &mut input[row..]);
+            }
+            self.multiply(values, length, count, input, sums);
+            for (row, total) in totals[..count].iter().enumerate() {
+                // SAFETY: passed on from the caller.
+                let output = unsafe { output.part((span.start + first + row) * width + head * size, size) };
+                for (output, sums) in output.chunks_mut(STRIP).zip(sums[row..].iter().step_by(count)) {
+                    output.iter_mut().zip(&sums.0).for_each(|(output, sum)| *output = sum / total);
+                }
+            }
+        }
+    }
+
+    /// Replaces `sums` with the products of whole strips and `rows` rows. Lanes that only pad a strip mean nothing.
+    fn multiply(&self, strips: &[f32], columns: usize, rows: usize, input: &[Chunk], sums: &mut Vec<Sums>) {
+        sums.clear();
+        sums.resize(strips.len() / (STRIP * columns) * rows, Sums::zeroed());
+        let input = &input[..columns.div_ceil(CHUNK) * rows];
+        for (strip, sums) in strips.chunks_exact(STRIP * columns).zip(sums.chunks_exact_mut(rows)) {
+            let strip = Strip { bytes: cast_slice(strip), stride: columns * LANES * size_of::<f32>() };
+            float::multiply(self.simd, Float::F32, columns, strip, input, sums);
+        }
+    }
+}
+
+/// Turns one query's scores into weights, and returns their sum. Its items are `stride` apart in both slices.
+#[inline(always)]
+fn soften(scores: &mut [Sums], keys: usize, stride: usize, weights: &mut [Chunk]) -> f32 {
+    let strips = keys.div_ceil(STRIP);
+    scores[(strips - 1) * stride].0[keys - (strips - 1) * STRIP..].fill(f32::NEG_INFINITY);
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let mut lanes = [f32::NEG_INFINITY; STRIP];
+    for strip in 0..strips {
+        lanes.iter_mut().zip(&scores[strip * stride].0).for_each(|(lane, &score)| *lane = larger(score, *lane));
+    }
+    let largest = lanes.into_iter().fold(f32::NEG_INFINITY, larger);
+    let mut lanes = [0.0; STRIP];
+    for strip in 0..strips {
+        let weights = &mut weights[strip * STRIP / CHUNK * stride].0[strip * STRIP % CHUNK..][..STRIP];
+        for ((weight, lane), score) in weights.iter_mut().zip(&mut lanes).zip(&scores[strip * stride].0) {
+            *weight = exp(score - largest);
+            *lane += *weight;
+        }
+    }
+    lanes.into_iter().sum()
+}

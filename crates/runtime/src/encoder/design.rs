@@ -1,0 +1,104 @@
+//! What a checkpoint is for, and the network that does it.
+
+use dalsegno_checkpoint::Checkpoint;
+use dalsegno_encoder::Bert;
+use dalsegno_models::Recipe;
+use dalsegno_plan::{Op, Plan};
+
+use crate::{LoadError, LoadOptions};
+
+/// The pages for a decoder's longest text are set aside while it is loaded, so a longer context must be asked for.
+const DECODER_CONTEXT: usize = 8192;
+
+/// What a model does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// It writes replies.
+    Generate,
+    /// It turns a text into a vector.
+    Embed,
+    /// It scores a query and a document together.
+    Rerank,
+}
+
+impl Task {
+    /// Its name in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Generate => "completion",
+            Self::Embed => "embedding",
+            Self::Rerank => "rerank",
+        }
+    }
+
+    /// What such a model is and where to ask it, to follow "is".
+    pub fn advice(self) -> &'static str {
+        match self {
+            Self::Generate => "a model that generates text, not one for embeddings or reranking",
+            Self::Embed => "an embedding model; serve it and use /v1/embeddings or /api/embed",
+            Self::Rerank => "a cross-encoder; serve it and use /v1/rerank",
+        }
+    }
+
+    /// Refuses an embedding model or a cross-encoder.
+    pub fn require_generation(checkpoint: &Checkpoint) -> Result<(), LoadError> {
+        Recipe::read(checkpoint)?.map_or(Ok(()), |recipe| Err(LoadError::Task(Self::of(&recipe))))
+    }
+
+    pub(crate) fn of(recipe: &Recipe) -> Self {
+        if recipe.pooling.is_empty() { Self::Rerank } else { Self::Embed }
+    }
+}
+
+pub(crate) struct Design {
+    pub recipe: Recipe,
+    pub network: Network,
+}
+
+pub(crate) enum Network {
+    Bert(Box<Bert>),
+    /// Its logits are its hidden rows.
+    Decoder(Box<Plan>),
+}
+
+impl Design {
+    /// `None` for a model that generates text.
+    pub fn read(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Option<Self>, LoadError> {
+        let Some(recipe) = Recipe::read(checkpoint)? else { return Ok(None) };
+        let context = |usual: usize| options.context.unwrap_or(usual).min(recipe.context.unwrap_or(usize::MAX));
+        let network = match dalsegno_models::bert(checkpoint, context(usize::MAX), Task::of(&recipe) == Task::Rerank)? {
+            Some(bert) => Network::Bert(bert.into()),
+            None => {
+                let plan = dalsegno_models::hidden_plan(checkpoint)?;
+                Network::Decoder(Plan { context: context(DECODER_CONTEXT).min(plan.context), ..plan }.into())
+            }
+        };
+        Ok(Some(Self { recipe, network }))
+    }
+}
+
+impl Network {
+    pub fn vocabulary(&self) -> usize {
+        match self {
+            Self::Bert(bert) => bert.matrices[bert.embeddings.tokens.0].rows,
+            Self::Decoder(plan) => {
+                let rows = |op: &Op| if let Op::Embed { table, .. } = op { Some(plan[*table].rows) } else { None };
+                plan.trunk.iter().filter_map(rows).min().unwrap_or(0)
+            }
+        }
+    }
+
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Bert(bert) => bert.width,
+            Self::Decoder(plan) => plan[plan.logits].width,
+        }
+    }
+
+    pub fn context(&self) -> usize {
+        match self {
+            Self::Bert(bert) => bert.context,
+            Self::Decoder(plan) => plan.context,
+        }
+    }
+}

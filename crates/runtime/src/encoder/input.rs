@@ -1,0 +1,152 @@
+//! From a request's texts to what an encoder reads. Long texts lose their ends, as in sentence-transformers.
+
+use std::borrow::Cow;
+
+use dalsegno_encoder::Text;
+use dalsegno_plan::Token;
+
+use super::Encoder;
+use crate::MemoryError;
+use crate::request::TOKENIZING_BYTES;
+
+/// No more of a text is tokenized than this for each token of the context.
+const BYTES_PER_TOKEN: usize = 128;
+
+/// A text to embed.
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// It gets the prompt and the special tokens.
+    Text(String),
+    /// They are read as they are.
+    Tokens(Vec<Token>),
+}
+
+/// How texts are prepared.
+#[derive(Clone, Debug)]
+pub struct InputOptions {
+    /// Whether a text that is too long is cut, and not refused.
+    pub truncate: bool,
+    /// One of the model's named prompts, in place of its default.
+    pub prompt: Option<String>,
+}
+
+/// Texts that are ready to run.
+#[derive(Default)]
+pub struct Inputs {
+    /// In the order given.
+    pub texts: Vec<Text>,
+    /// For each, whether it was cut.
+    pub truncated: Vec<bool>,
+}
+
+/// Why texts cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum InputError {
+    /// One has more tokens than the context.
+    #[error("text {index} has at least {tokens} tokens, and the model reads at most {context}")]
+    TooLong {
+        /// Counted from zero.
+        index: usize,
+        /// With the special ones.
+        tokens: usize,
+        /// The most that it may have.
+        context: usize,
+    },
+    /// One cannot be used for another reason.
+    #[error("text {0} {1}")]
+    Text(usize, String),
+    /// One is too long to tokenize within the limit on memory.
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+    /// The model has no prompt of the name that was asked for. It has these.
+    #[error("must be one of the model's prompts: {0:?}")]
+    Prompt(Vec<String>),
+}
+
+/// A text's own tokens, and whether bytes at its end were passed over.
+type Bare = (Vec<Token>, bool);
+
+impl Encoder {
+    /// Prepares texts for embedding.
+    pub fn inputs(&self, inputs: &[Input], options: &InputOptions) -> Result<Inputs, InputError> {
+        let (prompt, mut all) = (self.prompt(options.prompt.as_ref())?, Inputs::default());
+        for (index, input) in inputs.iter().enumerate() {
+            match input {
+                Input::Text(text) => self.add(&mut all, &[&self.bare(index, prompt, text)?], options.truncate)?,
+                Input::Tokens(given) => {
+                    let tokens = given[..given.len().min(self.context)].to_vec();
+                    let text = Text { segments: vec![0; tokens.len()], tokens };
+                    self.admit(&mut all, text, given.len(), options.truncate)?;
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Prepares a query and its documents. For a cross-encoder these are pairs. For an embedding model they are the
+    /// documents and then the query, each with the model's prompt for its kind.
+    pub fn ranking(&self, query: &str, documents: &[String], truncate: bool) -> Result<Inputs, InputError> {
+        let (usual, mut all) = (self.prompt(None)?, Inputs::default());
+        let named = |name: &str| self.recipe.prompts.get(name).map_or(usual, String::as_str);
+        let is_pair = self.recipe.pooling.is_empty();
+        let query = self.bare(0, if is_pair { usual } else { named("query") }, query)?;
+        for (index, document) in documents.iter().enumerate() {
+            let document = self.bare(index, if is_pair { "" } else { named("document") }, document)?;
+            self.add(&mut all, &[&query, &document][usize::from(!is_pair)..], truncate)?;
+        }
+        if !is_pair {
+            self.add(&mut all, &[&query], truncate)?;
+        }
+        Ok(all)
+    }
+
+    fn prompt(&self, name: Option<&String>) -> Result<&str, InputError> {
+        let Some(name) = name.or(self.recipe.default_prompt.as_ref()) else { return Ok("") };
+        let prompts = &self.recipe.prompts;
+        prompts.get(name).map(String::as_str).ok_or_else(|| InputError::Prompt(prompts.keys().cloned().collect()))
+    }
+
+    fn bare(&self, index: usize, prompt: &str, text: &str) -> Result<Bare, InputError> {
+        let read = &text[..text.floor_char_boundary(self.context * BYTES_PER_TOKEN)];
+        let whole = if prompt.is_empty() { Cow::from(read) } else { [prompt, read].concat().into() };
+        let whole = if self.recipe.lowercases { whole.to_lowercase().into() } else { whole };
+        let _place = self.seat.workspace.enter(whole.len() * TOKENIZING_BYTES)?;
+        let unreadable = |error| InputError::Text(index, format!("cannot be read: {error}"));
+        Ok((self.framer.encode(&whole).map_err(unreadable)?, read.len() < text.len()))
+    }
+
+    /// Adds one text or a pair. Of a pair, the longer text is cut first.
+    fn add(&self, all: &mut Inputs, parts: &[&Bare], truncate: bool) -> Result<(), InputError> {
+        let overhead = self.framer.overhead(parts.len());
+        let (room, mut kept) =
+            (self.context.saturating_sub(overhead), Vec::from_iter(parts.iter().map(|it| &it.0[..])));
+        let length = overhead + kept.iter().map(|tokens| tokens.len()).sum::<usize>();
+        let mut left = room;
+        if let [first, second] = &mut kept[..] {
+            let shorter = if first.len() > second.len() { second } else { first };
+            *shorter = &shorter[..shorter.len().min(room / 2)];
+            left -= shorter.len();
+        }
+        kept.iter_mut().for_each(|tokens| *tokens = &tokens[..tokens.len().min(left)]);
+        let (tokens, segments) = self.framer.frame(&kept);
+        let length = if parts.iter().any(|part| part.1) { length.max(self.context + 1) } else { length };
+        self.admit(all, Text { tokens, segments }, length, truncate)
+    }
+
+    /// `length` is what the text had before it was cut.
+    fn admit(&self, all: &mut Inputs, text: Text, length: usize, truncate: bool) -> Result<(), InputError> {
+        let (index, context) = (all.texts.len(), self.context);
+        if text.tokens.len() > context || length > context && !truncate {
+            return Err(InputError::TooLong { index, tokens: length, context });
+        }
+        if text.tokens.is_empty() {
+            return Err(InputError::Text(index, "has no tokens".into()));
+        }
+        if let Some(token) = text.tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            return Err(InputError::Text(index, format!("has the token {token}, which is outside the vocabulary")));
+        }
+        all.texts.push(text);
+        all.truncated.push(length > context);
+        Ok(())
+    }
+}

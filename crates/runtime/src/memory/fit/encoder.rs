@@ -1,0 +1,62 @@
+//! What an embedding model or a cross-encoder would take. All of it is fixed: the pages of a decoder's longest text
+//! count as scratch, so a request never waits for memory once its model is loaded.
+
+use dalsegno_checkpoint::Summary;
+use dalsegno_engine::{Capacity, Options};
+use dalsegno_plan::{Footprint, Layout, PAGE_TOKENS, Plan};
+
+use super::{Fit, TOKENIZER_BYTES};
+use crate::encoder::{Design, Network};
+use crate::memory::{Guard, Memory};
+use crate::{Device, DeviceError, LoadError, LoadOptions, Task};
+
+/// A GPU hands out its pages in blocks, and this much beyond them makes sure of the last.
+const DEVICE_SLACK: usize = 64 << 20;
+
+impl Fit {
+    pub(super) fn of_encoder(
+        Design { recipe, network }: &Design,
+        summary: Summary,
+        options: &LoadOptions,
+        guard: &Guard,
+    ) -> Result<Self, LoadError> {
+        let vocabulary = network.vocabulary();
+        let fit = |memory, footprint: Footprint, context, room| Self {
+            summary: summary.clone(),
+            task: Task::of(recipe),
+            memory,
+            full_context: network.context(),
+            footprints: vec![Footprint { scratch: footprint.scratch + room, ..footprint }],
+            room,
+            transit: 0,
+            draft: None,
+            buffers: 0,
+            vocabulary,
+            capacity: Capacity::planned(&Options::sized(vocabulary, context), footprint.limits(0), Layout::default()),
+        };
+        let plan: &Plan = match network {
+            Network::Decoder(plan) => plan,
+            Network::Bert(bert) => {
+                let footprint = dalsegno_cpu::encoder_footprint(bert, options.device.threads);
+                return Ok(fit(Memory::Host, footprint, bert.context, 0));
+            }
+        };
+        // As long a context as half of the spare memory has pages for.
+        let on = |memory, footprints: Vec<Footprint>, slack: usize| {
+            let available = (guard.room() - Memory::Host.bytes(vocabulary * TOKENIZER_BYTES))[memory];
+            let (footprint, layout) = (Footprint::choose(&footprints, available), plan.layout());
+            let beside = layout.state_bytes() + slack;
+            let pages = available.saturating_sub(footprint.bytes() + beside) / 2 / layout.page_bytes().max(1);
+            let context = plan.context.min(pages.max(1).saturating_mul(PAGE_TOKENS));
+            fit(memory, footprint, context, context.div_ceil(PAGE_TOKENS) * layout.page_bytes() + beside)
+        };
+        if guard.memories().contains(&Memory::Device) {
+            match dalsegno_cuda::footprints(plan).map(|footprints| on(Memory::Device, footprints, DEVICE_SLACK)) {
+                on_gpu if guard.device == Device::Cuda => return Ok(on_gpu.map_err(DeviceError::from)?),
+                Ok(on_gpu) if on_gpu.check(guard).is_ok() => return Ok(on_gpu),
+                _ => tracing::warn!("using the CPU, not the GPU, for an embedding model that the GPU cannot hold"),
+            }
+        }
+        Ok(on(Memory::Host, dalsegno_cpu::footprints(plan), 0))
+    }
+}

@@ -1,0 +1,136 @@
+//! Runs a request's texts through an embedding model or a cross-encoder, for every dialect.
+//!
+//! Requests take turns batch by batch, so a large one delays no other for long, and a disconnect ends it.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, Task};
+use serde_json::Value;
+
+use crate::call::Call;
+use crate::error::{ApiError, Overflow};
+use crate::generation::blocking;
+use crate::json::Field;
+use crate::options;
+use crate::pool::KeepAlive;
+
+/// Texts in one request, as at OpenAI.
+pub const MAX_TEXTS: usize = 2048;
+
+/// What a dialect wants encoded.
+pub struct Order {
+    pub model: Option<String>,
+    /// The field that the texts came from.
+    pub param: &'static str,
+    pub work: Work,
+    pub options: InputOptions,
+    /// Values to keep of an embedding.
+    pub dimensions: Option<usize>,
+    pub keep_alive: Option<KeepAlive>,
+}
+
+pub enum Work {
+    Embed(Vec<Input>),
+    Rank { query: String, documents: Vec<String> },
+}
+
+pub struct Encoded {
+    pub model: String,
+    pub task: Task,
+    /// In the order of [`Inputs`].
+    pub results: Vec<Vec<f32>>,
+    pub truncated: Vec<bool>,
+    pub tokens: usize,
+}
+
+impl Order {
+    /// Reads the fields that all dialects share.
+    pub fn new(body: &Field, param: &'static str, work: Work) -> Result<Self, ApiError> {
+        let truncate = body.get("truncate")?.switch()?.unwrap_or(true);
+        Ok(Self {
+            model: body.get("model")?.string()?.map(String::from),
+            param,
+            work,
+            options: InputOptions { truncate, prompt: body.get("prompt_name")?.string()?.map(String::from) },
+            dimensions: body.get("dimensions")?.count(1, usize::MAX)?,
+            keep_alive: None,
+        })
+    }
+
+    fn prepare(&self, encoder: &Encoder) -> Result<Inputs, ApiError> {
+        if self.dimensions.is_some_and(|asked| asked > encoder.dimensions()) {
+            let problem = format!("must be at most {}", encoder.dimensions());
+            return Err(ApiError::field("invalid_value", "dimensions", problem));
+        }
+        let inputs = match &self.work {
+            Work::Embed(inputs) => encoder.inputs(inputs, &self.options),
+            Work::Rank { query, documents } => encoder.ranking(query, documents, self.options.truncate),
+        };
+        inputs.map_err(|error| {
+            let refusal = |code| ApiError::field(code, self.param, format_args!("cannot be used: {error}"));
+            match error {
+                InputError::TooLong { tokens, context, .. } => ApiError {
+                    overflow: Some(Overflow { prompt: tokens, context }),
+                    ..refusal("context_length_exceeded")
+                },
+                InputError::Text(..) => refusal("invalid_value"),
+                InputError::Memory(error) => ApiError::too_large("a text", error),
+                InputError::Prompt(_) => ApiError::field("invalid_value", "prompt_name", error),
+            }
+        })
+    }
+}
+
+/// One text or a list of them, each a string or token ids.
+pub fn inputs(field: &Field) -> Result<Vec<Input>, ApiError> {
+    let one = |field: &Field| match field.value() {
+        Value::String(text) => Ok(Input::Text(text.clone())),
+        Value::Array(_) => options::tokens(field).map(Input::Tokens),
+        _ => Err(field.expected("a string or an array of token ids")),
+    };
+    match field.value() {
+        Value::Null => Ok(Vec::new()),
+        Value::Array(items) if !items.first().is_some_and(Value::is_number) => list(field, one),
+        _ => Ok(vec![one(field)?]),
+    }
+}
+
+/// At most [`MAX_TEXTS`] items.
+pub fn list<T>(field: &Field, read: impl Fn(&Field) -> Result<T, ApiError>) -> Result<Vec<T>, ApiError> {
+    let items = field.items()?;
+    if items.len() > MAX_TEXTS {
+        return Err(field.invalid(format_args!("must have at most {MAX_TEXTS} items")));
+    }
+    items.map(|item| read(&item)).collect()
+}
+
+pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
+    let target = call.state.model(order.model.as_deref()).await?;
+    let (served, task) = (&target.served, target.served.fit.task);
+    if task == Task::Rerank && matches!(order.work, Work::Embed(_)) {
+        return Err(served.wrong_task());
+    }
+    let _place = served.queue.try_acquire().map_err(|_| {
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "this model's queue is full; try again shortly")
+    })?;
+    let lease = Arc::new(call.state.pool.wait().await.lease_encoder(served).await?);
+    order.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, call.caller.check_admin().is_ok()));
+
+    let (dimensions, own) = (order.dimensions.unwrap_or(usize::MAX), lease.clone());
+    let Inputs { texts, truncated } = blocking(move || order.prepare(own.model())).await??;
+    let (tokens, texts) = (texts.iter().map(|text| text.tokens.len()).sum(), Arc::new(texts));
+    let mut results = Vec::new();
+    while results.len() < texts.len() {
+        if call.state.stopping.initialized() {
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down"));
+        }
+        let (turn, lease, texts, done) =
+            (served.turn.clone().lock_owned().await, lease.clone(), texts.clone(), results.len());
+        let (batch, _) = blocking(move || (lease.model().run(&texts[done..], dimensions), turn)).await?;
+        let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error);
+        results.extend(batch.map_err(|error| failed(error.to_string()))?);
+    }
+    call.log.outcome(format!("model={} texts={} prompt={tokens}", served.name, texts.len()));
+    Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens })
+}

@@ -1,0 +1,74 @@
+"""Compares a server's embeddings with sentence-transformers', in value and in speed, on the same cores.
+
+Usage: python tools/embedding_bench.py DALSEGNO MODEL [THREADS]
+
+The server is timed over HTTP and sentence-transformers in this process. Rounds alternate, and the best of each counts.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+SAMPLE = Path(__file__).resolve().parent.parent / "src/commands/quantize/sample.txt"
+ROUNDS = 2
+
+
+def cases() -> dict[str, list[list[str]]]:
+    """The requests of each case."""
+    words = SAMPLE.read_text().split() * 3
+    sentences = [" ".join(words[3 * index :][: 8 + index % 16]) for index in range(128)]
+    passages = [" ".join(words[9 * index :][:150]) for index in range(16)]
+    return {"sentences": [sentences], "passages": [passages], "one by one": [[text] for text in sentences[:32]]}
+
+
+def timed(embed: Callable[[list[str]], Any], requests: list[list[str]]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    vectors = np.concatenate([embed(texts) for texts in requests])
+    return len(vectors) / (time.perf_counter() - start), vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def compare(url: str, model: str) -> None:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def served(texts: list[str]) -> list[list[float]]:
+        with opener.open(f"{url}/v1/embeddings", json.dumps({"input": texts}).encode()) as reply:
+            return [item["embedding"] for item in json.load(reply)["data"]]
+
+    embedders = [served, SentenceTransformer(model, device="cpu").encode]
+    for embed in embedders:
+        embed(["The first text warms it up."])
+    for name, requests in cases().items():
+        rounds = [[timed(embed, requests) for embed in embedders] for _ in range(ROUNDS)]
+        ours, theirs = (max(speed for speed, _ in runs) for runs in zip(*rounds, strict=True))
+        cosine = (rounds[0][0][1].astype(float) * rounds[0][1][1]).sum(axis=1).min()
+        print(f"{name}: {ours:.1f} texts a second against {theirs:.1f}; least cosine {cosine:.7f}", flush=True)
+
+
+def main(binary: str, model: str, threads: str = "2") -> None:
+    torch.set_num_threads(int(threads))
+    command = [binary, "serve", model, "--port", "0", "--device", "cpu", "--threads", threads, "--log", "warn"]
+    with (
+        tempfile.TemporaryDirectory() as home,
+        subprocess.Popen(command, env=os.environ | {"DALSEGNO_HOME": home}, stdout=subprocess.PIPE, text=True) as run,
+    ):
+        try:
+            assert run.stdout is not None
+            compare(re.findall(r"http://\S+", run.stdout.readline())[0], model)
+        finally:
+            run.terminate()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
