@@ -95,6 +95,29 @@ pub const TOKENIZE: &[Field] = &[
 
 pub const DETOKENIZE: &[Field] = &[("tokens!", "array", "Token ids.")];
 
+pub const EMBED: &[Field] = &[
+    ("input!", "string|array", "A text, token ids, or a list of either."),
+    ("dimensions", "integer", "Keeps the first values of each embedding."),
+    ("prompt_name", "string", "One of the model's prompts, to go before each text."),
+];
+
+pub const EMBED_ONE: &[Field] = &[("prompt!", "string", "The text.")];
+
+pub const RERANK: &[Field] = &[
+    ("query!", "string", "What is looked for."),
+    ("documents!", "array", "Texts, or objects with a `text`."),
+    ("top_n", "integer", "How many of the best to give."),
+];
+
+pub const ENCODE: &[Field] = &[("truncate", "boolean", "True by default: a text that is too long loses its end.")];
+
+pub const ADAPTER_NAME: &[Field] = &[("name!", "string", "The model name that chooses the adapter.")];
+
+pub const ADAPTER: &[Field] = &[
+    ("path!", "string", "Its folder, on the server's machine."),
+    ("model", "string", "Its base, if its files do not settle that."),
+];
+
 pub const SETTINGS: &[Field] =
     &[("settings!", "object", "Any of `pin`, `idle_timeout`, `context`, `max_streams` and `defaults`.")];
 

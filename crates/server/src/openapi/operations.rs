@@ -47,6 +47,7 @@ const OPENAI: &[Operation] = &[
     op("GET /v1/responses/{id}", "A stored response"),
     op("DELETE /v1/responses/{id}", "Erase a stored response"),
     op("GET /v1/responses/{id}/input_items", "The conversation before a stored response"),
+    op("POST /v1/embeddings", "The embeddings of texts").takes(&[MODEL, EMBED, ENCODE]),
     op("GET /v1/models", "List the models"),
     op("GET /v1/models/{id}", "One model, with its context"),
 ];
@@ -61,14 +62,14 @@ const ANTHROPIC: &[Operation] = &[
 const OLLAMA: &[Operation] = &[
     op("POST /api/chat", "The next turn of a conversation").takes(&[MODEL, OLLAMA_CHAT, OLLAMA_REPLY]).gives(LINES),
     op("POST /api/generate", "Answer one prompt").takes(&[MODEL, OLLAMA_PROMPT, OLLAMA_REPLY]).gives(LINES),
+    op("POST /api/embed", "The embeddings of texts").takes(&[MODEL, EMBED, ENCODE]),
+    op("POST /api/embeddings", "The embedding of one text").takes(&[MODEL, EMBED_ONE]),
     op("GET /api/tags", "List the models"),
     op("GET /api/ps", "List the loaded models"),
     op("POST /api/show", "Describe a model").takes(&[MODEL]),
     op("GET /api/version", "The Ollama release whose fields are read"),
     admin("POST /api/pull", "Download a model").takes(&[HUB_ID]).gives(LINES),
     admin("DELETE /api/delete", "Remove a downloaded model").takes(&[HUB_ID]),
-    unsupported("POST /api/embed"),
-    unsupported("POST /api/embeddings"),
     unsupported("POST /api/create"),
     unsupported("POST /api/copy"),
     unsupported("POST /api/push"),
@@ -78,6 +79,7 @@ const OLLAMA: &[Operation] = &[
 const SERVER: &[Operation] = &[
     Operation { rights: Rights::None, ..op("GET /health", "Whether the named models can serve") },
     op("GET /openapi.json", "This document"),
+    op("POST /v1/rerank", "Order documents by how well they answer a query").takes(&[MODEL, RERANK, ENCODE]),
     op("POST /tokenize", "The tokens of a text or a chat").takes(&[MODEL, TOKENIZE]),
     op("POST /detokenize", "The text of tokens").takes(&[MODEL, DETOKENIZE]),
 ];
@@ -93,6 +95,9 @@ const ADMIN: &[Operation] = &[
     admin("POST /admin/models/load", "Load a model").takes(&[NAMED_MODEL]),
     admin("POST /admin/models/unload", "Unload a model once it is idle").takes(&[NAMED_MODEL]),
     admin("POST /admin/models/settings", "Change a model's settings").takes(&[NAMED_MODEL, SETTINGS]),
+    admin("GET /admin/adapters", "List the LoRA adapters"),
+    admin("POST /admin/adapters/add", "Serve an adapter under a name").takes(&[ADAPTER_NAME, ADAPTER]),
+    admin("POST /admin/adapters/remove", "Stop serving an adapter").takes(&[ADAPTER_NAME]),
     admin("GET /admin/jobs", "List the jobs"),
     admin("POST /admin/jobs", "Queue a download, a quantization or a benchmark").takes(&[JOB]),
     admin("GET /admin/jobs/{id}", "One job, with its log"),

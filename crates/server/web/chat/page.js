@@ -140,11 +140,11 @@ function draw() {
 
 /** The names that can be asked for, and the one to begin with. Polling `/v1/models` instead would fill the log. */
 async function fetchModels() {
-  /** @type {{models: Array<{name: string, state: string, fit?: {fits: boolean}}>, aliases: object}} */
+  /** @type {{models: Array<{name: string, state: string, task?: string, fit?: {fits: boolean}}>, aliases: object}} */
   const { models, aliases } = await call("admin/models");
-  const usable = models.filter(({ fit }) => fit?.fits);
-  /** @type {Array<{name: string}>} */
-  const adapters = [];
+  const usable = models.filter(({ task, fit }) => task === "completion" && fit?.fits);
+  /** @type {{adapters: Array<{name: string}>}} */
+  const { adapters } = await call("admin/adapters");
   const names = new Set([...usable, ...adapters].map(({ name }) => name).concat(Object.keys(aliases)));
   return { names: [...names], usual: (usable.find(({ state }) => state === "loaded") ?? usable[0])?.name };
 }

@@ -16,12 +16,13 @@ import {
   problem,
 } from "../lib/widgets.js";
 import { benchmark, configure, download, quantize } from "./actions.js";
+import { adaptersCard } from "./adapters.js";
 import { jobsCard } from "./jobs.js";
 
 /** @typedef {Record<string, Record<string, number>>} Terms bytes by kind of memory and by use */
 /**
  * A model of `/admin/models`. An unusable one has only its name, path, state and error.
- * @typedef {Record<"name" | "path" | "state" | "family" | "format" | "weight_type", string> &
+ * @typedef {Record<"name" | "path" | "state" | "family" | "task" | "format" | "weight_type", string> &
  *   Record<"parameters" | "size" | "running_streams", number> & {
  *   error: string | null,
  *   fit: {fits: boolean, reason: string | null, device: string, context: number, full_context: number, memory: Terms},
@@ -33,6 +34,9 @@ import { jobsCard } from "./jobs.js";
 
 /** @param {Terms} terms */
 const total = (terms) => bytes(sum(Object.values(terms).flatMap(Object.values)));
+
+/** @param {Model} model */
+const generates = ({ task }) => task === "completion";
 
 /** @param {Model} model */
 function fitFacts({ fit, size, state, memory }) {
@@ -66,8 +70,8 @@ function actions(model, refresh) {
     }),
     iconButton("pin", "Pin", { onclick: pin, "aria-pressed": String(settings.pin), disabled: !fit.fits }),
     iconButton("settings", "Settings", { onclick: () => configure(model, refresh) }),
-    iconButton("benchmark", "Benchmark", { onclick: () => benchmark(model, refresh) }),
-    iconButton("quantize", "Quantize", { onclick: () => quantize(model, refresh) }),
+    iconButton("benchmark", "Benchmark", { onclick: () => benchmark(model, refresh), disabled: !generates(model) }),
+    iconButton("quantize", "Quantize", { onclick: () => quantize(model, refresh), disabled: !generates(model) }),
   );
 }
 
@@ -77,6 +81,7 @@ function row(model, refresh) {
   const remarks = fit && [
     `${model.family} ${compact(model.parameters)}`,
     `${model.format} ${model.weight_type}`,
+    !generates(model) && `for ${model.task}`,
     model.settings.pin && "pinned",
     streams > 0 ? plural(streams, "stream") : left !== null && `unloads in ${duration(left)}`,
   ];
@@ -94,12 +99,13 @@ function row(model, refresh) {
 /** @type {(root: HTMLElement, signal: AbortSignal) => void} */
 export function mount(root, signal) {
   /** @type {() => Promise<[{models: Model[]}, ...any[]]>} */
-  const fetchAll = () => Promise.all([call("admin/models"), call("admin/jobs")]);
+  const fetchAll = () => Promise.all([call("admin/models"), call("admin/jobs"), call("admin/adapters")]);
   const refresh = poll(signal, 1000, fetchAll, (data, error) => {
     const get = button("Download a model", { class: "primary", onclick: () => download(refresh) }, "download");
     const head = pageHead("Models", "Each loads on its first request. A pinned one stays in memory.", get);
     if (!data) return render(root, head, placeholder(error));
-    const [{ models }, { jobs }] = data;
+    const [{ models }, { jobs }, { adapters }] = data;
+    const bases = models.filter(generates).map(({ name }) => name);
     const advice = [
       "Download one, or start the server with ",
       h("code", {}, "--model-dir"),
@@ -120,6 +126,7 @@ export function mount(root, signal) {
         models.length ? list : empty("models", "No models yet", advice),
       ),
       jobsCard(jobs, refresh),
+      bases.length > 0 && adaptersCard(adapters, bases, refresh),
     );
   });
 }
