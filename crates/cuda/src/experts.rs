@@ -46,7 +46,7 @@ impl Mixture {
             ..=4 => 8,
             5..=12 => 16,
             _ if !chip.has_wgmma() => 32,
-            ..MOST_BAND_ROWS => 64,
+            rows if rows < MOST_BAND_ROWS => 64,
             _ => MOST_BAND_ROWS,
         };
         Dealing { sorted: true, band_rows, bands: self.bands(bucket.rows, band_rows) }

@@ -17,7 +17,7 @@ fn pass<S: Simd>(simd: S, plan: &Plan, tokens: &[Token], threads: Option<usize>)
     let (layout, rows) = (plan.layout(), tokens.len());
     let limits = Limits { rows, outputs: rows, bytes: layout.page_bytes() * rows + layout.state_bytes() };
     let options = CpuOptions { threads, limits: Some(limits), ..CpuOptions::default() };
-    let mut loaded = Loaded::new(simd, &Plan { matrices: only(plan, &[]), ..plan.clone() }, &options)?;
+    let mut loaded = Loaded::new(simd, &Plan { matrices: only(plan, &[]), ..plan.clone() }, &options, None)?;
     let mut holding = Holding::default();
     if !holding.extend(&mut loaded, rows) {
         return Err(BackendError::Memory("there is no room for the text's keys and values".into()));
@@ -29,9 +29,9 @@ fn pass<S: Simd>(simd: S, plan: &Plan, tokens: &[Token], threads: Option<usize>)
     for op in plan.trunk.iter().chain(&plan.head) {
         for matrices in [Vec::new(), matrices_of(op)] {
             // The last operation's are let go of first.
-            state.weights = Weights::load(&only(plan, &matrices), &mut state.pool)?;
+            state.weights = Weights::load_whole(&only(plan, &matrices), &mut state.pool)?;
         }
-        state.run(plan, std::slice::from_ref(op), tokens, &windows, Precision::Double);
+        state.run(plan, std::slice::from_ref(op), tokens, &windows, &[], Precision::Double);
     }
     Ok(std::mem::take(&mut state.buffers[plan.logits.0]))
 }

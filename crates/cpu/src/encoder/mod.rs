@@ -40,7 +40,7 @@ pub fn encoder_footprint(bert: &Bert, threads: Option<usize>) -> Footprint {
     let rows = bert.context.max(BATCH_ROWS);
     let attention = threads.unwrap_or_else(machine::cores) * attention::floats(bert.context, bert.width / bert.heads);
     let floats = 5 * rows * bert.width + 2 * PRODUCT_ROWS * bert.mlp_width.max(bert.width) + attention;
-    let weights = Weights::bytes(&bert.matrices);
+    let weights = Weights::whole_bytes(&bert.matrices);
     Footprint { rows, outputs: rows, weights, scratch: floats * size_of::<f32>(), staging: 0 }
 }
 
@@ -79,7 +79,7 @@ impl<S: Simd> Products<S> {
 impl<S: Simd> Loaded<S> {
     fn new(simd: S, bert: &Bert, threads: Option<usize>) -> Result<Self, BackendError> {
         let mut pool = machine::threads(threads)?;
-        let weights = Weights::load(&bert.matrices, &mut pool)?;
+        let weights = Weights::load_whole(&bert.matrices, &mut pool)?;
         let rows = |count: usize| vec![0.0; count * bert.context.max(BATCH_ROWS) * bert.width];
         Ok(Self {
             bert: Bert { matrices: Vec::new(), ..bert.clone() },

@@ -120,12 +120,12 @@ impl Packed {
     }
 }
 
-/// Gives every matrix its place, in memory or, if `pages` and it is a routed expert's, in the file.
-fn arrange(plan: &Plan, pages: bool) -> Vec<Packed> {
-    let mut matrices: Vec<Packed> = plan.matrices.iter().map(Packed::new).collect();
-    for op in plan.trunk.iter().chain(plan.prediction.iter().flat_map(|prediction| &prediction.trunk)) {
+/// Gives every matrix its place: in the file if it is a routed expert's of `paged`, and otherwise in memory.
+fn arrange(sources: &[Matrix], paged: Option<&Plan>) -> Vec<Packed> {
+    let mut matrices: Vec<Packed> = sources.iter().map(Packed::new).collect();
+    for op in paged.iter().flat_map(|plan| plan.trunk.iter().chain(plan.prediction.iter().flat_map(|it| &it.trunk))) {
         if let Op::Experts(op) = op {
-            op.routed.iter().flat_map(|it| [it.gate, it.up, it.down]).for_each(|id| matrices[id.0].is_paged = pages);
+            op.routed.iter().flat_map(|it| [it.gate, it.up, it.down]).for_each(|id| matrices[id.0].is_paged = true);
         }
     }
     let mut ends = [0, file::HEADER_BYTES];
@@ -139,7 +139,8 @@ fn arrange(plan: &Plan, pages: bool) -> Vec<Packed> {
 impl Weights {
     /// The memory that [`Self::load`] will take, given [`Paging::resident`].
     pub fn bytes(plan: &Plan, resident: Option<usize>) -> usize {
-        let (paged, kept): (Vec<_>, Vec<_>) = arrange(plan, resident.is_some()).into_iter().partition(|it| it.is_paged);
+        let (paged, kept): (Vec<_>, Vec<_>) =
+            arrange(&plan.matrices, resident.and(Some(plan))).into_iter().partition(|it| it.is_paged);
         let sum = |matrices: &[Packed]| matrices.iter().map(Packed::bytes).fold(0, usize::saturating_add);
         // A gate and an up matrix are used together.
         let least = paged.iter().map(Packed::bytes).max().unwrap_or(0).saturating_mul(2);
@@ -148,12 +149,31 @@ impl Weights {
 
     /// Reads and repacks every matrix, a strip at a time on each thread.
     pub fn load(plan: &Plan, paging: Option<&Paging>, pool: &mut Pool) -> Result<Self, BackendError> {
-        let matrices = arrange(plan, paging.is_some());
+        let matrices = arrange(&plan.matrices, paging.and(Some(plan)));
         let pager = match paging.filter(|_| matrices.iter().any(|it| it.is_paged)) {
             Some(paging) => Some(Pager::new(file::map(&paging.folder, plan, &matrices, pool)?, paging.resident)),
             None => None,
         };
-        let kept = || plan.matrices.iter().zip(&matrices).filter(|(_, packed)| !packed.is_paged);
+        Self::fill(&plan.matrices, matrices, pager, pool)
+    }
+
+    /// The memory that [`Self::load_whole`] will take.
+    pub fn whole_bytes(sources: &[Matrix]) -> usize {
+        arrange(sources, None).last().map_or(0, |last| last.extent().end)
+    }
+
+    /// Loads matrices of which none is paged.
+    pub fn load_whole(sources: &[Matrix], pool: &mut Pool) -> Result<Self, BackendError> {
+        Self::fill(sources, arrange(sources, None), None, pool)
+    }
+
+    fn fill(
+        sources: &[Matrix],
+        matrices: Vec<Packed>,
+        pager: Option<Pager>,
+        pool: &mut Pool,
+    ) -> Result<Self, BackendError> {
+        let kept = || sources.iter().zip(&matrices).filter(|(_, packed)| !packed.is_paged);
         let mut memory = machine::map(kept().next_back().map_or(0, |(_, last)| last.extent().end))?;
         let strips: Vec<_> =
             kept().flat_map(|both| (0..both.1.rows).step_by(STRIP).map(move |first| (both, first))).collect();

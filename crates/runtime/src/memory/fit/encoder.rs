@@ -27,6 +27,7 @@ impl Fit {
             memory,
             full_context: network.context(),
             footprints: vec![Footprint { scratch: footprint.scratch + room, ..footprint }],
+            resident_experts: None,
             room,
             transit: 0,
             draft: None,
@@ -57,6 +58,6 @@ impl Fit {
                 _ => tracing::warn!("using the CPU, not the GPU, for an embedding model that the GPU cannot hold"),
             }
         }
-        Ok(on(Memory::Host, dalsegno_cpu::footprints(plan), 0))
+        Ok(on(Memory::Host, dalsegno_cpu::footprints(plan, None), 0))
     }
 }
