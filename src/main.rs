@@ -8,9 +8,14 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::Level;
 
+const START: &str = "\
+Start with:
+  dalsegno run HuggingFaceTB/SmolLM2-360M-Instruct \"Hi\"
+  dalsegno serve    (then open http://127.0.0.1:8000)";
+
 /// A local LLM server that gives the same reply bit for bit, however it was batched.
 #[derive(Parser)]
-#[command(name = "dalsegno", bin_name = "dalsegno", version)]
+#[command(name = "dalsegno", bin_name = "dalsegno", version, after_help = START)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -31,11 +36,11 @@ enum Command {
     Launch(commands::launch::Args),
     /// Describe a model and say whether it fits, without loading its weights
     Show(commands::show::Args),
-    /// Download a model from the hub, or bring it up to date
+    /// Download a model from Hugging Face into its cache ($HF_HOME), or bring it up to date
     Pull(commands::pull::Args),
-    /// List the models in the hub cache
+    /// List the models in Hugging Face's cache
     List(commands::list::Args),
-    /// Remove models from the hub cache
+    /// Remove models from Hugging Face's cache, which other programs share
     Rm(commands::rm::Args),
     /// List the models that a running server has loaded, and its memory
     Ps(commands::ps::Args),

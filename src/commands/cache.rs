@@ -75,11 +75,13 @@ fn to_json(Holding { key, name, entries, bytes, used }: &Holding) -> Value {
 }
 
 fn print_table(out: &mut impl Write, holdings: &[Holding]) -> io::Result<()> {
-    let Some(width) = holdings.iter().map(|it| it.name.chars().count().max("MODEL".len())).max() else { return Ok(()) };
-    writeln!(out, "{:width$}  {:SHORT_KEY$}  {:>8}  {:>11}  USED", "MODEL", "KEY", "ENTRIES", "SIZE")?;
-    for Holding { key, name, entries, bytes, used } in holdings {
-        let (size, age) = (HumanBytes(*bytes).to_string(), HumanDuration(used.elapsed().unwrap_or_default()));
-        writeln!(out, "{name:width$}  {key:.SHORT_KEY$}  {entries:>8}  {size:>11}  {age} ago")?;
+    if holdings.is_empty() {
+        return Ok(());
     }
+    let row = |Holding { key, name, entries, bytes, used }: &Holding| {
+        let (size, age) = (HumanBytes(*bytes).to_string(), HumanDuration(used.elapsed().unwrap_or_default()));
+        [name.clone(), format!("{key:.SHORT_KEY$}"), entries.to_string(), size, format!("{age} ago")]
+    };
+    super::table::print(out, ["MODEL", "KEY", "ENTRIES", "SIZE", "USED"], &Vec::from_iter(holdings.iter().map(row)))?;
     writeln!(out)
 }

@@ -8,7 +8,7 @@ const HELP: &str = "\
 Examples:
   echo 'source <(dalsegno completions bash)' >> ~/.bashrc
   echo 'source <(dalsegno completions zsh)' >> ~/.zshrc    # after compinit
-  dalsegno completions fish > ~/.config/fish/completions/dalsegno.fish";
+  mkdir -p ~/.config/fish/completions && dalsegno completions fish > ~/.config/fish/completions/dalsegno.fish";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]

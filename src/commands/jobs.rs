@@ -50,10 +50,10 @@ enum Action {
     Quantize {
         /// A name from `dalsegno ps --all`
         model: String,
-        /// Bits for each weight
+        /// Bits for each weight: 2, 3, 4, 5, 6 or 8
         #[arg(long, value_name = "N")]
         bits: u8,
-        /// Weights that share a scale [default: that of `dalsegno quantize`]
+        /// Weights that share a scale: 32, 64 or 128 [default: 64]
         #[arg(long, value_name = "N")]
         group_size: Option<u16>,
         /// The new model's name [default: the old one's, with -Nbit]

@@ -19,11 +19,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if args.json {
         let entry = |model: &CachedModel| json!({"name": model.id.to_string(), "size": model.size, "path": model.path.to_string_lossy()});
         writeln!(out, "{:#}", models.iter().map(entry).collect::<Value>())?;
-    } else if let Some(width) = models.iter().map(|model| model.id.to_string().len()).max() {
-        writeln!(out, "{:width$}  {:>11}", "NAME", "SIZE")?;
-        for model in &models {
-            writeln!(out, "{:width$}  {:>11}", model.id, HumanBytes(model.size).to_string())?;
-        }
+    } else if !models.is_empty() {
+        let rows =
+            Vec::from_iter(models.iter().map(|model| [model.id.to_string(), HumanBytes(model.size).to_string()]));
+        super::table::print(&mut out, ["NAME", "SIZE"], &rows)?;
     } else {
         writeln!(io::stderr(), "The cache holds no models. Download one with `dalsegno pull org/repo`.")?;
     }

@@ -72,7 +72,10 @@ fn count(object: &Value, key: &str) -> u64 {
     object[key].as_u64().unwrap_or(0)
 }
 
-/// The sum of all the numbers in nested objects.
+/// The sum of all the numbers in nested objects, but for the room that is only kept free.
 fn bytes(terms: &Value) -> u64 {
-    terms.as_object().map_or_else(|| terms.as_u64().unwrap_or(0), |terms| terms.values().map(bytes).sum())
+    terms.as_object().map_or_else(
+        || terms.as_u64().unwrap_or(0),
+        |terms| terms.iter().filter(|(name, _)| *name != "buffers").map(|(_, term)| bytes(term)).sum(),
+    )
 }

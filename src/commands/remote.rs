@@ -31,7 +31,7 @@ pub struct RemoteArgs {
 pub struct Remote {
     pub base: String,
     pub key: Option<String>,
-    /// The key with the fewest rights, unless the user gave one.
+    /// The key with the fewest rights, unless the user gave only another.
     inference_key: Option<String>,
 }
 
@@ -51,7 +51,9 @@ impl RemoteArgs {
             _ => host,
         };
         let base = format!("http://{host}:{}", self.port.or(file.port).unwrap_or(DEFAULT_PORT));
-        let inference_key = self.api_key.clone().or(file.inference_key.into_iter().next());
+        let variable = std::env::var("DALSEGNO_INFERENCE_KEY").unwrap_or_default();
+        let listed = variable.split(',').find(|key| !key.is_empty()).map(String::from);
+        let inference_key = listed.or(self.api_key.clone()).or(file.inference_key.into_iter().next());
         Ok(Remote { base, key: self.api_key.or(file.api_key.into_iter().next()), inference_key })
     }
 }

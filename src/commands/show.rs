@@ -1,6 +1,7 @@
 //! `dalsegno show`: what a model's headers and tokenizer say, and whether it fits. It reads no matrix and downloads nothing.
 
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use dalsegno_chat::Chat;
@@ -109,6 +110,7 @@ fn generator(checkpoint: &Checkpoint, kv_type: KvType) -> anyhow::Result<Vec<Fac
         ("stop_tokens", json!(generation.stop_tokens), list(generation.stop_tokens.iter().map(spell))),
         ("defaults", json!(defaults), list(default_texts)),
         ("chat_template", json!(chat.has_template()), if chat.has_template() { "yes" } else { "no" }.into()),
+        ("tool_format", json!(chat.tool_format()), chat.tool_format().unwrap_or("none").into()),
     ])
 }
 
@@ -118,13 +120,18 @@ fn fit(args: &Args, kv: KvType, located: &Located) -> anyhow::Result<(Fit, Guard
     let guard = Guard::new(args.memory.options(&file), args.device.or(file.device).unwrap_or_default())?;
     let mut cache = CacheOptions { dir: cache_dir(None, &file), ..CacheOptions::default() };
     cache.disk = file.cache_disk.map_or(cache.disk, |size| size.0);
-    let fit = Fit::new(located, &LoadOptions { cache, kv, ..LoadOptions::default() }, &guard)?;
+    let draft = file.draft.unwrap_or_default().locate(|model| dalsegno_runtime::locate(model, cached))?;
+    let [context, max_streams] = [file.context, file.max_streams].map(|count| count.map(NonZeroUsize::get));
+    let options = LoadOptions { cache, kv, draft, context, max_streams, ..LoadOptions::default() };
+    let options = file.model.get(&located.name).cloned().unwrap_or_default().load_options(&options);
+    let fit = Fit::new(located, &options, &guard)?;
     Ok((fit, guard))
 }
 
 fn verdict(fit: &Fit, guard: &Guard) -> [Fact; 3] {
     let (memory, context, checked) = (fit.memory, fit.context(), fit.check(guard));
     let verdict = match &checked {
+        Ok(()) if fit.resident_experts.is_some() => "yes, on the CPU, with experts paged in from the disk".into(),
         Ok(()) => format!("yes, on the {}", if memory == Memory::Host { "CPU" } else { "GPU" }),
         Err(error) => format!("no: {error}"),
     };

@@ -18,7 +18,7 @@ pub struct SubjectArgs {
     #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "weights"])]
     model: Option<String>,
 
-    /// Instead of a model, seeded random weights in this shape, such as qwen3-8b
+    /// Instead of a model, seeded random weights in this shape, such as qwen3-8b or tiny-qwen3; an unknown one lists them all
     #[arg(long, value_name = "NAME")]
     shape: Option<String>,
 
@@ -83,7 +83,7 @@ impl SubjectArgs {
         }
         adapters.extend((0..).zip(&self.lora_rank).map(|(seed, &rank)| Arc::new(Adapter::seeded(&plan, rank, seed))));
         let backend = dalsegno_runtime::backend(&plan, self.device.options())?;
-        let on_cpu = backend.describe().starts_with("CPU");
+        let on_cpu = backend.is_host();
         Ok(Subject { name, plan, backend, adapters, on_cpu, load_time: start.elapsed() })
     }
 }

@@ -80,7 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if on_cpu {
         vary_cpu(&baseline, &plan, &mut report)?;
     } else {
-        let routes = plan.trunk.iter().any(|op| matches!(op, dalsegno_plan::Op::Route(_)));
+        let routes = plan.trunk.iter().any(|op| matches!(op, Op::Route(_) | Op::Select(_)));
         report(baseline.close_on("close to the CPU", &mut cpu_backend(&plan, CpuOptions::default(), None)?, routes)?);
     }
 

@@ -120,11 +120,11 @@ fn show_describes_a_model_by_any_path_to_it() {
     assert_eq!(facts["memory"].take()["terms"]["state"], CONTEXT * 2 * 2 * HIDDEN * 2);
     let parameters = 2 * VOCABULARY * HIDDEN + 2 * 7 * HIDDEN * HIDDEN + 5 * HIDDEN;
     let expected = json!({
-        "name": "greeter", "path": ".", "family": "llama", "format": "safetensors", "parameters": parameters,
+        "name": "greeter", "path": ".", "family": "llama", "task": "completion", "format": "safetensors", "parameters": parameters,
         "size": 4 * parameters, "weight_types": {"F32": parameters}, "layers": 2, "hidden_size": HIDDEN,
         "vocabulary": VOCABULARY, "context": CONTEXT, "kv_size_per_token": 2 * 2 * HIDDEN * 2, "fixed_state_size": 0,
         "stop_tokens": [END],
-        "defaults": {"temperature": 0}, "chat_template": true, "fits": true, "fitting_context": CONTEXT, "memory": null,
+        "defaults": {"temperature": 0}, "chat_template": true, "tool_format": "hermes", "fits": true, "fitting_context": CONTEXT, "memory": null,
     });
     assert_eq!(facts, expected);
     assert!(show(&["../greeter"]).contains("257 <|im_end|>"));

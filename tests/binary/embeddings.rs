@@ -164,7 +164,7 @@ fn an_encoder_is_loaded_counted_and_described_like_any_model() {
     assert_eq!(serde_json::from_str::<Value>(&shown).unwrap()["context"], 141);
     let bert = fixtures().join("bert");
     assert!(failure(dalsegno(home.path()).arg("run").arg(&bert).arg("Hi")).contains("/v1/embeddings"));
-    let cramped = dalsegno(home.path()).args(["serve", "--port", "0", "--memory", "48M"]).arg(bert).output().unwrap();
+    let cramped = dalsegno(home.path()).args(["serve", "--port", "0", "--memory", "32M"]).arg(bert).output().unwrap();
     assert!(!cramped.status.success() && String::from_utf8_lossy(&cramped.stderr).contains("raise --memory"));
 }
 
@@ -178,4 +178,5 @@ fn real_model_embeddings_and_scores_match_sentence_transformers() {
     });
     check_embeddings(&server, MODELS[0], 2e-5);
     check_scores(&server, MODELS[1]);
+    assert_eq!(model(&server, MODELS[0])["fit"]["fits"], true);
 }

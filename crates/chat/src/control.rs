@@ -83,7 +83,7 @@ impl Controls {
             marks[text.find(char::is_alphanumeric).unwrap_or(0)] = true;
         }
         for found in self.matcher.find_overlapping_iter(text) {
-            if author == Author::Model && self.markup[found.pattern()] {
+            if author == Author::Model && self.markup[found.pattern()] && stands_as_markup(text, found.range()) {
                 marks[found.range()].fill(false);
             } else {
                 marks[found.start() + text[found.range()].find(|c: char| !c.is_whitespace()).unwrap_or(0)] = true;
@@ -123,4 +123,15 @@ impl Controls {
         let controls = |text: &'a str| self.matcher.find_overlapping_iter(text).map(|found| found.pattern());
         controls(first).eq(controls(second))
     }
+}
+
+/// Whether a marker is where a model would write one, and not quoted within a line of its answer.
+fn stands_as_markup(text: &str, marker: std::ops::Range<usize>) -> bool {
+    let (before, after) = (&text[..marker.start], &text[marker.end..]);
+    let closes_the_first = text.starts_with(&text[marker].replace('/', ""));
+    before.is_empty()
+        || before.ends_with(['\n', '>'])
+        || after.is_empty()
+        || after.starts_with('\n')
+        || closes_the_first
 }

@@ -129,7 +129,7 @@ impl Chat {
             return Ok(guarded);
         }
         // Marks can sway a template that measures or searches its input. Ordinary content must not show that.
-        let ordinary = ordinary?;
+        let Ok(ordinary) = ordinary else { return Ok(guarded) };
         Ok(if self.controls.spelled_alike(&ordinary.text, &guarded.text) { ordinary } else { guarded })
     }
 }

@@ -128,12 +128,12 @@ impl Checkpoint {
         let column = self.tensor(name, &[len])?;
         let mut rows = Rows::default();
         column.source.read(0..len, &mut rows)?;
-        let restore = self.tensors.get(name).and_then(|tensor| tensor.restore);
-        Ok(rows
-            .values(&column.encoding)
-            .into_iter()
-            .map(|value| restore.map_or(value, |how| how.apply(value)))
-            .collect())
+        let values = rows.values(&column.encoding);
+        let Some(tensor) = self.tensors.get(name) else { return Ok(values) };
+        if values.iter().any(|value| value.is_nan()) {
+            return Err(tensor.data.file.damaged(format!("tensor `{name}` holds NaN")));
+        }
+        Ok(values.into_iter().map(|value| tensor.restore.map_or(value, |how| how.apply(value))).collect())
     }
 
     /// A vector comes as a matrix of one column.

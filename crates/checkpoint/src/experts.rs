@@ -76,3 +76,8 @@ fn views(name: &str, stack: &Tensor, stacking: Stacking) -> Option<Vec<(String, 
     }
     Some(views)
 }
+
+/// Whether a layer is a router. Those are small, and an error in one picks other experts, so they are never quantized.
+pub(crate) fn is_router(layer: &str) -> bool {
+    [".gate", ".router", ".router.proj", ".shared_expert_gate"].iter().any(|end| layer.ends_with(end))
+}

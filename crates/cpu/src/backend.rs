@@ -31,6 +31,7 @@ use crate::{CpuOptions, grouped, machine};
 pub struct Loaded<S> {
     /// Without its matrices, so that their files can close.
     plan: Plan,
+    known_tokens: usize,
     limits: Limits,
     /// Rows of logits that the last batch left.
     outputs: usize,
@@ -76,6 +77,7 @@ impl<S: Simd> Loaded<S> {
         };
         Ok(Self {
             plan: Plan { matrices: Vec::new(), ..plan.clone() },
+            known_tokens: plan.known_tokens(),
             limits,
             outputs: 0,
             hidden: Default::default(),
@@ -92,8 +94,7 @@ impl<S: Simd> Loaded<S> {
             "has too many rows"
         } else if windows.iter().any(|window| window.outputs > window.tokens.len()) {
             "has a window with more outputs than tokens"
-        } else if windows.iter().flat_map(|window| window.tokens).any(|&token| token as usize >= self.plan.vocabulary())
-        {
+        } else if windows.iter().flat_map(|window| window.tokens).any(|&token| token as usize >= self.known_tokens) {
             "has a token outside the vocabulary"
         } else if !windows.iter().all(|window| self.state.store.serves(window)) {
             "has a window without its pages or its state slot"

@@ -154,6 +154,10 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
+    fn is_host(&self) -> bool {
+        false
+    }
+
     fn describe(&self) -> String {
         self.description.clone()
     }

@@ -1,6 +1,6 @@
 //! Counts the experts that steps run. Asking a device costs a wait, so it happens only while a benchmark wants it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use dalsegno_plan::{Backend, BackendError};
 
@@ -35,6 +35,6 @@ impl Census {
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Count>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::guard::lock(&self.0)
     }
 }

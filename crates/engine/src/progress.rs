@@ -1,6 +1,6 @@
 //! How far a request has come, for those who watch it and do not read its reply.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use dalsegno_cache::Reuse;
 
@@ -44,6 +44,6 @@ impl Watch {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Progress> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::guard::lock(&self.0)
     }
 }

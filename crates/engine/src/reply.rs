@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use std::time::Duration;
 use dalsegno_plan::Token;
 use dalsegno_plan::sampling::Logprobs;
 
+use crate::guard::lock;
 use crate::{Phase, Progress, Watch};
 
 /// What a [`Reply`] yields, in the order of the variants.
@@ -99,11 +100,6 @@ struct Mailbox {
     letters: VecDeque<(Result<Event, EngineError>, Usage)>,
     reader: Option<Waker>,
     sender_gone: bool,
-}
-
-/// No update of a mailbox can be left half done, so a poisoned lock does no harm.
-fn lock(mailbox: &Mutex<Mailbox>) -> MutexGuard<'_, Mailbox> {
-    mailbox.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn channel(usage: Usage) -> (Sender, Reply) {

@@ -32,7 +32,8 @@ impl Constraint for Compiled {
     fn start(&self) -> Result<Box<dyn Cursor>, String> {
         let copy = |matcher: &Mutex<Matcher>| matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
         let (matcher, budget) = (self.matcher.as_ref().map(copy), self.budget.clone());
-        Ok(Box::new(Place { trie: Arc::clone(&self.trie), matcher, budget, spacing: Spacing::default() }))
+        let opener = budget.as_ref().and_then(|budget| budget.opener).filter(|_| matcher.is_none());
+        Ok(Box::new(Place { trie: Arc::clone(&self.trie), matcher, budget, opener, spacing: Spacing::default() }))
     }
 }
 
@@ -42,6 +43,8 @@ struct Place {
     trie: Arc<Trie>,
     matcher: Option<Matcher>,
     budget: Option<Budget>,
+    /// The token that would open a block which the budget no longer follows.
+    opener: Option<Token>,
     spacing: Spacing,
 }
 
@@ -49,7 +52,13 @@ impl Cursor for Place {
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
         let grammar = self.matcher.as_mut().map(Matcher::compute_mask_or_eos).transpose().map_err(brief)?;
         let way_out = self.budget.as_ref().and_then(|budget| budget.way_out(self.trie.tok_trie()));
-        let both = grammar.into_iter().chain(way_out).reduce(|mut mask, other| {
+        let no_reopening = self.opener.filter(|_| self.budget.is_none()).map(|opener| {
+            let mut mask = self.trie.tok_trie().alloc_token_set();
+            mask.set_all(true);
+            mask.disallow_token(opener);
+            mask
+        });
+        let both = grammar.into_iter().chain(way_out).chain(no_reopening).reduce(|mut mask, other| {
             mask.and(&other);
             mask
         });

@@ -2,9 +2,10 @@
 //!
 //! The block is followed byte by byte, so its markers may be control tokens, plain text in any cut, or both. Once the
 //! budget is spent, the only tokens allowed are those that finish the current character and then the closing marker.
+//! No second block may open after the first, or after the answer has begun.
 
 use dalsegno_engine::Token;
-use llguidance::toktrie::{SimpleVob, TokTrie};
+use llguidance::toktrie::{SimpleVob, TokTrie, TokenizerEnv};
 
 use crate::vocabulary::Trie;
 
@@ -29,6 +30,8 @@ pub struct Thinking {
 pub(crate) struct Budget {
     /// What is still to come of the opening marker.
     open: Vec<u8>,
+    /// The opening marker, if it is one token.
+    pub(crate) opener: Option<Token>,
     close: Vec<u8>,
     /// The end of the block so far.
     tail: Vec<u8>,
@@ -38,7 +41,9 @@ pub(crate) struct Budget {
 impl Budget {
     pub(crate) fn new(thinking: &Thinking, trie: &Trie) -> Option<Self> {
         let open = if thinking.opened { Vec::new() } else { trie.bytes(thinking.open.trim()) };
-        let budget = Self { tokens_left: thinking.budget?, open, close: trie.bytes(&thinking.close), tail: Vec::new() };
+        let opener = trie.tok_trie().token_id(&trie.bytes(thinking.open.trim()));
+        let budget =
+            Self { tokens_left: thinking.budget?, open, opener, close: trie.bytes(&thinking.close), tail: Vec::new() };
         (!budget.close.is_empty()).then_some(budget)
     }
 

@@ -90,6 +90,11 @@ pub trait Backend: Send {
     /// The device and what runs on it, for people: `CPU (AVX2, 8 threads)`.
     fn describe(&self) -> String;
 
+    /// Whether its pages lie in the host's memory.
+    fn is_host(&self) -> bool {
+        true
+    }
+
     /// What fits. It never changes.
     fn limits(&self) -> Limits;
 

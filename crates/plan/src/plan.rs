@@ -128,6 +128,12 @@ impl Plan {
         self[self.logits].width
     }
 
+    /// Tokens that the model can read. A plan that embeds texts has other logits than these.
+    pub fn known_tokens(&self) -> usize {
+        let rows = |op: &Op| if let Op::Embed { table, .. } = op { Some(self[*table].rows) } else { None };
+        self.trunk.iter().filter_map(rows).min().unwrap_or(0)
+    }
+
     /// The trunk's layers, counted by what mixes positions.
     pub fn layers(&self) -> usize {
         self.trunk.iter().filter(|op| matches!(op, Op::Attend(_) | Op::AttendLatent(_) | Op::Recur(_))).count()

@@ -95,11 +95,16 @@ pub enum DraftError {
 impl Draft {
     /// Refuses a choice that does not suit a model. Loading never does: a server's other models go without.
     pub fn check(&self, model: &Located) -> Result<(), LoadError> {
+        if !matches!(self, Self::Mtp | Self::Model(_)) {
+            return Ok(());
+        }
+        let checkpoint = Checkpoint::open(&model.path)?;
         match self {
-            Self::Mtp if dalsegno_models::plan(&Checkpoint::open(&model.path)?)?.prediction.is_none() => {
+            _ if dalsegno_models::Recipe::read(&checkpoint)?.is_some() => Ok(()),
+            Self::Mtp if dalsegno_models::plan(&checkpoint)?.prediction.is_none() => {
                 Err(DraftError::NoHead(model.name.clone()).into())
             }
-            Self::Model(draft) => Ok(compare(draft, &model.name, &Chat::load(&Checkpoint::open(&model.path)?)?)?),
+            Self::Model(draft) => Ok(compare(draft, &model.name, &Chat::load(&checkpoint)?)?),
             _ => Ok(()),
         }
     }

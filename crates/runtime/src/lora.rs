@@ -64,7 +64,9 @@ impl LoraFolder {
 
     /// Holds it against a model's headers.
     pub fn fit(&self, base: &Located) -> Result<LoraFit<'_>, LoadError> {
-        let plan = dalsegno_models::plan(&Checkpoint::open(&base.path)?)?;
+        let checkpoint = Checkpoint::open(&base.path)?;
+        crate::Task::require_generation(&checkpoint)?;
+        let plan = dalsegno_models::plan(&checkpoint)?;
         Ok(LoraFit { fitted: dalsegno_models::fit(&self.0, &plan)?, plan })
     }
 }

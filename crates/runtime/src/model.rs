@@ -144,7 +144,7 @@ impl Model {
         });
         let (chat, backend) = (chat?, backend?);
 
-        let on_cpu = backend.describe().starts_with("CPU");
+        let on_cpu = backend.is_host();
         let limits = seat.as_ref().and_then(Seat::draft_limits);
         let drafter = options.load_draft_model(&located.name, &chat, on_cpu, limits)?;
         let cache = options.cache.tiers(on_cpu, disk);

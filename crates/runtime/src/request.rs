@@ -161,6 +161,13 @@ impl Job {
     }
 }
 
+/// Whether the reply goes on from text that the assistant has begun.
+fn continues_text(prompt: &Prompt) -> bool {
+    let Prompt::Chat(chat) = prompt else { return false };
+    let last = chat.messages.last().filter(|last| last.role == crate::Role::Assistant && last.tool_calls.is_empty());
+    chat.continue_final_message && last.is_some_and(|last| !last.content.trim().is_empty())
+}
+
 fn check_length(tokens: usize, max_tokens: usize, context: usize) -> Result<(), RequestError> {
     if tokens + max_tokens.min(1) > context {
         Err(RequestError::TooLong { tokens, exact: true, context })
@@ -191,14 +198,19 @@ impl Model {
             Prompt::Chat(chat) => (Decoder::for_reply(self.chat.tokenizer(), &layout), chat.reasoning.budget),
             _ => (Decoder::new(self.chat.tokenizer(), Start::Continuation), None),
         };
-        let constraint =
-            self.constraint(self.chat.grammar(&layout, options.format.as_ref())?, layout.thinking(budget))?;
+        if options.format.is_some() && continues_text(prompt) {
+            let message = "a format cannot be enforced on a message that is continued".into();
+            return Err(RequestError::Option { name: "response_format", message });
+        }
+        let grammar = self.chat.grammar(&layout, options.format.as_ref())?;
+        let never_stops = options.ignore_eos && grammar.is_none();
+        let constraint = self.constraint(grammar, layout.thinking(budget))?;
         let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
         let ban = ban.map(|token| (token, f32::NEG_INFINITY));
         let drafts = if options.undrafted { Drafts::Off } else { self.drafts };
         let request = Request {
             adapter: options.lora.as_ref().map(|lora| self.adapter(lora)).transpose()?,
-            stop_tokens: if options.ignore_eos && constraint.is_none() { Vec::new() } else { self.stop_tokens.clone() },
+            stop_tokens: if never_stops { Vec::new() } else { self.stop_tokens.clone() },
             seed: options.seed.unwrap_or_else(draw_seed),
             filters: Filters {
                 temperature: options.temperature.or(defaults.temperature).unwrap_or(1.0),

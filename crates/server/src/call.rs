@@ -12,11 +12,11 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::access::Caller;
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::{self, Field};
 use crate::limits::{MAX_BODY, MIN_BODY_RATE, SMALL_BODY};
 use crate::log::RequestLog;
 use crate::state::State;
+use crate::support::blocking;
 
 /// A handler's first argument.
 #[derive(Clone)]

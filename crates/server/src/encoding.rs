@@ -3,6 +3,7 @@
 //! Requests take turns batch by batch, so a large one delays no other for long, and a disconnect ends it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::http::StatusCode;
 use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, Task};
@@ -10,10 +11,10 @@ use serde_json::Value;
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
-use crate::generation::blocking;
 use crate::json::Field;
 use crate::options;
 use crate::pool::KeepAlive;
+use crate::support::blocking;
 
 /// Texts in one request, as at OpenAI.
 pub const MAX_TEXTS: usize = 2048;
@@ -106,6 +107,7 @@ pub fn list<T>(field: &Field, read: impl Fn(&Field) -> Result<T, ApiError>) -> R
 }
 
 pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
+    let arrived = Instant::now();
     let target = call.state.model(order.model.as_deref()).await?;
     let (served, task) = (&target.served, target.served.fit.task);
     if task == Task::Rerank && matches!(order.work, Work::Embed(_)) {
@@ -123,7 +125,7 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     let mut results = Vec::new();
     while results.len() < texts.len() {
         if call.state.stopping.initialized() {
-            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down"));
+            return Err(ApiError::shutting_down());
         }
         let (turn, lease, texts, done) =
             (served.turn.clone().lock_owned().await, lease.clone(), texts.clone(), results.len());
@@ -131,6 +133,7 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
         let failed = |error: String| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error);
         results.extend(batch.map_err(|error| failed(error.to_string()))?);
     }
+    call.state.monitor.count_encoded(&call.log, &served.name, tokens, arrived.elapsed().as_secs_f64());
     call.log.outcome(format!("model={} texts={} prompt={tokens}", served.name, texts.len()));
     Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens })
 }

@@ -39,6 +39,10 @@ impl Overflow {
 }
 
 impl ApiError {
+    pub fn shutting_down() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down")
+    }
+
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, param: None, message: message.into(), overflow: None, memory: None }
     }
@@ -85,7 +89,11 @@ impl ApiError {
 
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error.to_string())
+        match error {
+            // It would fail alike again, and clients retry a 500.
+            EngineError::Constraint(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string()),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", error.to_string()),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use dalsegno_runtime::{Event, Finish, Model, Options, Output, Prompt, Usage, draw_seed};
+use dalsegno_runtime::{End, Event, Finish, Model, Options, Output, Prompt, Usage};
 use futures_util::stream::{self, SelectAll, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -54,18 +54,18 @@ impl Ask {
     }
 }
 
-/// A fresh id that nobody can guess: `prefix` and 28 hex digits.
-pub fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:014x}{:014x}", draw_seed(), draw_seed())
-}
-
-/// Runs work that may take more than a moment on a thread that serves no sockets.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal())
-}
-
 /// The events of one choice, each with its index.
 type Choice = Pin<Box<dyn Stream<Item = Result<(usize, Event), ApiError>> + Send + Sync>>;
+
+fn running((index, reply): (usize, SharedReply)) -> Choice {
+    Box::pin(stream::poll_fn(move |context| reply.poll_next(context)).map(move |event| Ok((index, event?))))
+}
+
+/// A choice that was cancelled while it waited for its model or for memory.
+fn unstarted(index: usize) -> Choice {
+    let end = End { finish: Finish::Cancelled, stop: None, steps: Vec::new(), usage: Usage::default() };
+    Box::pin(stream::iter([Ok((index, Event::End(end)))]))
+}
 
 /// The running choices of one request, numbered prompt by prompt.
 pub struct Generation {
@@ -81,7 +81,7 @@ pub struct Generation {
     _ticket: Ticket,
     _place: OwnedSemaphorePermit,
     /// After `events` and `trace`, so that the model outlasts them.
-    lease: Lease,
+    lease: Option<Lease>,
     name: String,
 }
 
@@ -96,7 +96,7 @@ impl Generation {
         ask.options.cache.owner = call.caller.scope();
         let ticket = call.state.running.register(id);
         let target = call.state.model(ask.model.as_deref()).await?;
-        trace.name(&target.served.name);
+        trace.name(target.own_name());
         let choices = ask.prompts.len() * ask.choices;
         let place = target.served.queue.clone().try_acquire_many_owned(choices as u32).map_err(|_| {
             let limit = call.state.limits.queue;
@@ -108,15 +108,17 @@ impl Generation {
         ask.options.max_tokens = ask.options.max_tokens.or(ask.default_max_tokens);
         ask.prompts.iter_mut().for_each(|(_, prompt)| target.fill_prompt(prompt));
         let choices_per_prompt = ask.choices;
-        let lease = call.state.lease(&target).await?;
-        let Started { lease, replies, prompt_tokens } =
-            start::all(lease, ask, call.caller.check_admin().is_ok()).await?;
-        trace.attach(lease.model(), replies.iter().map(SharedReply::watch).collect());
-        ticket.attach(replies.clone());
-        let events = stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
-            let events = stream::poll_fn(move |context| reply.poll_next(context));
-            Box::pin(events.map(move |event| Ok((index, event?)))) as Choice
-        }));
+        let starting =
+            async { start::all(call.state.lease(&target).await?, ask, call.caller.check_admin().is_ok()).await };
+        let (lease, events, prompt_tokens) = tokio::select! {
+            () = ticket.cancelled() => (None, stream::select_all((0..choices).map(unstarted)), 0),
+            started = starting => {
+                let Started { lease, replies, prompt_tokens } = started?;
+                trace.attach(lease.model(), replies.iter().map(SharedReply::watch).collect());
+                ticket.attach(replies.clone());
+                (Some(lease), stream::select_all(replies.into_iter().enumerate().map(running)), prompt_tokens)
+            }
+        };
         Ok(Self {
             lease,
             name: target.own_name().into(),
@@ -139,8 +141,9 @@ impl Generation {
         &self.name
     }
 
-    pub fn model(&self) -> &Arc<Model> {
-        self.lease.model()
+    /// `None` only if the request was cancelled before it started, and so has no tokens.
+    pub fn model(&self) -> Option<&Model> {
+        self.lease.as_ref().map(|lease| &**lease.model())
     }
 
     /// Whether every choice has ended.
@@ -161,7 +164,7 @@ impl Generation {
         let next = tokio::select! {
             biased;
             _ = self.call.state.stopping.wait() => {
-                Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down"))
+                Err(ApiError::shutting_down())
             }
             event = self.events.next() => event?,
         };

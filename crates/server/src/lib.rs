@@ -31,6 +31,7 @@ mod server;
 mod start;
 mod state;
 mod stream;
+mod support;
 mod tokens;
 mod web;
 

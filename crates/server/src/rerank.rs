@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::encoding::{self, Encoded, Order, Work};
 use crate::error::ApiError;
-use crate::generation::{blocking, new_id};
 use crate::json::Field;
+use crate::support::{blocking, new_id};
 
 struct Form {
     top: usize,

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use axum::Json;
@@ -13,10 +13,11 @@ use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 use dalsegno_runtime::{EngineError, Event, Reply, Watch};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 
 use crate::call::Admin;
 use crate::error::ApiError;
-use crate::generation::blocking;
+use crate::support::{blocking, lock};
 
 /// The registry.
 #[derive(Clone, Default)]
@@ -24,7 +25,7 @@ pub struct Running(Arc<Mutex<HashMap<String, Stage>>>);
 
 enum Stage {
     /// Its prompt is not with the engine yet, but a keep-alive may have told the client its id.
-    Starting,
+    Starting(Arc<Notify>),
     Started(Vec<SharedReply>),
     Cancelled,
 }
@@ -33,29 +34,38 @@ enum Stage {
 pub struct Ticket {
     running: Running,
     id: String,
+    cancelled: Arc<Notify>,
 }
 
 impl Running {
     pub fn register(&self, id: String) -> Ticket {
-        lock(&self.0).insert(id.clone(), Stage::Starting);
-        Ticket { running: self.clone(), id }
+        let cancelled = Arc::new(Notify::new());
+        lock(&self.0).insert(id.clone(), Stage::Starting(cancelled.clone()));
+        Ticket { running: self.clone(), id, cancelled }
     }
 
     /// Ends every choice of a request. Says whether there is such a request.
     fn cancel(&self, id: &str) -> bool {
         let stage = lock(&self.0).get_mut(id).map(|stage| mem::replace(stage, Stage::Cancelled));
-        if let Some(Stage::Started(choices)) = &stage {
-            cancel_all(choices);
+        match &stage {
+            Some(Stage::Starting(cancelled)) => cancelled.notify_one(),
+            Some(Stage::Started(choices)) => cancel_all(choices),
+            _ => {}
         }
         stage.is_some()
     }
 }
 
 impl Ticket {
+    /// Waits for a cancellation that comes before the choices have started.
+    pub async fn cancelled(&self) {
+        self.cancelled.notified().await;
+    }
+
     /// Names the choices that have started, and ends them if the request was cancelled meanwhile.
     pub fn attach(&self, choices: Vec<SharedReply>) {
         match lock(&self.running.0).get_mut(&self.id) {
-            Some(stage @ Stage::Starting) => *stage = Stage::Started(choices),
+            Some(stage @ Stage::Starting(_)) => *stage = Stage::Started(choices),
             _ => cancel_all(&choices),
         }
     }
@@ -88,11 +98,6 @@ impl SharedReply {
         reader.clone_from(context.waker());
         reply.poll_next(context)
     }
-}
-
-/// A panic in one request must not stop others. No update under these locks can be left half done.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Ticket {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use dalsegno_runtime::{Job, RequestError};
 
 use crate::error::ApiError;
-use crate::generation::{Ask, blocking};
+use crate::generation::Ask;
 use crate::pool::{Lease, Queued, Widened};
 use crate::running::SharedReply;
+use crate::support::blocking;
 
 pub struct Started {
     pub lease: Lease,

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
 use crate::pool::Lease;
 use crate::state::State;
+use crate::support::blocking;
 use crate::{openai, options};
 
 pub fn routes() -> Router<Arc<State>> {

@@ -87,13 +87,18 @@ fn start(usual: &Remote, model: Option<String>) -> anyhow::Result<(Remote, Optio
     Ok((usual.at(server::start(to_load)?), name.or(model)))
 }
 
-/// The server's only model, or else the only one that it has loaded.
+/// The server's only model that generates text, or else the only one that it has loaded.
 fn obvious_model(remote: &Remote) -> anyhow::Result<String> {
-    let names = |list: &Value, key: &str| -> Vec<String> {
-        list.as_array().into_iter().flatten().filter_map(|model| Some(model[key].as_str()?.into())).collect()
+    let names = |list: &Value, key: &str, is_wanted: &dyn Fn(&&Value) -> bool| -> Vec<String> {
+        list.as_array()
+            .into_iter()
+            .flatten()
+            .filter(is_wanted)
+            .filter_map(|it| Some(it[key].as_str()?.into()))
+            .collect()
     };
-    let (all, loaded) =
-        (names(&remote.get("/v1/models")?["data"], "id"), names(&remote.get("/api/ps")?["models"], "name"));
+    let all = names(&remote.get("/v1/models")?["data"], "id", &|model| model["task"] == "completion");
+    let loaded = names(&remote.get("/api/ps")?["models"], "name", &|model| all.iter().any(|it| model["name"] == *it));
     match (&all[..], &loaded[..]) {
         ([only], _) | (_, [only]) => Ok(only.clone()),
         ([], _) => bail!("the server has no model; download one with `dalsegno pull`"),

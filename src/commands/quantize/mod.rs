@@ -79,7 +79,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let bare = located.name.rsplit('/').next().unwrap_or_default();
     let out = args.out.unwrap_or_else(|| format!("{bare}-{bits}{mix}bit").into());
     let staging = Staging::begin(&out)?;
-    let options = Quantize { bits, high_bits, group, threads: threads.unwrap_or_else(dalsegno_cpu::cores) };
+    let is_multimodal = read_json(&folder.join("config.json"))?.contains_key("text_config");
+    let options =
+        Quantize { bits, high_bits, group, is_multimodal, threads: threads.unwrap_or_else(dalsegno_cpu::cores) };
     let _ = writeln!(io::stderr(), "Quantizing {} ({})", located.name, HumanBytes(source.summary().bytes));
     let settings = options.write(&source, &plan.matrices, &staging.path().join("model.safetensors"), &progress())?;
     write_companions(folder, staging.path(), settings).context("cannot write the config and the tokenizer")?;

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use dalsegno_runtime::{Guard, Home, LoadOptions};
 use dalsegno_server::{Access, Config, Keys, Limits, Server};
@@ -48,11 +49,11 @@ pub struct Args {
     #[arg(long, env = "DALSEGNO_PORT")]
     port: Option<u16>,
 
-    /// An admin key, good for every route; once any key is set, all but /health need one. May be repeated
+    /// An admin key, good for every route; once any key is set, all but /health and the pages' files need one. May be repeated
     #[arg(long, env = "DALSEGNO_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<Vec<String>>,
 
-    /// Keys that are good for all but the admin routes (cancel, pull, delete, /admin)
+    /// Keys that are good for all but the admin routes (cancel, pull, delete, /metrics, /admin)
     #[arg(long, env = "DALSEGNO_INFERENCE_KEY", hide_env_values = true, value_name = "KEY,...", value_delimiter = ',')]
     inference_key: Option<Vec<String>>,
 
@@ -154,6 +155,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let pool = args.pool.options(file, LoadOptions { draft, ..options })?;
         pool.named.iter().try_for_each(|model| pool.load.draft.check(model))?;
         let guard = Guard::new(memory, pool.load.device.device)?;
+        guard.check([]).context("the server itself does not fit")?;
         Ok((pool, guard))
     };
     // Nobody need be reading standard output for the server to go on.

@@ -89,16 +89,27 @@ impl Settings {
     }
 
     fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = match fs::read_to_string(path) {
+        let bytes = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
-            text => text.with_context(|| format!("cannot read {}", path.display()))?,
+            bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
         };
+        let mistake = |before: &[u8], problem: &str| {
+            anyhow!("{}, line {}: {problem}", path.display(), before.split(|&byte| byte == b'\n').count())
+        };
+        let text = str::from_utf8(&bytes).map_err(|error| mistake(&bytes[..error.valid_up_to()], "it is not UTF-8"))?;
         let text = text.trim_start_matches('\u{feff}');
-        toml::from_str::<Header>(text).and_then(|_| toml::from_str(text)).map_err(|error| {
+        let parsed = toml::from_str::<Header>(text).and_then(|_| toml::from_str::<Self>(text)).map_err(|error| {
             let before = error.span().map_or(0, |span| span.start);
-            let line = 1 + text.bytes().take(before).filter(|&byte| byte == b'\n').count();
-            anyhow!("{}, line {line}: {}", path.display(), with_nearest_key(error.message()))
-        })
+            mistake(&text.as_bytes()[..before.min(text.len())], &with_nearest_key(error.message()))
+        });
+        Ok(parsed?.with_home_expanded())
+    }
+
+    fn with_home_expanded(mut self) -> Self {
+        let draft = if let Some(Draft::Model(model)) = &mut self.draft { Some(model) } else { None };
+        let paths = self.models.iter_mut().chain(&mut self.model_dir).chain(&mut self.cache_dir).chain(draft);
+        paths.for_each(|path| *path = expand_home(path));
+        self
     }
 }
 
@@ -126,7 +137,7 @@ fn secrets<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error>
 
 /// One folder or a list.
 fn folders<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<PathBuf>, D::Error> {
-    Ok(strings(value, "model_dir")?.iter().map(|folder| expand_home(folder.as_ref())).collect())
+    Ok(strings(value, "model_dir")?.into_iter().map(PathBuf::from).collect())
 }
 
 /// One `NAME=DIR` or a list.

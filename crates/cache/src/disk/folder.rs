@@ -187,6 +187,8 @@ impl Ledger<'_> {
         let written = private().create_new(true).open(&draft).and_then(|mut file| {
             fill(&mut file)?;
             file.set_modified(rank.0)?;
+            // A file in a folder's place, or the reverse, is foreign. Neither call can remove the other kind.
+            let _ = (path.parent().map(fs::remove_file), path.is_dir().then(|| fs::remove_dir_all(path)));
             path.parent().map_or(Ok(()), make_folders)?;
             fs::rename(&draft, path)
         });

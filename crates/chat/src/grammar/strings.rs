@@ -41,7 +41,7 @@ impl Values<'_> {
             let regex = Grammar::regex(pattern).map_err(|reason| self.refusal("pattern", &reason))?;
             terms.push(format!("({before} {regex} {after})"));
         }
-        let [least, most] = ["minLength", "maxLength"].map(|keyword| branch[keyword].as_u64());
+        let [least, most] = ["minLength", "maxLength"].map(|keyword| super::values::bound(branch, keyword));
         if terms.is_empty() || least.or(most).is_some() {
             let most = most.map_or(String::new(), |most| most.to_string());
             terms.push(format!("/(?s:.{{{},{most}}})/", least.unwrap_or(0)));

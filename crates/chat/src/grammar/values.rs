@@ -25,6 +25,9 @@ const MAX_WORK: usize = 8 << 20;
 const UNSUPPORTED: &str = "const contains dependencies dependentRequired dependentSchemas enum format if maxProperties \
     minProperties not patternProperties prefixItems propertyNames unevaluatedItems uniqueItems";
 
+/// Keywords by which a value that is no string can fail, though it has the right type.
+const NARROWING: &str = "enum const minimum maximum exclusiveMinimum exclusiveMaximum multipleOf";
+
 pub(super) struct Values<'a> {
     pub chat: &'a Chat,
     pub grammar: &'a mut Grammar,
@@ -68,6 +71,7 @@ impl<'a> Values<'a> {
         let close = tags.close.trim_end();
         let (mut strings, mut others, mut is_free) = (Vec::new(), Vec::new(), false);
         let has_strings = schema::types(self.root, schema).meets(Types::STRING);
+        let mut narrowing = None;
         for branch in if has_strings { self.branches(schema)? } else { vec![schema.clone()] } {
             let types = schema::types(self.root, &branch);
             if types.meets(Types::STRING) {
@@ -77,8 +81,17 @@ impl<'a> Values<'a> {
             if types.meets(Types::NOT_STRING) {
                 let json = self.json(&branch, types & Types::NOT_STRING)?;
                 let pad = Grammar::literal(tags.pad);
+                narrowing = narrowing.or(NARROWING
+                    .split_whitespace()
+                    .find(|keyword| branch.get(keyword).is_some())
+                    .filter(|_| (types & Types::NOT_STRING) != Types::NULL));
                 others.push(format!("{pad} {json} {pad} {}", self.grammar.marker(close)));
             }
+        }
+        // Where only the schema tells a value's type, a string may be read back as a value that is not allowed.
+        let is_ambiguous = !strings.is_empty() && tags.keys.iter().any(|&(_, typing)| matches!(typing, Typing::Schema));
+        if let Some(keyword) = narrowing.filter(|_| self.strict && is_ambiguous) {
+            return Err(self.unsupported(keyword));
         }
         let mut parameters = Vec::new();
         for &(head, typing) in tags.keys {
@@ -153,10 +166,12 @@ impl<'a> Values<'a> {
         let (mut first, mut later) = (nothing.clone(), nothing);
         for (key, schema) in keys.into_iter().rev() {
             self.spend(key.len() + 1024)?;
-            let is_writable = !key.is_empty() && key.chars().all(|c| Piece::Key.admits(c));
+            // The format that sorts its keys writes them without quotes.
+            let may_be_bare = key.trim() == key && !key.contains([':', ',', '{', '}', '[', ']']);
+            let is_writable = !key.is_empty() && key.chars().all(|c| Piece::Key.admits(c)) && (may_be_bare || !sorted);
             match (if is_writable { member(self, key, schema)? } else { None }, required.contains(key)) {
-                (None, true) => return Ok(None),
-                (None, false) => {}
+                (None, true) if self.strict => return Ok(None),
+                (None, _) => {}
                 (Some(member), is_required) => {
                     let or = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
                     first = self.grammar.rule(format!("{member} {later} {}", or(&first)));
@@ -228,13 +243,20 @@ impl<'a> Values<'a> {
     }
 }
 
+/// A keyword that counts, which may be written as `2.0`.
+pub(super) fn bound(branch: &Value, keyword: &str) -> Option<u64> {
+    branch[keyword].as_f64().filter(|count| *count >= 0.0).map(|count| count as u64)
+}
+
 /// What stands between an array's brackets, given the rule of an item.
 fn items(branch: &Value, item: Option<String>) -> Option<String> {
-    let (least, most) = (branch["minItems"].as_u64().unwrap_or(0), branch["maxItems"].as_u64());
+    let (least, most) = (bound(branch, "minItems").unwrap_or(0), bound(branch, "maxItems"));
     let Some(item) = item.filter(|_| most.is_none_or(|most| most >= least.max(1))) else {
         return (least == 0).then(|| Grammar::literal(""));
     };
     let more = most.map_or(String::new(), |most| (most - 1).min(i32::MAX as u64 - 1).to_string());
-    let list = format!(r#"({item} ("," {item}){{{},{more}}})"#, least.saturating_sub(1));
+    let rest =
+        if most == Some(1) { String::new() } else { format!(r#"("," {item}){{{},{more}}}"#, least.saturating_sub(1)) };
+    let list = format!("({item} {rest})");
     Some(if least == 0 { list + "?" } else { list })
 }

@@ -148,7 +148,9 @@ impl Parser {
     }
 
     fn markup(&mut self, rest: &str, ended: bool) -> Result<usize, Miss> {
-        if let Some(thinking) = self.layout.thinking {
+        // A grammar that leaves no room for reasoning writes only the answer, whatever that looks like.
+        let is_all_answer = self.layout.verbatim && !self.layout.may_reason;
+        if let Some(thinking) = self.layout.thinking.filter(|thinking| !is_all_answer || !thinking.answer.is_empty()) {
             match first([self.opening(thinking.open, rest)], ended) {
                 Err(Miss::Never) => {}
                 opened => {

@@ -67,6 +67,7 @@ impl Quoted {
             (word, Ok(Value::String(_))) => out.push_str(word),
             (word, Ok(_)) if !is_key => out.push_str(word),
             ("None", _) if !is_key => out.push_str("null"),
+            (word @ ("True" | "False"), _) if !is_key => out.push_str(&word.to_lowercase()),
             (word, _) => quote(word, out),
         }
     }

@@ -18,7 +18,7 @@ use crate::{Error, read_json};
 const CONFIG: &str = "adapter_config.json";
 /// PEFT's and mlx-lm's.
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapters.safetensors"];
-/// With an adapter of the head, PEFT saves these as they are in the base.
+/// With an adapter of the head, PEFT saves these as they are in the base. Without one, they may have been trained.
 const FROZEN: [&str; 2] = ["lm_head", "model.embed_tokens"];
 
 /// An adapter's folder, of which only the config and the header have been read.
@@ -86,6 +86,9 @@ impl AdapterFiles {
             if let Some((other, _)) = slot.replace((matrix, ["a", "b"].contains(&letter))) {
                 return Err(refuse(format!("`{}` and `{name}` stand for the same matrix", other.name)));
             }
+        }
+        if let Some((module, _)) = frozen.first().filter(|_| !modules.contains_key("lm_head")) {
+            return Err(refuse(foreign(&format!("{module}.weight"))));
         }
         let pairs = modules.into_iter().map(|(module, (key, halves))| match halves {
             [Some((a, lower_case)), Some((b, _))] => Ok(Pair { module, key, halves: [a, b], lower_case }),

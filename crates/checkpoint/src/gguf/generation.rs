@@ -37,6 +37,7 @@ const STOP_NAMES: [&str; 14] = [
 /// For the architectures whose replies end otherwise, in place of [`STOP_NAMES`].
 const OWN_STOP_NAMES: &[(&str, &[&str])] = &[
     ("flint", &["<|end_of_text|>", "<|user|>", "<|observation|>", "<|developer|>"]),
+    ("gemma3", &["<eos>", "<end_of_turn>"]),
     ("gemma4", &["<eos>", "<turn|>", "<|tool_response>"]),
     ("gpt-oss", &["<|endoftext|>", "<|return|>", "<|call|>"]),
 ];
@@ -51,7 +52,8 @@ pub(super) fn translate(metadata: &Metadata) -> Result<Generation, Error> {
     let names = own.map_or(&STOP_NAMES[..], |(_, names)| names);
     // Old converters left `<|...|>` tokens unmarked. But Qwen has an ordinary `</s>`, which must not end its HTML.
     let is_stop = |&id: &usize| {
-        names.contains(&tokens[id].as_str()) && (tokens[id].starts_with("<|") || types.get(id) != Some(&NORMAL))
+        let is_marked = own.is_some() || tokens[id].starts_with("<|") || types.get(id) != Some(&NORMAL);
+        names.contains(&tokens[id].as_str()) && is_marked
     };
     let named = (0..tokens.len()).filter(is_stop).map(|id| id as i64);
     let stated = STOP_ROLES.iter().filter_map(|role| metadata.integer(&format!("tokenizer.ggml.{role}_token_id")));

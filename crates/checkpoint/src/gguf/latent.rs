@@ -70,7 +70,7 @@ pub(super) const GLM_PARTS: [(&str, &str); 22] = [
     ("nextn.shared_head_head", "shared_head.head"),
 ];
 
-pub(super) const DEEPSEEK_PARTS: [(&str, &str); 29] = [
+pub(super) const DEEPSEEK_PARTS: [(&str, &str); 30] = [
     ("hc_attn_fn.weight", "attn_hc.fn"),
     ("hc_attn_base.weight", "attn_hc.base"),
     ("hc_attn_scale.weight", "attn_hc.scale"),
@@ -96,6 +96,7 @@ pub(super) const DEEPSEEK_PARTS: [(&str, &str); 29] = [
     ("indexer_compressor_ape.weight", "self_attn.compressor.indexer.position_bias"),
     ("indexer_compressor_norm", "self_attn.compressor.indexer.kv_norm"),
     ("exp_probs_b.bias", "mlp.gate.e_score_correction_bias"),
+    ("exp_probs_b_vl.bias", "mlp.gate.e_score_correction_bias_vl"),
     ("ffn_gate_tid2eid.weight", "mlp.gate.tid2eid"),
     ("ffn_gate_shexp", "mlp.shared_experts.gate_proj"),
     ("ffn_up_shexp", "mlp.shared_experts.up_proj"),

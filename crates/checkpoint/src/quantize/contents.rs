@@ -6,12 +6,10 @@ use dalsegno_plan::{Float, Matrix};
 use serde_json::json;
 
 use super::Quantize;
+use crate::experts::is_router;
 use crate::tensor::{Order, Storage, Tensor};
 use crate::unpack::{Affine, float_name};
 use crate::{Checkpoint, Config, Error};
-
-/// The ends of routers' names. They are small, and an error in one picks other experts.
-const ROUTERS: [&str; 4] = [".gate", ".router", ".router.proj", ".shared_expert_gate"];
 
 pub(super) struct Contents<'a> {
     /// With its length before it, and padded so that the data is aligned.
@@ -46,6 +44,14 @@ impl<'a> Contents<'a> {
         let described = |bits: u8| json!({"group_size": options.group, "bits": bits, "mode": "affine"});
         let mut settings = described(options.bits).as_object().cloned().unwrap_or_default();
 
+        // The config stays the source's, so the names must be those that mlx-lm expects of that.
+        let prefix = if options.is_multimodal { "language_model." } else { "" };
+        let holder = match checkpoint.config.get("model_type").and_then(|family| family.as_str()) {
+            Some(family) if family.starts_with("gemma4") => "experts.switch_glu",
+            Some("gpt_oss") => "experts",
+            _ => "switch_mlp",
+        };
+
         // By the name in the new file. MLX stacks the experts of a layer.
         let mut stacks = BTreeMap::<String, BTreeMap<Option<usize>, Part>>::new();
         for (name, tensor) in &checkpoint.tensors {
@@ -53,12 +59,12 @@ impl<'a> Contents<'a> {
             let columns = tensor.parameters() as usize / rows.max(1);
             let layer = name.strip_suffix(".weight").filter(|layer| {
                 let fits = tensor.shape.len() == 2 && columns.is_multiple_of(options.group);
-                fits && used.contains(name.as_str()) && !ROUTERS.iter().any(|end| layer.ends_with(end))
+                fits && used.contains(name.as_str()) && !is_router(layer)
             });
-            let (mut target, mut expert) = (name.clone(), None);
+            let (target, expert) = stacked(layer.unwrap_or(name), holder);
+            let target = format!("{prefix}{target}");
             let treatment = match (layer, &tensor.storage) {
                 (Some(layer), storage) => {
-                    (target, expert) = stacked(layer);
                     let bits = if suffers(layer, layers) { options.high_bits } else { options.bits };
                     if bits != options.bits {
                         settings.insert(target.clone(), described(bits));
@@ -122,11 +128,11 @@ impl Part<'_> {
 }
 
 /// The name of an expert's stack and its number there, or else the name as it is.
-fn stacked(layer: &str) -> (String, Option<usize>) {
+fn stacked(layer: &str, holder: &str) -> (String, Option<usize>) {
     let expert = || {
-        let (holder, rest) = layer.split_once(".experts.")?;
+        let (mlp, rest) = layer.split_once(".experts.")?;
         let (number, part) = rest.split_once('.')?;
-        Some((format!("{holder}.switch_mlp.{part}"), Some(number.parse().ok()?)))
+        Some((format!("{mlp}.{holder}.{part}"), Some(number.parse().ok()?)))
     };
     expert().unwrap_or_else(|| (layer.into(), None))
 }

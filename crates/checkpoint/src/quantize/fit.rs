@@ -1,8 +1,10 @@
 //! Chooses a group's scale and bias, and its codes.
 //!
-//! Spreading the levels from the least weight to the greatest is only the first candidate. Each further one takes the
-//! codes of a slightly wider or narrower spread and fits a line to them. Candidates are judged as they will be stored,
-//! by a squared error in which large weights count for more.
+//! Each candidate takes the codes of a spread a little wider or narrower than the group's, and fits a line to them.
+//! Candidates are judged as they will be stored, by a squared error in which large weights count for more.
+//!
+//! A layer's line keeps zero among its levels. That raises the squared error, but lowers the divergence: many weights
+//! are near zero, and their errors would share a sign. The embedding does better with a free line.
 
 use dalsegno_plan::Float;
 use dalsegno_plan::math::ROUNDER;
@@ -21,12 +23,12 @@ struct Line {
 }
 
 /// Some rows as MLX stores them: codes, scales and biases.
-pub(super) fn quantize(weights: &[f32], affine: Affine) -> [Vec<u8>; 3] {
+pub(super) fn quantize(weights: &[f32], affine: Affine, keeps_zero: bool) -> [Vec<u8>; 3] {
     let [mut codes, mut scales, mut biases] = [const { Vec::new() }; 3];
     let (bits, mut importance) = (usize::from(affine.bits), vec![0.0; affine.group]);
     let top = ((1u32 << bits) - 1) as f32;
     for group in weights.chunks_exact(affine.group) {
-        let line = choose(group, &mut importance, top, affine.scales);
+        let line = choose(group, &mut importance, top, affine.scales, keeps_zero);
         for eight in group.as_chunks::<8>().0 {
             let word = eight.iter().rfold(0, |word, &weight| word << bits | line.code(weight, top) as u64);
             codes.extend_from_slice(&word.to_le_bytes()[..bits]);
@@ -45,7 +47,7 @@ pub(super) fn write_float(float: Float, value: f32, out: &mut Vec<u8>) {
     }
 }
 
-fn choose(group: &[f32], importance: &mut [f32], top: f32, float: Float) -> Line {
+fn choose(group: &[f32], importance: &mut [f32], top: f32, float: Float, keeps_zero: bool) -> Line {
     let (low, high) = group.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
     let [squares] = sums(group, group, |x, _| [x * x]);
     let typical = (squares / group.len() as f32).sqrt();
@@ -57,16 +59,31 @@ fn choose(group: &[f32], importance: &mut [f32], top: f32, float: Float) -> Line
         let miss = |x: f32| line.scale * line.code(x, top) + line.bias - x;
         (line, sums(group, importance, |x, importance| [importance * miss(x) * miss(x)])[0])
     };
-    let mut best = judge(Line { scale: stored(float, (high - low) / top), bias: stored(float, low) });
-    for stretch in STRETCHES {
-        let scale = (high - low) / (top + stretch);
+    let fit_freely = |scale: f32, stretch: f32| {
         let spread = Line { scale, bias: low + scale * stretch / 2.0 };
         let [levels, squares, products] = sums(group, importance, |x, importance| {
             let level = spread.code(x, top) - middle;
             [importance * level, importance * level * level, importance * level * (x - mean)]
         });
         let scale = stored(float, products / (squares - levels * levels / total));
-        let candidate = judge(Line { scale, bias: stored(float, mean - scale * (levels / total + middle)) });
+        Line { scale, bias: stored(float, mean - scale * (levels / total + middle)) }
+    };
+    let fit_through_zero = |scale: f32, stretch: f32| {
+        let zero = (-low / scale - stretch / 2.0).round();
+        let spread = Line { scale, bias: -zero * scale };
+        let [products, squares] = sums(group, importance, |x, importance| {
+            let level = spread.code(x, top) - zero;
+            [importance * level * x, importance * level * level]
+        });
+        let scale = stored(float, products / squares);
+        Line { scale, bias: stored(float, -zero * scale) }
+    };
+
+    let plain = Line { scale: stored(float, (high - low) / top), bias: stored(float, low) };
+    let mut best = if keeps_zero { (plain, f32::INFINITY) } else { judge(plain) };
+    for stretch in STRETCHES {
+        let scale = (high - low) / (top + stretch);
+        let candidate = judge(if keeps_zero { fit_through_zero(scale, stretch) } else { fit_freely(scale, stretch) });
         // A group of equal weights has no line, and a NaN never wins.
         if candidate.1 < best.1 {
             best = candidate;
@@ -114,9 +131,9 @@ mod tests {
 
     use super::*;
 
-    fn round_trip(weights: &[f32], bits: u8) -> Vec<f32> {
+    fn round_trip(weights: &[f32], bits: u8, keeps_zero: bool) -> Vec<f32> {
         let (affine, mut rows) = (Affine { bits, group: 32, scales: Float::F32 }, Rows::default());
-        let [codes, scales, biases] = quantize(weights, affine);
+        let [codes, scales, biases] = quantize(weights, affine, keeps_zero);
         affine.unpack_codes(&codes, &mut rows);
         [rows.scales, rows.mins] =
             [scales, biases].map(|bytes| bytes.chunks(4).map(|it| Float::F32.read(it)).collect());
@@ -126,11 +143,16 @@ mod tests {
     #[test]
     fn weights_come_back_within_a_step_and_equal_ones_exactly() {
         let weights: Vec<f32> = (0..256).map(|index| libm::sinf(index as f32 * 1.7)).collect();
-        for bits in Affine::BITS {
+        for (bits, keeps_zero) in Affine::BITS.into_iter().flat_map(|bits| [(bits, false), (bits, true)]) {
             let step = 2.0 / ((1 << bits) - 1) as f32;
-            assert!(round_trip(&weights, bits).iter().zip(&weights).all(|(ours, true_)| (ours - true_).abs() < step));
+            assert!(
+                round_trip(&weights, bits, keeps_zero)
+                    .iter()
+                    .zip(&weights)
+                    .all(|(ours, true_)| (ours - true_).abs() < step)
+            );
             for value in [0.0, -0.75] {
-                assert_eq!(round_trip(&[value; 32], bits), [value; 32]);
+                assert_eq!(round_trip(&[value; 32], bits, keeps_zero), [value; 32]);
             }
         }
     }

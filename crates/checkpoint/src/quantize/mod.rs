@@ -32,6 +32,8 @@ pub struct Quantize {
     pub high_bits: u8,
     /// One of [`Self::GROUPS`].
     pub group: usize,
+    /// Whether the config that goes with the file has a `text_config`.
+    pub is_multimodal: bool,
     /// At least one.
     pub threads: usize,
 }
@@ -104,7 +106,7 @@ fn convert(part: &Part, first: usize, count: usize) -> Result<Vec<Vec<u8>>, Erro
         if !values.iter().all(|value| value.is_finite()) {
             return Err(tensor.data.file.damaged(format!("tensor `{name}` holds a weight that is not finite")));
         }
-        return Ok(fit::quantize(&values, affine).into());
+        return Ok(fit::quantize(&values, affine, !name.ends_with("embed_tokens.weight")).into());
     }
     let mut bytes = Vec::new();
     let restored = values.into_iter().map(|value| tensor.restore.map_or(value, |how| how.apply(value)));

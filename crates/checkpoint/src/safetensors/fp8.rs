@@ -32,7 +32,7 @@ pub(super) fn join(path: &Path, settings: &Config, tensors: &mut Tensors) -> Res
         let joined = joined.ok_or_else(|| {
             let [codes, grid] = [codes, grid].map(|tensor| format!("{} {:?}", tensor.type_name(), tensor.shape));
             let what = format!("`{name}` in {}, with codes of {codes} and scales of {grid},", path.display());
-            Error::unsupported(what, ["F8_E4M3 in blocks whose width is a multiple of 16", "MXFP4"])
+            Error::unsupported(what, ["F8_E4M3 whose rows and blocks are a multiple of 16 wide", "MXFP4"])
         })?;
         tensors.remove(&grid_name);
         tensors.insert(name, joined);

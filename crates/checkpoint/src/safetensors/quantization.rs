@@ -44,21 +44,23 @@ impl<'a> Method<'a> {
         let Some(method) = method(settings) else { return Ok(Self::Mlx(settings)) };
         match method.as_str() {
             Some("mxfp4") => Ok(Self::Fp4(&fp4::GPT_OSS)),
-            Some("fp8") => Ok(Self::Fp8(settings)),
+            Some("fp8" | "fbgemm_fp8") => Ok(Self::Fp8(settings)),
             Some("modelopt") => Self::modelopt(path, settings),
             Some("compressed-tensors") => {
                 require(
                     path,
                     settings,
                     "format",
-                    &["nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized"],
+                    &["nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized", "naive-quantized"],
                 )?;
                 match settings.get("transform_config").and_then(Value::as_object) {
                     Some(transforms) if !transforms.is_empty() => Err(Error::not_a_model(
                         path,
                         "its weights are rotated (`transform_config`), which is not supported",
                     )),
-                    _ if settings["format"] == "float-quantized" => Ok(Self::Fp8(settings)),
+                    _ if matches!(settings["format"].as_str(), Some("float-quantized" | "naive-quantized")) => {
+                        Ok(Self::Fp8(settings))
+                    }
                     _ => Ok(Self::Fp4(&fp4::COMPRESSED_TENSORS)),
                 }
             }

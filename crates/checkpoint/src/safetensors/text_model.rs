@@ -12,7 +12,10 @@ use crate::{Config, Error};
 const PREFIXES: [(&str, &str); 3] =
     [("model.language_model.", "model."), ("language_model.", ""), ("model.mtp.", "mtp.")];
 /// The parts that read images and sound, with or without `model.` before them.
-const OTHER_MEDIA: [&str; 7] = [
+const OTHER_MEDIA: [&str; 10] = [
+    "aligner.",
+    "image_",
+    "vision.",
     "visual.",
     "vision_tower.",
     "multi_modal_projector.",

@@ -5,9 +5,6 @@ use dalsegno_plan::{Encoding, Float};
 use crate::Error;
 use crate::unpack::{Affine, FLOATS, GGML_TYPES, GgmlType, float_name};
 
-/// `llama-quantize` leaves these in f32.
-const ROUTERS: [&str; 4] = ["mlp.gate.weight", "mlp.router.weight", "router.proj.weight", "shared_expert_gate.weight"];
-
 /// One weight type.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Kind {
@@ -56,7 +53,7 @@ impl Mix {
     pub fn kind(self, name: &str, is_head: bool, layers: usize, columns: usize) -> Kind {
         match self {
             Self::All(kind) => kind,
-            _ if ROUTERS.iter().any(|router| name.ends_with(router)) => Kind::VECTOR,
+            _ if name.strip_suffix(".weight").is_some_and(crate::experts::is_router) => Kind::VECTOR,
             Self::Mxfp4 if name.contains(".experts.") => Kind::fitting(&["MXFP4"], columns),
             Self::Mxfp4 => Kind::fitting(&["Q8_0"], columns),
             Self::Q4_0 if !is_head => Kind::fitting(&["Q4_0"], columns),

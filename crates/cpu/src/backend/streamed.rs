@@ -18,6 +18,7 @@ fn pass<S: Simd>(simd: S, plan: &Plan, tokens: &[Token], threads: Option<usize>)
     let limits = Limits { rows, outputs: rows, bytes: layout.page_bytes() * rows + layout.state_bytes() };
     let options = CpuOptions { threads, limits: Some(limits), ..CpuOptions::default() };
     let mut loaded = Loaded::new(simd, &Plan { matrices: only(plan, &[]), ..plan.clone() }, &options, None)?;
+    loaded.known_tokens = plan.known_tokens();
     let mut holding = Holding::default();
     if !holding.extend(&mut loaded, rows) {
         return Err(BackendError::Memory("there is no room for the text's keys and values".into()));

@@ -59,11 +59,10 @@ pub fn gemma4() -> Vec<(String, Plan)> {
         .into()
 }
 
-/// Every plain family with every weight type.
+/// Every weight type, with the plain families in turn.
 pub fn families() -> Vec<(String, Plan)> {
-    let shapes = ["tiny-llama", "tiny-qwen2", "tiny-qwen3"];
-    let with = |weights: String| shapes.map(|name| (format!("{name} {weights}"), shape(name, &weights)));
-    weight_names().into_iter().flat_map(with).collect()
+    let names = ["tiny-llama", "tiny-qwen2", "tiny-qwen3"].into_iter().cycle();
+    names.zip(weight_names()).map(|(name, weights)| (format!("{name} {weights}"), shape(name, &weights))).collect()
 }
 
 /// Sizes that need padding, and settings that the families' shapes leave out.

@@ -85,8 +85,8 @@ fn gpu_the_room_of_freed_pages_serves_state_slots() {
     );
     let (stream, mut store) = (Stream::new(&context).unwrap(), Store::new(&context, Layout { pools, state }, 1 << 20));
     let pages: Vec<_> = std::iter::from_fn(|| store.take(Some(0), &stream)).collect();
-    assert_eq!((pages.len(), store.take(None, &stream)), (1024, None));
-    pages[512..].iter().for_each(|&page| store.free(page));
+    assert_eq!((pages.len(), store.take(None, &stream)), (1024 + (Store::slack(&store.layout) >> 10), None));
+    pages[pages.len() - 512..].iter().for_each(|&page| store.free(page));
     assert_eq!(std::iter::from_fn(|| store.take(None, &stream)).count(), 4);
     assert!(store.extents(pages[..512].iter().copied()).is_ok());
 }

@@ -17,6 +17,6 @@ pub use turns::{Place, Turns};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// One engine's panic must not stop the others. No update under these locks can be left half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

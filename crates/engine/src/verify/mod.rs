@@ -117,18 +117,18 @@ impl Baseline {
     /// Checks that a back end with other arithmetic scores a long reply about as this one did while generating it.
     /// The text is the model's own, because real models are erratic on random tokens.
     ///
-    /// If the model `routes`, a few tokens may be far off: where two experts nearly tie, rounding chooses the other.
+    /// If the model `routes`, a few tokens may be far off: where two experts or entries nearly tie, rounding chooses the other.
     pub fn close_on(&self, name: &str, backend: &mut dyn Backend, routes: bool) -> Result<Check, TrialError> {
         Check::timed(name, || {
             let essay = &self.suite.essay;
             let scored = Driver::new(backend, &self.options).alone(&essay.scoring())?;
-            let (percentile, rank) = if routes { (95, "the 95th percentile") } else { (100, "worst") };
+            let (percentile, proviso) = if routes { (95, ", without the furthest 5%") } else { (100, "") };
             let distance = essay.expected.distance(&scored, percentile);
             let scale = distance.spread.min(1.0);
             let (mean_limit, high_limit) = (TOLERANCE.0 * scale, TOLERANCE.1 * scale);
             let observed = format!(
                 "{} log-probabilities with a spread of {:.2} differ by {:.4} on average (limit {mean_limit:.3}) and \
-                 {:.4} at {rank} (limit {high_limit:.2})",
+                 {:.4} at worst (limit {high_limit:.2}){proviso}",
                 distance.count, distance.spread, distance.mean, distance.high
             );
             let close = distance.mean <= mean_limit && distance.high <= high_limit;

@@ -58,7 +58,7 @@ impl Transcript {
         })
     }
 
-    /// A position that `other` lacks is infinitely far.
+    /// Gaps past the percentile are left out. A position that `other` lacks is infinitely far.
     pub(super) fn distance(&self, other: &Self, percentile: usize) -> Distance {
         let count = self.entries.len();
         let values = || self.entries.iter().map(|(_, logprobs)| f64::from(logprobs.chosen));
@@ -70,8 +70,9 @@ impl Transcript {
             gaps.push((gap, position));
         }
         gaps.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let mean = gaps.iter().map(|(gap, _)| gap).sum::<f64>() / count as f64;
-        let (high, high_position) = gaps.get(count.saturating_sub(1) * percentile / 100).copied().unwrap_or_default();
+        gaps.truncate(count.saturating_sub(1) * percentile / 100 + 1);
+        let mean = gaps.iter().map(|(gap, _)| gap).sum::<f64>() / gaps.len() as f64;
+        let (high, high_position) = gaps.last().copied().unwrap_or_default();
         Distance { count, spread, mean, high, high_position }
     }
 

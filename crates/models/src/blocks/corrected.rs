@@ -59,10 +59,11 @@ impl Decoder<'_> {
         let name = |part: &str| format!("model.layers.{layer}.{part}");
         let norm = self.norm_residual(&name("post_attention_layernorm"))?;
         let correction = name("mlp.gate.e_score_correction_bias");
+        // Routing by token has no use for it, and text has none for the twin that images take.
+        self.leave_out(&correction);
         let selection = match choice {
             Choice::Corrected => Selection::Corrected(self.weights.vector(&correction, parts.count)?),
             Choice::ByToken => {
-                self.leave_out(&correction);
                 let shape = [self.size.vocabulary, parts.chosen];
                 Selection::ByToken(self.weights.indices(&name("mlp.gate.tid2eid"), shape, parts.count)?.into())
             }

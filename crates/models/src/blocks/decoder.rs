@@ -156,6 +156,15 @@ impl<'a> Decoder<'a> {
         self.close().map(|()| self.plan)
     }
 
+    /// The same, with a soft cap on the logits if the settings have one.
+    pub fn finish_capped(self, settings: &Settings) -> Result<Plan, Error> {
+        let mut plan = self.finish()?;
+        if let Some(cap) = settings.positive("final_logit_softcapping")? {
+            plan.head.push(Op::Adjust(Adjustment { change: Change::SoftCap(cap as f32), output: plan.logits }));
+        }
+        Ok(plan)
+    }
+
     /// Adds the head, and checks that no tensor is left over.
     pub(super) fn close(&mut self) -> Result<(), Error> {
         let norm = self.norm_residual("model.norm")?;

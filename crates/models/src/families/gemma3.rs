@@ -36,10 +36,11 @@ pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
         (settings.is_on("attention_bias")?, Some(settings.required_positive("query_pre_attn_scalar")?));
     let parts = AttentionParts { input_bias: bias, output_bias: bias, head_norms: true, scalar, ..Default::default() };
 
-    let mut decoder = Decoder::styled(checkpoint, &settings, STYLE)?;
+    let rest = settings.clone().without(&["final_logit_softcapping"]);
+    let mut decoder = Decoder::styled(checkpoint, &rest, STYLE)?;
     for (layer, window) in windows::gemma(&settings, decoder.layers())?.into_iter().enumerate() {
         decoder.attention(layer, AttentionParts { window, ..parts })?;
         decoder.mlp(layer, false)?;
     }
-    decoder.finish()
+    decoder.finish_capped(&settings)
 }

@@ -3,7 +3,7 @@
 //! ones. Others run experts beside each MLP.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::{Activation, Adjustment, Change, MAX_EXPERTS, Op, Plan};
+use dalsegno_plan::{Activation, MAX_EXPERTS, Plan};
 use serde_json::json;
 
 use crate::Error;
@@ -81,11 +81,7 @@ pub(super) fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
         }
         decoder.scale_residual(layer)?;
     }
-    let mut plan = decoder.finish()?;
-    if let Some(cap) = settings.positive("final_logit_softcapping")? {
-        plan.head.push(Op::Adjust(Adjustment { change: Change::SoftCap(cap as f32), output: plan.logits }));
-    }
-    Ok(plan)
+    decoder.finish_capped(&settings)
 }
 
 fn settings(checkpoint: &Checkpoint) -> Result<Settings, Error> {

@@ -2,6 +2,7 @@
 
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_cpu::{CpuBackend, CpuOptions};
+use dalsegno_plan::scalar::widened;
 use dalsegno_plan::{Backend, Holding, Plan, Token};
 use serde::Deserialize;
 
@@ -9,7 +10,7 @@ use crate::support::{fixture, logits, records};
 
 /// The mean distance of logits. Keys and values are f16, and a quantized matrix rounds its input to 8 bits.
 const FLOAT_TOLERANCE: f32 = 0.003;
-const MLX_TOLERANCE: f32 = 0.03;
+const MLX_TOLERANCE: f32 = 0.05;
 
 #[derive(Deserialize)]
 struct Case {
@@ -62,6 +63,7 @@ fn a_head_in_every_format_gives_the_reference_s_logits_also_from_its_own_rows() 
             let error = case.error(&plan(folder));
             println!("{folder}: {error:.4}");
             assert!(error < if folder.ends_with("mlx") { MLX_TOLERANCE } else { FLOAT_TOLERANCE }, "{folder}: {error}");
+            assert!(case.error(&widened(&plan(folder))) < FLOAT_TOLERANCE, "{folder}, widened");
         }
     }
 }

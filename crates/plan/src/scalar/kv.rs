@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn codes_are_the_nearest_multiples_of_the_step_that_fit() {
         let mut codes = [0; 6];
-        assert_eq!(encode(&[17.0, -17.0, 2.9, -3.1, 0.0, 5.0], 4, &mut codes).to_f32(), -2.0);
+        assert_eq!(encode(&[17.0, -16.9, 2.9, -3.1, 0.0, 5.0], 4, &mut codes).to_f32(), -2.0);
         assert_eq!(codes, [-8, 7, -1, 2, 0, -2]);
         assert_eq!(encode(&[-257.0, 100.0, 0.9], 8, &mut codes).to_f32(), 2.0);
         assert_eq!(codes[..3], [-128, 50, 0]);

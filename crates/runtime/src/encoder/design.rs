@@ -3,7 +3,7 @@
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_encoder::Bert;
 use dalsegno_models::Recipe;
-use dalsegno_plan::{Op, Plan};
+use dalsegno_plan::Plan;
 
 use crate::{LoadError, LoadOptions};
 
@@ -81,10 +81,7 @@ impl Network {
     pub fn vocabulary(&self) -> usize {
         match self {
             Self::Bert(bert) => bert.matrices[bert.embeddings.tokens.0].rows,
-            Self::Decoder(plan) => {
-                let rows = |op: &Op| if let Op::Embed { table, .. } = op { Some(plan[*table].rows) } else { None };
-                plan.trunk.iter().filter_map(rows).min().unwrap_or(0)
-            }
+            Self::Decoder(plan) => plan.known_tokens(),
         }
     }
 

@@ -36,7 +36,7 @@ pub struct Fit {
     /// The context that it would have with no limit on memory.
     pub full_context: usize,
     /// The bytes of routed experts in memory, if the rest are paged in from a file.
-    pub(super) resident_experts: Option<usize>,
+    pub resident_experts: Option<usize>,
     /// From the batch that it prefers to the smallest.
     pub(super) footprints: Vec<Footprint>,
     /// The bytes that it has for state when it is alone.
@@ -154,7 +154,8 @@ impl Fit {
     pub fn terms(&self, batch: usize) -> Vec<Term> {
         let footprint = &self.footprints[batch];
         // Main memory is resident only as far as it is used, and few batches need many rows of logits.
-        let logits = footprint.outputs * self.vocabulary * size_of::<f32>() * usize::from(self.memory == Memory::Host);
+        let has_logits = self.task == Task::Generate && self.memory == Memory::Host;
+        let logits = footprint.outputs * self.vocabulary * size_of::<f32>() * usize::from(has_logits);
         let own = [
             ("weights", self.memory.bytes(footprint.weights)),
             ("scratch", self.memory.bytes(footprint.scratch - logits) + Memory::Host.bytes(footprint.staging)),

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use super::memory::terms;
 use crate::call::{Admin, Call};
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
 use crate::pool::{ModelSettings, Pool, Served};
+use crate::support::blocking;
 
 pub async fn list(Admin(call): Admin) -> Result<Json<Value>, ApiError> {
     let pool = call.state.pool.wait().await.clone();

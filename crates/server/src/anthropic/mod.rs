@@ -17,8 +17,9 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
-use crate::generation::{Generation, new_id};
+use crate::generation::Generation;
 use crate::state::State;
+use crate::support::new_id;
 use crate::{stream, tokens};
 pub use models::answer_for_models;
 use reply::MessageWriter;

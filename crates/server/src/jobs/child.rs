@@ -14,7 +14,7 @@ use std::{env, thread};
 use serde_json::Value;
 
 use super::store::{JobId, JobStore, Outcome};
-use crate::running::lock;
+use crate::support::lock;
 
 /// The environment variable that tells a command that it runs as a job.
 pub const JOB_VARIABLE: &str = "DALSEGNO_JOB";

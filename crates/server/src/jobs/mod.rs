@@ -23,9 +23,8 @@ use self::store::Outcome;
 pub use self::store::{JobId, JobStore};
 use crate::database::StoreError;
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::pool::Pool;
-use crate::running::lock;
+use crate::support::{blocking, lock};
 
 /// Jobs that may be queued or running.
 const MAX_UNFINISHED: usize = 100;
@@ -137,5 +136,5 @@ async fn run(job: Arc<Job>, pool: &Pool, store: Arc<JobStore>) -> Result<Option<
 
 fn failure(error: StoreError) -> ApiError {
     let message = format!("jobs.sqlite3 in the server's home folder cannot be used: {error}");
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "storage_failed", message)
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "store_failed", message)
 }

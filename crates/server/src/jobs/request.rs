@@ -18,6 +18,8 @@ use crate::pool::{Pool, Served};
 const BENCHMARK_TOKENS: [usize; 2] = [8 * 640, 32 * 640];
 /// The most that quantizing takes, which reads one tensor at a time.
 const QUANTIZE_BYTES: usize = 1536 << 20;
+/// The logits of the source and of the copy while they are compared, which do not shrink with the model.
+const LOGITS_BYTES: usize = 256 << 20;
 /// Bytes in the name of a quantized model.
 const MAX_NAME: usize = 200;
 
@@ -46,23 +48,24 @@ impl Request {
                 Ok(Work { arguments: command(["pull".into()], id.to_string().into()), memory: None })
             }
             Self::Quantize { model, bits, group_size, name } => {
-                let served = pool.resolve(Some(model)).await?.served;
+                let served = base(pool, model).await?;
                 let bare = served.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
                 let mut out = OsString::from("--out=");
                 out.push(folder(name.clone().unwrap_or_else(|| format!("{bare}-{bits}bit")))?);
                 let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(bits)));
                 let options = options.chain(option("group-size", *group_size));
-                let memory =
-                    Memory::Host.bytes(QUANTIZE_BYTES).min(Memory::Host.bytes(served.fit.summary.bytes as usize));
+                let options = options.chain(option("threads", pool.options.load.device.threads));
+                let memory = Memory::Host.bytes(QUANTIZE_BYTES.min(served.fit.summary.bytes as usize + LOGITS_BYTES));
                 Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory + program) })
             }
             Self::Benchmark { model, prefill, generate, repeats } => {
-                let served = pool.resolve(Some(model)).await?.served;
+                let served = base(pool, model).await?;
                 let fit = &served.fit;
                 fit.check(pool.guard()).map_err(|error| ApiError::too_large(&served.name, error))?;
                 let options = [
                     option("device", Some(fit.device_name())),
                     option("threads", pool.options.load.device.threads),
+                    option("kv", Some(pool.options.load.kv)),
                     option("prefill", *prefill),
                     option("generate", *generate),
                     option("repeats", *repeats),
@@ -73,6 +76,14 @@ impl Request {
             }
         }
     }
+}
+
+async fn base(pool: &Arc<Pool>, model: &str) -> Result<Arc<Served>, ApiError> {
+    let target = pool.resolve(Some(model)).await?;
+    if target.own_name() != target.served.name {
+        return Err(ApiError::field("invalid_value", "model", "names an adapter; name its base"));
+    }
+    Ok(target.served)
 }
 
 fn command(words: impl IntoIterator<Item = OsString>, operand: OsString) -> Vec<OsString> {

@@ -11,8 +11,7 @@ use rusqlite::{Params, Row, Transaction, params};
 use serde_json::{Value, json};
 
 use crate::database::{Database, StoreError};
-use crate::generation::new_id;
-use crate::running::lock;
+use crate::support::{lock, new_id};
 
 const VERSION: u32 = 1;
 

@@ -8,7 +8,6 @@ use dalsegno_runtime::{Model, Phase, Progress, Prompt, Role, Usage, Watch};
 use super::record::{Miss, Record, Stage};
 use crate::generation::Ask;
 use crate::log::RequestLog;
-use crate::state::unix_seconds;
 
 pub struct Live {
     /// What is known without the engine.
@@ -31,14 +30,7 @@ struct Started {
 
 impl Live {
     pub fn new(id: &str, log: &RequestLog, ask: &Ask) -> Self {
-        let head = Record {
-            id: id.into(),
-            route: log.path().into(),
-            client: log.client().map(String::from),
-            started_at: unix_seconds(),
-            choices: ask.prompts.len() * ask.choices,
-            ..Record::default()
-        };
+        let head = Record { choices: ask.prompts.len() * ask.choices, ..Record::new(id, log) };
         let roles = match ask.prompts.first() {
             Some((_, Prompt::Chat(chat))) => chat.messages.iter().map(|message| message.role).collect(),
             _ => Vec::new(),
@@ -83,7 +75,7 @@ impl Live {
         record.wait_seconds = if has_left_queue { (started.after + queue_time).as_secs_f64() } else { record.seconds };
         let with_tokens = all.iter().map(|it| it.usage).filter(|usage| usage.generated_tokens > 0);
         let first_token = with_tokens.map(|usage| started.after + usage.queue_time + usage.prompt_time).min();
-        record.first_token_seconds = first_token.map(|time| time.as_secs_f64());
+        record.first_token_seconds = first_token.map(|time| time.as_secs_f64().min(record.seconds));
         record.prompt_seconds = match first_token {
             Some(_) => longest(|it| it.usage.prompt_time).as_secs_f64(),
             None => (record.seconds - record.wait_seconds).max(0.0),

@@ -21,15 +21,15 @@ use dalsegno_runtime::{Model, Usage, Watch};
 
 use self::live::Live;
 use self::prometheus::Latencies;
-use self::record::Record;
+use self::record::{Record, Stage};
 pub use self::routes::routes;
 use self::samples::Samples;
 use self::totals::{Counts, Totals};
 use self::usage::UsageFile;
 use crate::call::Call;
-use crate::generation::{Ask, blocking};
+use crate::generation::Ask;
 use crate::log::RequestLog;
-use crate::running::lock;
+use crate::support::{blocking, lock, new_id};
 
 /// Requests that are remembered after their end.
 const RECENT: usize = 200;
@@ -57,6 +57,17 @@ struct Books {
     samples: Samples,
 }
 
+impl Books {
+    fn enter(&mut self, record: Record) {
+        if let Some(model) = &record.model {
+            self.totals.add(model, &Counts::of(&record));
+            self.latencies.entry(model.clone()).or_default().observe(&record);
+        }
+        self.recent.truncate(RECENT - 1);
+        self.recent.push_front(record);
+    }
+}
+
 impl Monitor {
     /// Without a file, the totals begin anew with each server.
     pub fn new(usage_file: Option<PathBuf>) -> Self {
@@ -65,6 +76,19 @@ impl Monitor {
 
     pub fn count_response(&self, status: StatusCode) {
         *lock(&self.books).responses.entry(status.as_u16()).or_default() += 1;
+    }
+
+    /// Enters a request for embeddings or a ranking that has been answered.
+    pub fn count_encoded(&self, log: &RequestLog, model: &str, tokens: usize, seconds: f64) {
+        lock(&self.books).enter(Record {
+            model: Some(model.into()),
+            state: Stage::Completed,
+            prompt_tokens: tokens,
+            prefilled_tokens: tokens,
+            seconds,
+            prompt_seconds: seconds,
+            ..Record::new(&new_id("embd-"), log)
+        });
     }
 
     /// Takes samples and saves the totals, until it is dropped.
@@ -139,11 +163,6 @@ impl Drop for Trace {
         let books = &mut *lock(&self.monitor.books);
         let Some(record) = books.running.remove(&self.key).map(Live::end) else { return };
         self.log.outcome(record.to_string());
-        if let Some(model) = &record.model {
-            books.totals.add(model, &Counts::of(&record));
-            books.latencies.entry(model.clone()).or_default().observe(&record);
-        }
-        books.recent.truncate(RECENT - 1);
-        books.recent.push_front(record);
+        books.enter(record);
     }
 }

@@ -5,6 +5,9 @@ use std::fmt;
 use dalsegno_runtime::{Model, Reuse, Role, Tier};
 use serde::{Serialize, Serializer};
 
+use crate::log::RequestLog;
+use crate::state::unix_seconds;
+
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Stage {
@@ -57,6 +60,14 @@ pub struct Record {
 
 fn by_name<S: Serializer>(tiers: &[usize; 3], out: S) -> Result<S::Ok, S::Error> {
     out.collect_map(Tier::ALL.map(Tier::name).into_iter().zip(tiers))
+}
+
+impl Record {
+    /// Of a request that arrives now.
+    pub fn new(id: &str, log: &RequestLog) -> Self {
+        let (route, client) = (log.path().into(), log.client().map(String::from));
+        Self { id: id.into(), route, client, started_at: unix_seconds(), ..Self::default() }
+    }
 }
 
 impl Record {

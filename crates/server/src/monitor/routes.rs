@@ -12,8 +12,8 @@ use super::live::Live;
 use super::prometheus;
 use super::record::Record;
 use crate::call::Admin;
-use crate::running::lock;
 use crate::state::State;
+use crate::support::lock;
 
 /// The oldest of a long queue are the ones that run.
 const LISTED: usize = 200;

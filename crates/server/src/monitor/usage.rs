@@ -7,8 +7,8 @@ use rusqlite::{Transaction, params};
 
 use super::totals::{COUNTERS, Totals};
 use crate::database::{Database, StoreError};
-use crate::running::lock;
 use crate::state::unix_time;
+use crate::support::lock;
 
 const VERSION: u32 = 1;
 const SCHEMA: &str = "CREATE TABLE usage (

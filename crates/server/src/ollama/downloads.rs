@@ -16,9 +16,9 @@ use tokio::time::{sleep, timeout};
 use super::{NDJSON, error_body, models};
 use crate::call::Admin;
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
 use crate::stream::{self, Frames, GRACE, KEEP_ALIVE};
+use crate::support::blocking;
 
 /// The least time between two lines of progress.
 const PACE: Duration = Duration::from_millis(100);

@@ -12,8 +12,8 @@ use super::keep_alive;
 use crate::call::Call;
 use crate::encoding::{self, Encoded, Order, Work};
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
+use crate::support::blocking;
 
 #[derive(Serialize)]
 struct Embeddings {

@@ -20,9 +20,10 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
-use crate::generation::{Ask, Generation, blocking, new_id};
+use crate::generation::{Ask, Generation};
 use crate::state::State;
 use crate::stream;
+use crate::support::{blocking, new_id};
 use reply::Lines;
 use request::{Form, Intent};
 

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
 use crate::pool::Served;
 use crate::state::{timestamp, unix_time};
+use crate::support::blocking;
 
 /// The last day of 2099. Clients need a date even for a model that stays, and some cannot count past this century.
 const NEVER: u64 = 4_102_358_400;

@@ -41,7 +41,7 @@ impl Lines {
     pub fn render(&self, generation: &Generation, output: &Output) -> Value {
         let mut line = self.line(output);
         if self.form.logprobs && !output.steps.is_empty() {
-            line["logprobs"] = openai::token_logprobs(generation.model(), &output.steps).into();
+            line["logprobs"] = generation.model().map(|model| openai::token_logprobs(model, &output.steps)).into();
         }
         let Some(end) = &output.end else { return line };
         let reason = match end.finish {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::encoding::{self, Encoded, Order, Work};
 use crate::error::ApiError;
-use crate::generation::blocking;
 use crate::json::Field;
+use crate::support::blocking;
 
 /// Written without a [`Value`] for each number, which would take many times the room.
 #[derive(Serialize)]

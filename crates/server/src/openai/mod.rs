@@ -23,10 +23,11 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{Generation, new_id};
+use crate::generation::Generation;
 use crate::pool::Target;
 use crate::state::State;
 use crate::stream;
+use crate::support::new_id;
 pub use chat::{conversation, token_logprobs};
 use reply::Route;
 pub use responses::Store;
@@ -80,6 +81,7 @@ fn describe(Target { name, served, .. }: &Target) -> Value {
         "object": "model",
         "created": served.found.unix_time(),
         "owned_by": "dalsegno",
+        "task": served.fit.task.name(),
         "max_model_len": served.fit.context(),
     })
 }

@@ -14,10 +14,11 @@ use serde_json::{Value, json};
 use super::error_body;
 use super::request::Form;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation, blocking};
+use crate::generation::{Ask, Generation};
 use crate::json::Field;
 use crate::state::unix_time;
 use crate::stream::{Frames, SSE, Writer};
+use crate::support::blocking;
 
 /// What sets chat completions and text completions apart.
 pub trait Route: Send + Sync + 'static {
@@ -106,9 +107,9 @@ impl<R: Route> Objects<R> {
         choice
     }
 
-    fn add_tokens(&self, choice: &mut Value, model: &Model, echoed: &[Step], generated: &[Step]) {
+    fn add_tokens(&self, choice: &mut Value, model: Option<&Model>, echoed: &[Step], generated: &[Step]) {
         if self.form.logprobs && !(self.form.stream && echoed.is_empty() && generated.is_empty()) {
-            choice["logprobs"] = R::logprobs(model, &[echoed, generated].concat());
+            choice["logprobs"] = model.map(|model| R::logprobs(model, &[echoed, generated].concat())).into();
         }
         if self.form.token_ids {
             choice["token_ids"] = generated.iter().map(|step| step.token).collect();

@@ -13,8 +13,7 @@ use dalsegno_runtime::{Bytes, LoadError, Lora, LoraFolder};
 use super::catalog::{Entry, Source};
 use super::{Pool, Served};
 use crate::error::ApiError;
-use crate::generation::blocking;
-use crate::running::lock;
+use crate::support::{blocking, lock};
 
 const MAX_NAME_BYTES: usize = 200;
 
@@ -124,6 +123,7 @@ impl Pool {
         for entry in candidates {
             match folder.fit(&entry.found.located) {
                 Ok(_) => return self.open(entry).map_err(|cause| super::served::unusable(&entry.found, &cause)),
+                Err(LoadError::Task(_)) => {}
                 Err(error) => first_refusal = first_refusal.or(Some(refusal(error))),
             }
         }

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::Served;
 use super::table::{Action, Key, Pressure, Stage, Table, Ticket, Waiter};
 use crate::error::ApiError;
-use crate::running::lock;
+use crate::support::lock;
 
 /// What a request wants memory for.
 #[derive(Clone)]

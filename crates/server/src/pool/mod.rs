@@ -32,7 +32,7 @@ pub use self::settings::{Defaults, ModelSettings};
 pub use self::status::Status;
 use crate::ServeError;
 use crate::error::ApiError;
-use crate::running::lock;
+use crate::support::lock;
 
 /// Which models to serve, and how.
 pub struct PoolOptions {
@@ -82,6 +82,9 @@ impl Pool {
         let is_listed = |name: &&String| entries.iter().any(|entry| entry.found.located.name == **name);
         for name in pool.options.models.keys().filter(|name| !is_listed(name)) {
             tracing::warn!("the settings have a table for `{name}`, but there is no such model");
+        }
+        for (alias, target) in pool.options.aliases.iter().filter(|(it, _)| pool.parse(Some(it), &entries).is_none()) {
+            tracing::warn!("the settings make `{alias}` an alias of `{target}`, but there is no such model or profile");
         }
         let is_pinned = |entry: &Entry| pool.options.models.get(&entry.found.located.name).is_some_and(|it| it.pin);
         entries.retain(|entry| entry.found.source == Source::Named || is_pinned(entry));

@@ -9,7 +9,7 @@ use dalsegno_runtime::{Options, Prompt};
 use super::catalog::{Entry, Source};
 use super::{Added, Defaults, Pool, Served};
 use crate::error::ApiError;
-use crate::generation::blocking;
+use crate::support::blocking;
 
 /// Names that an error lists.
 const LISTED: usize = 20;
@@ -26,7 +26,7 @@ pub struct Target {
 }
 
 /// A name that has been taken apart.
-struct Parts<'a> {
+pub(super) struct Parts<'a> {
     entry: &'a Arc<Entry>,
     adapter: Option<Added>,
     alias: Option<String>,
@@ -91,7 +91,7 @@ impl Pool {
         Ok(Target { name, served, adapter, defaults: profiles })
     }
 
-    fn parse<'a>(&self, name: Option<&str>, entries: &'a [Arc<Entry>]) -> Option<Parts<'a>> {
+    pub(super) fn parse<'a>(&self, name: Option<&str>, entries: &'a [Arc<Entry>]) -> Option<Parts<'a>> {
         let Some(name) = name else {
             let named = entries.iter().take_while(|entry| entry.found.source == Source::Named).count();
             let [entry] = (if named > 0 { &entries[..named] } else { entries }) else { return None };

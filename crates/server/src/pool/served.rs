@@ -11,7 +11,7 @@ use super::catalog::Found;
 use super::keeper::{Held, number};
 use super::table::Key;
 use crate::error::ApiError;
-use crate::running::lock;
+use crate::support::lock;
 
 pub struct Served {
     pub name: String,

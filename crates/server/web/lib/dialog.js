@@ -48,7 +48,7 @@ export function formDialog(title, verb, fields, submit) {
 
 /** @type {(text: string, control: HTMLElement, hint?: string) => HTMLElement} */
 export function field(text, control, hint) {
-  const isWide = control.matches("textarea, input:not([type=number])");
+  const isWide = control.matches("textarea, input:not([type=number]), select[name=model]");
   return h(
     "label",
     { class: `field ${isWide ? "wide" : ""}` },

@@ -29,14 +29,14 @@ export function download(refresh) {
 }
 
 /** @type {Action} */
-export function configure({ name, settings }, refresh) {
+export function configure({ name, settings, task }, refresh) {
+  const generates = task === "completion";
   const fields = [
     about("Changes last until the server stops. To keep them, put them in settings.toml."),
     field("Context", numberInput("context", settings.context), "From the next load."),
-    field("Most streams", numberInput("max_streams", settings.max_streams), "From the next load."),
+    generates && field("Most streams", numberInput("max_streams", settings.max_streams), "From the next load."),
     field("Idle time-out", numberInput("idle_timeout", settings.idle_timeout, { min: 0 }), "Seconds. 0 is never."),
-    h("h3", { class: "wide" }, "For requests that do not say"),
-    samplingFields(settings.defaults),
+    generates && [h("h3", { class: "wide" }, "For requests that do not say"), samplingFields(settings.defaults)],
   ];
   formDialog(`Settings of ${name}`, "Save", fields, async (values) => {
     const own = numbers(values, ["context", "max_streams", "idle_timeout"]);

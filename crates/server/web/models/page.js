@@ -35,6 +35,9 @@ import { jobsCard } from "./jobs.js";
 /** @param {Terms} terms */
 const total = (terms) => bytes(sum(Object.values(terms).flatMap(Object.values)));
 
+/** The same without the room that is only kept free. @param {Terms} terms */
+const resident = (terms) => bytes(sum(Object.values(terms).flatMap(({ buffers: _, ...rest }) => Object.values(rest))));
+
 /** @param {Model} model */
 const generates = ({ task }) => task === "completion";
 
@@ -43,7 +46,7 @@ function fitFacts({ fit, size, state, memory }) {
   const context = count(fit.context) + (fit.context < fit.full_context ? ` of ${count(fit.full_context)}` : "");
   return facts([
     ["On disk", bytes(size)],
-    state === "loaded" ? ["In memory", total(memory)] : ["Needs up to", total(fit.memory)],
+    state === "loaded" ? ["In memory", resident(memory)] : ["Needs up to", total(fit.memory)],
     ["Context", fit.fits ? context : NONE],
     ["Runs on", fit.device.toUpperCase()],
   ]);
@@ -71,7 +74,7 @@ function actions(model, refresh) {
     iconButton("pin", "Pin", { onclick: pin, "aria-pressed": String(settings.pin), disabled: !fit.fits }),
     iconButton("settings", "Settings", { onclick: () => configure(model, refresh) }),
     iconButton("benchmark", "Benchmark", { onclick: () => benchmark(model, refresh), disabled: !generates(model) }),
-    iconButton("quantize", "Quantize", { onclick: () => quantize(model, refresh), disabled: !generates(model) }),
+    iconButton("quantize", "Quantize", { onclick: () => quantize(model, refresh), disabled: !generates(model) || model.format === "GGUF" }),
   );
 }
 

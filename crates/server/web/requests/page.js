@@ -18,6 +18,9 @@ import {
 } from "../lib/widgets.js";
 import { explain, verdict } from "./miss.js";
 
+/** @type {Record<string, string>} */
+const TIERS = { device: "memory", host: "main memory" };
+
 /** @import { Child } from "../lib/dom.js" */
 /**
  * @typedef {Record<"id" | "route" | "state", string> &
@@ -64,7 +67,7 @@ function details(request) {
     facts([
       ["Id", h("code", {}, request.id)],
       ["Client", request.client ?? NONE],
-      ["Cached tokens", tiers.map(([tier, tokens]) => `${count(tokens)} from ${tier}`).join(", ") || NONE],
+      ["Cached tokens", tiers.map(([tier, tokens]) => `${count(tokens)} from ${TIERS[tier] ?? tier}`).join(", ") || NONE],
       ["Drafts", drafted ? `${count(accepted)} of ${count(drafted)} accepted` : NONE],
     ]),
   );

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::request::Request;
 use super::toolbox::Origin;
-use crate::generation::new_id;
 use crate::openai::call_id;
+use crate::support::new_id;
 
 /// Starts the `encrypted_content` of reasoning. The plain text follows: the client has it anyway, but some replay only
 /// this field.

@@ -10,10 +10,11 @@ use super::stored::Shelf;
 use super::toolbox::Origin;
 use crate::error::ApiError;
 use crate::format;
-use crate::generation::{Ask, new_id};
+use crate::generation::Ask;
 use crate::json::Field;
 use crate::openai::{controls, request};
 use crate::state::unix_time;
+use crate::support::new_id;
 
 /// What it takes to write a response and to store it.
 pub struct Request {

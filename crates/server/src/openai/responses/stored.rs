@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::store::{Item, Owner, Store, StoreError, Stored};
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::blocking;
+use crate::support::blocking;
 
 /// Items in a page, by default and at most, as at OpenAI.
 const PAGE: usize = 20;

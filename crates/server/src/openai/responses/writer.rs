@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 use super::items::OpenItem;
 use super::request::Request;
 use crate::error::ApiError;
-use crate::generation::{Generation, blocking};
+use crate::generation::Generation;
 use crate::openai::reply::timings;
 use crate::openai::{error_body, token_logprobs};
 use crate::state::unix_time;
 use crate::stream::{Frames, SSE, Writer};
+use crate::support::blocking;
 
 pub struct ResponseWriter {
     request: Arc<Request>,
@@ -47,7 +48,8 @@ impl ResponseWriter {
         let mut events = match (event, &mut self.open) {
             (Event::Open(block), open) => open.insert(OpenItem::new(&block, &self.request)).added(),
             (Event::Text(delta), Some(open)) => {
-                open.delta(&delta.text, token_logprobs(generation.model(), &delta.steps)).into_iter().collect()
+                let logprobs = generation.model().map(|model| token_logprobs(model, &delta.steps));
+                open.delta(&delta.text, logprobs.unwrap_or_default()).into_iter().collect()
             }
             (Event::Reasoning(delta) | Event::Arguments(delta), Some(open)) => {
                 open.delta(&delta.text, Vec::new()).into_iter().collect()

@@ -1,0 +1,22 @@
+//! Small helpers that every part of the server uses.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dalsegno_runtime::draw_seed;
+
+use crate::error::ApiError;
+
+/// A fresh id that nobody can guess: `prefix` and 28 hex digits.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:014x}{:014x}", draw_seed(), draw_seed())
+}
+
+/// Runs work that may take more than a moment on a thread that serves no sockets.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal())
+}
+
+/// A panic in one request must not stop others. No update under these locks can be left half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
