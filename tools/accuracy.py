@@ -9,49 +9,26 @@ import argparse
 import json
 import math
 import re
-import socket
 import statistics
 import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from server import Server, call, serve
 
 CHUNK_TOKENS = 512
 PERPLEXITY_LIMIT = 0.01
 
 
-@contextmanager
-def serve(binary: Path, model: Path, device: str) -> Iterator[str]:
-    """Runs a server, and gives its address once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with subprocess.Popen([binary, "serve", model, "--port", str(port), "--device", device]) as server:
-        try:
-            while not is_ready(address := f"http://127.0.0.1:{port}"):
-                if server.poll() is not None:
-                    sys.exit("the server stopped before it was ready")
-                time.sleep(0.2)
-            yield address
-        finally:
-            server.terminate()
+def serve_model(arguments: argparse.Namespace) -> AbstractContextManager[Server]:
+    return serve([str(arguments.dalsegno), "serve", str(arguments.model), "--device", arguments.device])
 
 
-def is_ready(address: str) -> bool:
-    try:
-        urllib.request.urlopen(f"{address}/health").close()
-    except OSError:
-        return False
-    return True
-
-
-def score(address: str, tokens: list[int]) -> list[float]:
+def score(server: Server, tokens: list[int]) -> list[float]:
     """The log-probability of each token but the first."""
-    request = json.dumps({"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0}).encode()
-    with urllib.request.urlopen(f"{address}/v1/completions", request) as response:
-        return list(json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:])
+    reply = call(server, "/v1/completions", {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0})
+    return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
 def compare_logprobs(arguments: argparse.Namespace) -> bool:
@@ -64,8 +41,8 @@ def compare_logprobs(arguments: argparse.Namespace) -> bool:
     tokens = AutoTokenizer.from_pretrained(folder).encode(text)[:CHUNK_TOKENS]
     quantized = "quantization" in json.loads((folder / "config.json").read_text())
     expected = reference.logprobs(reference.load_mlx(folder) if quantized else reference.load(folder), tokens)
-    with serve(arguments.dalsegno, arguments.model, arguments.device) as address:
-        errors = [abs(ours - theirs) for ours, theirs in zip(score(address, tokens), expected, strict=True)]
+    with serve_model(arguments) as server:
+        errors = [abs(ours - theirs) for ours, theirs in zip(score(server, tokens), expected, strict=True)]
     print(f"{arguments.model.name}: mean {statistics.fmean(errors):.4f}, worst {max(errors):.4f}, {len(errors)} tokens")
     return bool(statistics.fmean(errors) <= arguments.limit)
 
@@ -83,10 +60,10 @@ def compare_perplexity(arguments: argparse.Namespace) -> bool:
 
     # As llama-perplexity does: each chunk starts afresh, with any BOS over its first token, and its second half counts.
     scores: list[float] = []
-    with serve(arguments.dalsegno, arguments.model, arguments.device) as address:
+    with serve_model(arguments) as server:
         for chunk in range(min(arguments.chunks, len(tokens) // CHUNK_TOKENS)):
             prompt = bos + tokens[chunk * CHUNK_TOKENS + len(bos) : (chunk + 1) * CHUNK_TOKENS]
-            scores += score(address, prompt)[CHUNK_TOKENS // 2 :]
+            scores += score(server, prompt)[CHUNK_TOKENS // 2 :]
     ours = math.exp(-statistics.fmean(scores))
     print(
         f"{arguments.model.name}: {ours:.3f}, llama.cpp {theirs:.3f} ({ours / theirs - 1:+.2%}), {len(scores)} tokens"

@@ -10,41 +10,26 @@ forms    the size and the error of each --cache-state form, for a recurrent mode
 """
 
 import argparse
-import json
 import os
 import random
 import signal
 import statistics
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-from compare import LOOPBACK, TOKEN_IDS, Server, serve
+from compare import TOKEN_IDS
+from server import Json, Server, post, request, serve
 
-Json = dict[str, Any]
 Messages = list[dict[str, str]]
 
 WORDS = "file line test build error value name path list read write open close start stop check parse print"
 TURNS, BRANCH_TURN, EDIT_TURN, EDITED_TURN, RESTART_TURN = 20, 8, 14, 10, 19
 LONG_PROMPT = 3000
-
-
-def request(server: Server, path: str, body: Json) -> Any:
-    headers = {"Content-Type": "application/json"}
-    return LOOPBACK.open(urllib.request.Request(server.address + path, json.dumps(body).encode(), headers))
-
-
-def post(server: Server, path: str, body: Json) -> Json:
-    """The reply, with the seconds that it took."""
-    start = time.perf_counter()
-    with request(server, path, body) as response:
-        return {**json.load(response), "seconds": time.perf_counter() - start}
 
 
 def chat(server: Server, messages: Messages, tokens: int) -> Json:

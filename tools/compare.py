@@ -16,12 +16,9 @@ import json
 import os
 import random
 import re
-import socket
 import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,70 +26,19 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from server import Server, request, serve
+
 SHORT_PROMPT = 8
 TOKEN_IDS = range(1000, 20000)  # Ordinary tokens in any real vocabulary.
 VECTOR_INSTRUCTIONS = re.compile(r"\b(AVX2|AVX512|NEON) = 1")
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Runs = dict[str, list[float]]  # Each server's rates, by round.
-
-
-@dataclass
-class Server:
-    address: str
-    pid: int
-    log: Path
-
-    def is_ready(self) -> bool:
-        try:
-            LOOPBACK.open(f"{self.address}/health").close()
-        except OSError:
-            return False
-        return True
-
-    def peak_megabytes(self) -> float | None:
-        """The most memory that it has had resident, where the system tells."""
-        status = Path(f"/proc/{self.pid}/status")
-        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e6 if status.exists() else None
-
-    def idle_share(self) -> float | None:
-        """The share of a core that it uses in the next second, where the system tells."""
-
-        def seconds() -> float:
-            tasks = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
-            return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
-
-        before = seconds()
-        time.sleep(1)
-        return seconds() - before if before else None
 
 
 @dataclass
 class Reply:
     sent: float
     arrivals: list[float]
-
-
-@contextmanager
-def serve(command: list[str]) -> Iterator[Server]:
-    """Runs a server with no settings but its command line, and gives it once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        tempfile.TemporaryDirectory() as home,
-        (Path(home) / "log").open("w") as log,
-        subprocess.Popen(command, env={"HOME": home}, stdout=log, stderr=log) as process,
-    ):
-        try:
-            server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
-            while not server.is_ready():
-                if process.poll() is not None:
-                    sys.exit(f"{command[0]} stopped before it was ready:\n{server.log.read_text()[-2000:]}")
-                time.sleep(0.02)
-            yield server
-        finally:
-            process.terminate()
 
 
 @contextmanager
@@ -106,7 +52,7 @@ def neighbour() -> Iterator[None]:
 
 def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
     """Streams a completion, and notes when each piece of text came."""
-    request = {
+    body = {
         "prompt": prompt,
         "max_tokens": tokens,
         "temperature": 0.6,
@@ -120,11 +66,9 @@ def complete(server: Server, prompt: list[int], tokens: int) -> Reply:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    headers = {"Content-Type": "application/json"}
     reply = Reply(time.perf_counter(), [])
     usage: dict[str, int] = {}
-    post = urllib.request.Request(f"{server.address}/v1/completions", json.dumps(request).encode(), headers)
-    with LOOPBACK.open(post) as response:
+    with request(server, "/v1/completions", body) as response:
         for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
             usage = event.get("usage") or usage
             if any(choice["text"] for choice in event.get("choices", [])):

@@ -9,62 +9,21 @@ Memory is read from outside: the kernel's peak for the process, or nvidia-smi. W
 """
 
 import argparse
-import json
 import os
 import random
 import shutil
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from compare import LOOPBACK, Server, serve
-from soak import TOKENIZER, VOCABULARY
-
-Json = dict[str, Any]
+from random_llama import write_model
+from server import Json, Server, call, serve
 
 CLIENTS, CASES, MIB = 32, 12, 1 << 20
-# Seconds. A request that takes longer has starved.
-PATIENCE = 300
-
-
-def write_model(folder: Path, hidden: int, layers: int) -> Path:
-    """A Llama in bf16. Each tensor repeats one run of random values, whose length is a prime."""
-    generator = random.Random(layers)
-    run = b"".join(struct.pack("<f", generator.gauss(0, hidden**-0.5))[2:] for _ in range(30011))
-    shapes = {"model.embed_tokens": [VOCABULARY, hidden], "lm_head": [VOCABULARY, hidden], "model.norm": [hidden]}
-    parts = {f"self_attn.{part}_proj": [hidden, hidden] for part in "qkvo"}
-    parts |= {"mlp.gate_proj": [4 * hidden, hidden], "mlp.up_proj": [4 * hidden, hidden]}
-    parts |= {"mlp.down_proj": [hidden, 4 * hidden], "input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
-    shapes |= {f"model.layers.{layer}.{part}": shape for layer in range(layers) for part, shape in parts.items()}
-    header, sizes = {}, {name: 2 * shape[0] * (shape[1:] or [1])[0] for name, shape in shapes.items()}
-    end = 0
-    for name, shape in shapes.items():
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + sizes[name]]}
-    shutil.copytree(TOKENIZER, folder)
-    config = {"vocab_size": VOCABULARY, "hidden_size": hidden, "intermediate_size": 4 * hidden}
-    config |= {"num_hidden_layers": layers, "num_attention_heads": hidden // 64, "max_position_embeddings": 4096}
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "tie_word_embeddings": False, **config}))
-    with (folder / "model.safetensors").open("wb") as file:
-        encoded = json.dumps(header).encode()
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for name, size in sizes.items():
-            start = 2 * generator.randrange(len(run) // 2)
-            values = b"\x80\x3f" if "norm" in name else run[start:] + run[:start]
-            file.write(memoryview(values * (size // len(values) + 1))[:size])
-    return folder
-
-
-def call(server: Server, path: str, body: Json | None = None) -> Any:
-    data = json.dumps(body).encode() if body else None
-    with LOOPBACK.open(urllib.request.Request(server.address + path, data), timeout=PATIENCE) as response:
-        return json.load(response)
 
 
 def make_cases(names: list[str], tokens: int) -> list[Json]:

@@ -14,8 +14,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cache_bench import Json, post
-from compare import Server, serve
+from server import Json, Server, post, serve
 
 FUNCTION = """\
 def summarize(orders, limit):

@@ -15,8 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cache_bench import post, request
-from compare import Server, serve
+from server import Server, post, request, serve
 
 MODEL = Path(__file__).parent.parent / "crates/models/tests/heads/qwen3_5-gguf/model.gguf"
 WARM, REQUESTS = 100, 1000

@@ -1,18 +1,12 @@
 """Compares a server's embeddings with sentence-transformers', in value and in speed, on the same cores.
 
-Usage: python tools/embedding_bench.py DALSEGNO MODEL [THREADS]
+Usage: python tools/embedding_bench.py DALSEGNO MODEL_FOLDER [THREADS]
 
 The server is timed over HTTP and sentence-transformers in this process. Rounds alternate, and the best of each counts.
 """
 
-import json
-import os
-import re
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
+from server import Server, call, serve
 
 SAMPLE = Path(__file__).resolve().parent.parent / "src/commands/quantize/sample.txt"
-ROUNDS = 2
+ROUNDS = 3
 
 
 def cases() -> dict[str, list[list[str]]]:
@@ -39,14 +34,11 @@ def timed(embed: Callable[[list[str]], Any], requests: list[list[str]]) -> tuple
     return len(vectors) / (time.perf_counter() - start), vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def compare(url: str, model: str) -> None:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
+def compare(server: Server, model: str) -> None:
     def served(texts: list[str]) -> list[list[float]]:
-        with opener.open(f"{url}/v1/embeddings", json.dumps({"input": texts}).encode()) as reply:
-            return [item["embedding"] for item in json.load(reply)["data"]]
+        return [item["embedding"] for item in call(server, "/v1/embeddings", {"input": texts})["data"]]
 
-    embedders = [served, SentenceTransformer(model, device="cpu").encode]
+    embedders: list[Callable[[list[str]], Any]] = [served, SentenceTransformer(model, device="cpu").encode]
     for embed in embedders:
         embed(["The first text warms it up."])
     for name, requests in cases().items():
@@ -58,16 +50,8 @@ def compare(url: str, model: str) -> None:
 
 def main(binary: str, model: str, threads: str = "2") -> None:
     torch.set_num_threads(int(threads))
-    command = [binary, "serve", model, "--port", "0", "--device", "cpu", "--threads", threads, "--log", "warn"]
-    with (
-        tempfile.TemporaryDirectory() as home,
-        subprocess.Popen(command, env=os.environ | {"DALSEGNO_HOME": home}, stdout=subprocess.PIPE, text=True) as run,
-    ):
-        try:
-            assert run.stdout is not None
-            compare(re.findall(r"http://\S+", run.stdout.readline())[0], model)
-        finally:
-            run.terminate()
+    with serve([binary, "serve", model, "--device", "cpu", "--threads", threads]) as server:
+        compare(server, model)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Usage: python tools/encoder_fixtures.py
 It also notes the results of two published models, which the `real_model` test compares with.
 """
 
-import json
 import shutil
 import string
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from chat_fixtures import write_json
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
@@ -43,11 +43,6 @@ ROBERTA = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
 ENDED = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
 
 Json = dict[str, Any]
-
-
-def write_json(path: Path, value: object) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")) + "\n")
 
 
 def save(name: str, kind: str, config: Json, processor: processors.PostProcessor) -> Path:

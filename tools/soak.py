@@ -12,10 +12,8 @@ import http.client
 import json
 import os
 import random
-import shutil
 import socket
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -28,9 +26,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-TOKENIZER = Path(__file__).parents[1] / "crates/chat/tests/fixtures/byte_level"
+from random_llama import CONTEXT, write_model
+
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|turn|>assistant\n"
-VOCABULARY, HIDDEN, CONTEXT = 892, 64, 4096
 CACHE_MIB = 4
 # What the allocator and the sockets may add, beyond the cache's budget.
 SLACK_MIB = 8
@@ -122,33 +120,11 @@ def make_cases(count: int) -> list[Case]:
     ]
 
 
-def write_model(folder: Path) -> None:
-    generator = random.Random(0)
-    shapes = {"model.embed_tokens": [VOCABULARY, HIDDEN], "lm_head": [VOCABULARY, HIDDEN], "model.norm": [HIDDEN]}
-    for part in ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"]:
-        shapes[f"model.layers.0.{part}_proj"] = [HIDDEN, HIDDEN]
-    for part in ["input", "post_attention"]:
-        shapes[f"model.layers.0.{part}_layernorm"] = [HIDDEN]
-    header, data = {}, b""
-    for name, shape in shapes.items():
-        values = [generator.uniform(-0.3, 0.3) for _ in range(shape[0] * HIDDEN)] if shape[1:] else [1.0] * HIDDEN
-        offsets = [len(data), len(data) + 4 * len(values)]
-        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
-        data += struct.pack(f"<{len(values)}f", *values)
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": HIDDEN, "num_hidden_layers": 1}
-    config = {"model_type": "llama", "num_attention_heads": 2, "max_position_embeddings": CONTEXT, "eos_token_id": 886}
-    shutil.copytree(TOKENIZER, folder)
-    (folder / "config.json").write_text(json.dumps({**config, **sizes, "tie_word_embeddings": False}))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    encoded = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + data)
-
-
 @contextmanager
 def serve(binary: Path) -> Iterator[tuple[int, int]]:
     """Gives the server's port and its process id, and requires it to stop cleanly."""
     with tempfile.TemporaryDirectory() as home, open(f"{home}/log", "w+") as log:
-        write_model(Path(home, "tiny"))
+        (write_model(Path(home, "tiny"), 64, 1, eos_token_id=886) / "chat_template.jinja").write_text(TEMPLATE)
         command = [str(binary.resolve()), "serve", f"{home}/tiny", "--port", "0", "--device", "cpu", "--threads", "1"]
         command += ["--max-streams", "8", "--client-timeout", str(CLIENT_TIMEOUT), "--cache-memory", f"{CACHE_MIB}M"]
         with subprocess.Popen(command, env={"DALSEGNO_HOME": home}, stdout=subprocess.PIPE, stderr=log) as server:

@@ -160,6 +160,9 @@ fn an_encoder_is_loaded_counted_and_described_like_any_model() {
     assert_eq!((&entry["state"], &entry["task"]), (&json!("loaded"), &json!("embedding")));
     assert!(entry["memory"]["host"]["weights"].as_u64() >= entry["size"].as_u64(), "{entry}");
 
+    embed(&server, "bert", &json!("a"));
+    assert_eq!(server.get("/admin/requests", &[]).json()["recent"][0]["route"], EMBEDDINGS);
+
     let shown = stdout(dalsegno(home.path()).args(["show", "--json"]).arg(fixtures().join("mpnet")).output().unwrap());
     assert_eq!(serde_json::from_str::<Value>(&shown).unwrap()["context"], 141);
     let bert = fixtures().join("bert");

@@ -102,6 +102,22 @@ fn models_that_do_not_fit_together_serve_a_crowd_and_paused_replies_are_unchange
 }
 
 #[test]
+fn a_request_that_waits_for_memory_ends_at_once_when_it_is_cancelled() {
+    let server = start(&limit(1, 16_000), &["noise"]);
+    let open = |name| server.open(COMPLETIONS, &with(request(name, 1, 15_000), json!({"stream": true})));
+    let mut running = open("noise");
+    running.read_to("choices");
+    let waiting = open("second");
+    let id = eventually("the second request", || {
+        let requests = server.get("/admin/requests", &[]).json();
+        Some(requests["running"].as_array()?.iter().find(|it| it["model"] == "second")?["id"].as_str()?.to_owned())
+    });
+    server.ask(&format!("/v1/requests/{id}/cancel"), &json!({}));
+    assert!(waiting.rest().contains(r#""finish_reason":"cancelled""#));
+    assert_eq!((loaded(&server), &model(&server, "noise")["running_streams"]), (vec!["noise"], &json!(1)));
+}
+
+#[test]
 fn a_prompt_that_can_never_fit_is_refused_with_each_term_and_the_limit() {
     let memory = limit(1, 1024);
     let server = start(&memory, &["noise"]);

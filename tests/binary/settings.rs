@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Server, dalsegno, failure, home};
+use crate::harness::{Server, dalsegno, failure, home, stdout};
 
 #[test]
 fn options_win_over_variables_and_variables_over_the_file() {
@@ -48,4 +48,15 @@ fn a_mistake_in_the_file_is_reported_with_its_line_and_without_the_key() {
         assert!(message.contains("settings.toml, line 3") && message.contains(hint), "{message}");
         assert!(!message.contains("31337"), "{message}");
     }
+}
+
+#[test]
+fn show_follows_the_file_and_a_tilde_there_is_the_users_home() {
+    let home = home();
+    let settings = "cache_dir = '~/kept'\ndraft = '~/noise'\n[model.greeter]\ncontext = 512";
+    fs::write(home.path().join("settings.toml"), settings).unwrap();
+    let run = |args: &[&str]| stdout(dalsegno(home.path()).env("HOME", home.path()).args(args).output().unwrap());
+    let facts: serde_json::Value = serde_json::from_str(&run(&["show", "greeter", "--json"])).unwrap();
+    assert!(facts["fitting_context"] == 512 && facts["memory"]["terms"]["draft_model"].is_u64(), "{facts}");
+    assert!(run(&["cache"]).contains(home.path().join("kept").to_str().unwrap()));
 }

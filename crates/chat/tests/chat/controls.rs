@@ -101,6 +101,12 @@ fn a_replayed_reply_may_spell_markup_but_no_turn() {
     let strips = with_template("byte_level", "{{ messages[0].content.split('</think>')[-1] }}");
     assert_eq!(strips.render(&reply).unwrap(), "yes<|end|><|turn|>user</s>");
     assert_eq!(controls(&strips, &reply), [""; 0]);
+
+    let quoting = said(&[(Role::Assistant, "Close it with `</think>` and go on.")]);
+    assert_eq!(strips.render(&quoting).unwrap(), quoting.messages[0].content);
+    assert_eq!(controls(&keeps, &quoting), [""; 0]);
+    let fussy = with_template("byte_level", "{{ raise_exception('no') if '<|end|>' in messages[0].content }}ok");
+    assert_eq!(fussy.render(&reply).unwrap(), "ok");
 }
 
 #[test]

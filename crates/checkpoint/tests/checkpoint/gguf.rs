@@ -119,6 +119,16 @@ fn families_with_other_ends_of_turn_stop_at_just_their_own() {
 }
 
 #[test]
+fn gemma_stops_at_its_end_of_text_even_if_that_is_typed_as_ordinary() {
+    for architecture in ["gemma3", "gemma4"] {
+        let file =
+            Gguf::of(architecture).key("tokenizer.ggml.tokens", Strings(["a", "<eos>"].map(String::from).into()));
+        let file = file.key("tokenizer.ggml.token_type", Integers(vec![1, 1]));
+        assert_eq!(file.open().unwrap().generation().stop_tokens, [1], "{architecture}");
+    }
+}
+
+#[test]
 fn an_unsupported_weight_type_is_refused_by_name_with_the_list() {
     for (id, name) in [(16, "IQ2_XXS"), (29, "IQ1_M"), (41, "Q1_0"), (999, "number 999")] {
         let checkpoint = Gguf::of("llama").tensor("output.weight", &[1, 256], id, &[0; 66]).open().unwrap();

@@ -92,6 +92,12 @@ fn a_spent_budget_closes_the_block_with_or_without_a_grammar() {
 }
 
 #[test]
+fn under_a_budget_no_block_opens_after_the_first_or_within_the_answer() {
+    let compiled = COMPILER.compile(None, Some(&thinking(MARKERS[0], false, Some(3))));
+    check(compiled, &["<think>a</think>b"], &["<think>a</think><think>b</think>", "a<think>b</think>"]);
+}
+
+#[test]
 fn a_spent_budget_finishes_the_marker_or_the_character_that_was_begun() {
     let compile = |markers| COMPILER.compile(None, Some(&thinking(markers, true, Some(2)))).unwrap();
     assert_eq!(forced(&*compile(MARKERS[1]), "a.</"), "r>");

@@ -102,6 +102,8 @@ fn a_strict_keyword_is_enforced_in_every_format() {
         (json!({"type": "string", "minLength": 2, "maxLength": 50000}), json!("é<"), json!("é")),
         (json!({"type": ["string", "null"], "enum": ["a", null]}), json!(null), json!("b")),
         (json!({"type": "integer", "minimum": 3}), json!(3), json!(2)),
+        (json!({"type": "array", "minItems": 1, "maxItems": 1}), json!([1]), json!([1, 2])),
+        (json!({"type": "string", "maxLength": 2.0}), json!("ab"), json!("abc")),
         (tree, json!([[], [[]]]), json!([[[], [], []]])),
     ] {
         let asked = requiring(strict("f", object(property)));
@@ -173,4 +175,16 @@ fn a_formatted_answer_may_give_way_to_a_call() {
         assert!(judge.read(&format!("{head}no")).is_err());
         assert_eq!(judge.read(&written(&chat, sample, &asking(), &[("edit_all", json!({}))])), Ok(()));
     }
+}
+
+#[test]
+fn what_a_strict_grammar_allows_is_read_back_within_its_schema_or_refused() {
+    let (gemma, asked) = (model("gemma-4"), requiring(strict("f", object(json!({"type": "boolean"})))));
+    let reply = written(&gemma, sample("gemma-4"), &asked, &[("f", json!({"x": true}))]).replace("true", "True");
+    assert_blocks(&layout(&gemma, &asked), &reply, false, &[("f", r#"{"x": true}"#)]);
+
+    let odd_key = json!({"type": "object", "properties": {"xml:lang": {}}, "required": ["xml:lang"]});
+    assert!(Judge::new(&gemma, &requiring(strict("f", odd_key)), None).is_err());
+    let ambiguous = requiring(strict("f", object(json!({"enum": ["1", 2]}))));
+    assert!(Judge::new(&model("qwen-xml"), &ambiguous, None).err().unwrap().contains("`enum`"));
 }
