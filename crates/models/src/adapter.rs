@@ -4,13 +4,17 @@
 use std::collections::HashMap;
 
 use dalsegno_checkpoint::{AdapterFiles, Error, Oriented};
-use dalsegno_plan::{Adapter, HeadOrder, LowRank, MatrixId, Op, Plan};
+use dalsegno_plan::{Adapter, Encoding, HeadOrder, LowRank, Matrix, MatrixId, Op, Plan, Rows};
 
 const HEAD: &str = "lm_head";
+const COMPARED_ROWS: usize = 64;
 
 /// An adapter that is known to fit a plan. Its weights have not been read yet.
 pub struct Fitted<'a> {
+    files: &'a AdapterFiles,
     modules: Vec<Module<'a>>,
+    /// Matrices that it holds whole, each with the base's own.
+    copies: Vec<(&'a Matrix, Matrix)>,
 }
 
 struct Module<'a> {
@@ -27,11 +31,16 @@ pub fn fit<'a>(files: &'a AdapterFiles, plan: &Plan) -> Result<Fitted<'a>, Error
         Op::Linear { weights, .. } => weights.first().copied(),
         _ => None,
     });
-    for (module, shape) in files.frozen() {
-        if let Some(ours) = head.map(|id| [plan[id].rows, plan[id].columns]).filter(|ours| ours != &shape[..]) {
-            let problem = format!("it is for another base: its `{module}` is {shape:?}, and this model's {ours:?}");
+    let table = plan.trunk.iter().find_map(|op| if let Op::Embed { table, .. } = op { Some(*table) } else { None });
+    let mut copies = Vec::new();
+    for copy in files.copies() {
+        let Some(own) = if copy.name == HEAD { head } else { table }.map(|id| &plan[id]) else { continue };
+        let (module, [theirs, ours]) = (&copy.name, [copy, own].map(|it| [it.rows, it.columns]));
+        if theirs != ours {
+            let problem = format!("it is for another base: its `{module}` is {theirs:?}, and this model's {ours:?}");
             return Err(files.refusal(problem));
         }
+        copies.push((copy, own.clone()));
     }
     let adaptable = plan.adaptable();
     let modules = files.pairs().iter().map(|pair| {
@@ -64,7 +73,32 @@ pub fn fit<'a>(files: &'a AdapterFiles, plan: &Plan) -> Result<Fitted<'a>, Error
         let pair = files.orient(pair, rows, columns.len())?;
         Ok(Module { pair, parts, columns })
     });
-    Ok(Fitted { modules: modules.collect::<Result<_, _>>()? })
+    Ok(Fitted { files, modules: modules.collect::<Result<_, _>>()?, copies })
+}
+
+/// Whether every row is the base's, as nearly as the base stores it.
+fn is_copy(copy: &Matrix, base: &Matrix) -> Result<bool, Error> {
+    let bits = match base.encoding {
+        Encoding::Float(_) => 8,
+        Encoding::Fp8 { .. } => 5,
+        Encoding::Quantized(scheme) => i32::from(scheme.bits),
+    };
+    let (tolerance, mut rows) = (2f32.powi(3 - bits), Rows::default());
+    for first in (0..base.rows).step_by(COMPARED_ROWS) {
+        let mut read = |matrix: &Matrix| {
+            let range = first..base.rows.min(first + COMPARED_ROWS);
+            matrix.source.read(range, &mut rows).map(|()| rows.values(&matrix.encoding))
+        };
+        let (theirs, ours) = (read(copy)?, read(base)?);
+        let is_near = |(theirs, ours): (&[f32], &[f32])| {
+            let distance: f32 = theirs.iter().zip(ours).map(|(a, b)| (a - b) * (a - b)).sum();
+            distance <= tolerance * tolerance * ours.iter().map(|b| b * b).sum::<f32>()
+        };
+        if !theirs.chunks(base.columns).zip(ours.chunks(base.columns)).all(is_near) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// How many rows the tensor has, unless the parts leave some out.
@@ -91,6 +125,12 @@ impl Fitted<'_> {
 
     /// Reads the weights, a module at a time.
     pub fn read(&self) -> Result<Adapter, Error> {
+        for (copy, own) in &self.copies {
+            if !is_copy(copy, own)? {
+                let problem = format!("its `{}` differs from the base's; merge the adapter into its base", copy.name);
+                return Err(self.files.refusal(problem));
+            }
+        }
         let mut updates = Vec::new();
         for Module { pair, parts, columns } in &self.modules {
             let [down, up] = pair.read()?;

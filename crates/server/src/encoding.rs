@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, Task};
+use axum::response::Response;
+use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, MemoryError, Task, Workspace};
 use serde_json::Value;
 
 use crate::call::Call;
@@ -18,6 +19,8 @@ use crate::support::blocking;
 
 /// Texts in one request, as at OpenAI.
 pub const MAX_TEXTS: usize = 2048;
+/// What a value of an embedding takes as a float and as JSON, in a buffer that doubles.
+const VALUE_BYTES: usize = 30;
 
 /// What a dialect wants encoded.
 pub struct Order {
@@ -43,6 +46,13 @@ pub struct Encoded {
     pub results: Vec<Vec<f32>>,
     pub truncated: Vec<bool>,
     pub tokens: usize,
+    pub room: Room,
+}
+
+/// The memory that writing the results takes.
+pub struct Room {
+    workspace: Arc<Workspace>,
+    bytes: usize,
 }
 
 impl Order {
@@ -122,6 +132,10 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     let (dimensions, own) = (order.dimensions.unwrap_or(usize::MAX), lease.clone());
     let Inputs { texts, truncated } = blocking(move || order.prepare(own.model())).await??;
     let (tokens, texts) = (texts.iter().map(|text| text.tokens.len()).sum(), Arc::new(texts));
+    let values = if task == Task::Rerank { 1 } else { dimensions.min(lease.model().dimensions()) };
+    let (workspace, bytes) =
+        (call.state.pool.wait().await.guard().workspace.clone(), texts.len() * values * VALUE_BYTES);
+    workspace.check(bytes).map_err(reply_too_large)?;
     let mut results = Vec::new();
     while results.len() < texts.len() {
         if call.state.stopping.initialized() {
@@ -135,5 +149,16 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     }
     call.state.monitor.count_encoded(&call.log, &served.name, tokens, arrived.elapsed().as_secs_f64());
     call.log.outcome(format!("model={} texts={} prompt={tokens}", served.name, texts.len()));
-    Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens })
+    Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens, room: Room { workspace, bytes } })
+}
+
+impl Room {
+    /// Writes a reply off the async threads, once it is this one's turn at the memory.
+    pub async fn write(self, reply: impl FnOnce() -> Response + Send + 'static) -> Result<Response, ApiError> {
+        blocking(move || self.workspace.enter(self.bytes).map(|_place| reply())).await?.map_err(reply_too_large)
+    }
+}
+
+fn reply_too_large(error: MemoryError) -> ApiError {
+    ApiError::too_large("the reply", error)
 }

@@ -36,7 +36,7 @@ fn parse(body: &Field) -> Result<(Order, Form), ApiError> {
 
 pub async fn rerank(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
     let (order, Form { top, documents }) = call.read(body, parse).await?;
-    let Encoded { model, task, results, truncated, tokens } = encoding::run(&call, order).await?;
+    let Encoded { model, task, results, truncated, tokens, .. } = encoding::run(&call, order).await?;
     blocking(move || {
         let scores = if task == Task::Rerank { results.concat() } else { cosines(results) };
         let mut ranked: Vec<_> = scores.into_iter().enumerate().collect();

@@ -28,6 +28,12 @@ enum Piece {
 }
 
 impl Framer {
+    /// Whether the tokenizer is of the Unigram kind, whose trie takes several times the memory of a vocabulary.
+    pub fn is_unigram(checkpoint: &Checkpoint) -> bool {
+        let Source::Folder(path) = checkpoint.source() else { return false };
+        Folder::open(path).is_ok_and(|folder| json::is_unigram(&folder) == Some(true))
+    }
+
     /// Reads the tokenizer that comes with `checkpoint`.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
         match checkpoint.source() {

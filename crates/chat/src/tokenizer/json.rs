@@ -41,6 +41,7 @@ struct ModelOutline {
     merges: Option<IgnoredAny>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
+    unk_id: Option<IgnoredAny>,
 }
 
 impl ModelOutline {
@@ -127,6 +128,11 @@ fn build(text: String, outline: &Outline, config: &Map<String, Value>) -> tokeni
     let (spelling, prefix_space) = decoding(outline);
     let prefix = prefix(&outline.post_processor)?;
     Tokenizer::new(stages, Traits { spelling, prefix_space, prefix, named, unused: Vec::new() })
+}
+
+pub(super) fn is_unigram(folder: &Folder) -> Option<bool> {
+    let model = serde_json::from_str::<WithModel<ModelOutline>>(&folder.text(FILE).ok()??).ok()?.model;
+    Some(model.kind.map_or(model.unk_id.is_some(), |kind| kind == "Unigram"))
 }
 
 fn model(text: String, outline: &Outline) -> tokenizers::Result<ModelWrapper> {

@@ -18,8 +18,8 @@ use crate::{Error, read_json};
 const CONFIG: &str = "adapter_config.json";
 /// PEFT's and mlx-lm's.
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapters.safetensors"];
-/// With an adapter of the head, PEFT saves these as they are in the base. Without one, they may have been trained.
-const FROZEN: [&str; 2] = ["lm_head", "model.embed_tokens"];
+/// PEFT may save these whole, whether or not they were trained.
+const COPIED: [&str; 2] = ["lm_head", "model.embed_tokens"];
 
 /// An adapter's folder, of which only the config and the header have been read.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub struct AdapterFiles {
     folder: PathBuf,
     settings: Settings,
     pairs: Vec<Pair>,
-    frozen: Vec<(String, Vec<usize>)>,
+    copies: Vec<Matrix>,
 }
 
 /// The two halves of the update to one module.
@@ -67,13 +67,14 @@ impl AdapterFiles {
         let path = WEIGHTS.iter().map(|name| folder.join(name)).find(|path| path.exists());
         let path = path.ok_or_else(|| refuse(format!("it has neither {}", WEIGHTS.join(" nor "))))?;
 
-        let (mut modules, mut frozen) = (BTreeMap::<_, (String, [Option<(Matrix, bool)>; 2])>::new(), Vec::new());
+        let (mut modules, mut copies) = (BTreeMap::<_, (String, [Option<(Matrix, bool)>; 2])>::new(), Vec::new());
         for (name, tensor) in read_header(&ModelFile::open(&path)?)? {
             let key = name.strip_prefix("base_model.model.").unwrap_or(&name);
             let Some(text) = text_name(key) else { continue };
             let copied = text.strip_suffix(".base_layer.weight").or(text.strip_suffix(".weight"));
-            if let Some(module) = copied.filter(|module| FROZEN.contains(module)) {
-                frozen.push((module.to_owned(), tensor.shape));
+            if let Some(module) = copied.filter(|module| COPIED.contains(module)) {
+                let copy = float_matrix(&name, &tensor).ok_or_else(|| refuse(foreign(&name)))?;
+                copies.push(Matrix { name: module.into(), ..copy });
                 continue;
             }
             let ((module, letter), (key, _)) = half(&text).zip(half(key)).ok_or_else(|| refuse(foreign(&name)))?;
@@ -87,9 +88,6 @@ impl AdapterFiles {
                 return Err(refuse(format!("`{}` and `{name}` stand for the same matrix", other.name)));
             }
         }
-        if let Some((module, _)) = frozen.first().filter(|_| !modules.contains_key("lm_head")) {
-            return Err(refuse(foreign(&format!("{module}.weight"))));
-        }
         let pairs = modules.into_iter().map(|(module, (key, halves))| match halves {
             [Some((a, lower_case)), Some((b, _))] => Ok(Pair { module, key, halves: [a, b], lower_case }),
             [Some((it, _)), _] | [_, Some((it, _))] => {
@@ -99,7 +97,7 @@ impl AdapterFiles {
         });
         match pairs.collect::<Result<Vec<_>, _>>()? {
             pairs if pairs.is_empty() => Err(refuse("it has no LoRA tensors for a text model".into())),
-            pairs => Ok(Self { folder: folder.into(), settings, pairs, frozen }),
+            pairs => Ok(Self { folder: folder.into(), settings, pairs, copies }),
         }
     }
 
@@ -113,9 +111,9 @@ impl AdapterFiles {
         &self.pairs
     }
 
-    /// The modules of the base that it holds copies of, with their shapes.
-    pub fn frozen(&self) -> &[(String, Vec<usize>)] {
-        &self.frozen
+    /// The modules of the base that it holds copies of, each named after its module.
+    pub fn copies(&self) -> &[Matrix] {
+        &self.copies
     }
 
     /// An error that names the folder.

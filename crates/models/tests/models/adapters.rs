@@ -153,8 +153,11 @@ fn tensors_that_are_not_whole_finite_pairs_of_a_linear_layer_are_refused_by_name
     }
     let embedding = renamed("head", &same, |name| name.replace("lm_head.lora", "model.embed_tokens.lora"));
     assert_refused(read(embedding.path(), &plan), &["`model.embed_tokens` is not supported"]);
-    let trained = renamed("plain", &same, |name| name.replace(&format!("{Q_PROJ}.lora_B"), "lm_head"));
-    assert_refused(read(trained.path(), &plan), &["lm_head.weight", "merge the adapter"]);
+    let trained = changed("head", &same, |header, data| {
+        let (_, copy) = header.iter().find(|(name, _)| name.ends_with("base_layer.weight")).unwrap();
+        data[copy["data_offsets"][0].as_u64().unwrap() as usize..][..32].fill(0);
+    });
+    assert_refused(read(trained.path(), &plan), &["`lm_head` differs", "merge the adapter"]);
     assert_refused(read(changed("plain", &same, |_, data| data[..4].fill(0xff)).path(), &plan), &["not finite"]);
     assert_refused(read(changed("plain", &same, |header, _| header.clear()).path(), &plan), &["no LoRA tensors"]);
     assert_refused(read(&fixture("llama"), &plan), &["adapter_config.json"]);

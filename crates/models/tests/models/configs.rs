@@ -68,7 +68,7 @@ fn arithmetic_that_is_not_understood_is_refused_by_key_and_value() {
 #[test]
 fn settings_of_the_hybrid_families_that_are_not_understood_are_refused() {
     for (folder, key, value) in [
-        ("gemma3", "final_logit_softcapping", json!(30)),
+        ("gemma3", "attn_logit_softcapping", json!(30)),
         ("gemma3", "use_bidirectional_attention", json!(true)),
         ("gemma3", "hidden_activation", json!("gelu")),
         ("gemma3", "sliding_window", json!(null)),

@@ -45,6 +45,7 @@ pub struct Fit {
     /// The limits of its draft model, and all that this takes.
     pub(super) draft: Option<(Limits, Bytes)>,
     buffers: usize,
+    tokenizer: usize,
     vocabulary: usize,
     capacity: Capacity,
 }
@@ -54,7 +55,7 @@ impl Fit {
     pub fn new(located: &Located, options: &LoadOptions, guard: &Guard) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(&located.path)?;
         if let Some(design) = Design::read(&checkpoint, options)? {
-            return Self::of_encoder(&design, checkpoint.summary(), options, guard);
+            return Self::of_encoder(&design, &checkpoint, options, guard);
         }
         let plan = options.plan(&checkpoint)?;
         let draft = options.draft_plan()?;
@@ -125,6 +126,7 @@ impl Fit {
             transit,
             draft,
             buffers,
+            tokenizer: vocabulary * TOKENIZER_BYTES,
             vocabulary,
             capacity,
         }
@@ -159,7 +161,7 @@ impl Fit {
         let own = [
             ("weights", self.memory.bytes(footprint.weights)),
             ("scratch", self.memory.bytes(footprint.scratch - logits) + Memory::Host.bytes(footprint.staging)),
-            ("tokenizer", Memory::Host.bytes(self.vocabulary * TOKENIZER_BYTES)),
+            ("tokenizer", Memory::Host.bytes(self.tokenizer)),
             ("buffers", Memory::Host.bytes(self.buffers + logits)),
         ];
         own.into_iter().chain(self.draft.map(|(_, bytes)| ("draft_model", bytes))).collect()

@@ -13,7 +13,6 @@ use crate::call::Call;
 use crate::encoding::{self, Encoded, Order, Work};
 use crate::error::ApiError;
 use crate::json::Field;
-use crate::support::blocking;
 
 #[derive(Serialize)]
 struct Embeddings {
@@ -39,8 +38,8 @@ fn parse(body: &Field, param: &'static str) -> Result<Order, ApiError> {
 
 pub async fn many(call: Call, body: Body) -> Result<Response, ApiError> {
     let (started, order) = (Instant::now(), call.read(body, |body| parse(body, "input")).await?);
-    let Encoded { model, results: mut embeddings, tokens, .. } = encoding::run(&call, order).await?;
-    blocking(move || {
+    let Encoded { model, results: mut embeddings, tokens, room, .. } = encoding::run(&call, order).await?;
+    room.write(move || {
         embeddings.iter_mut().for_each(|vector| unit(vector));
         let total_duration = started.elapsed().as_nanos();
         Json(Embeddings { model, embeddings, total_duration, prompt_eval_count: tokens }).into_response()

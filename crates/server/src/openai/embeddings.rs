@@ -11,7 +11,6 @@ use crate::call::Call;
 use crate::encoding::{self, Encoded, Order, Work};
 use crate::error::ApiError;
 use crate::json::Field;
-use crate::support::blocking;
 
 /// Written without a [`Value`] for each number, which would take many times the room.
 #[derive(Serialize)]
@@ -55,14 +54,14 @@ fn parse(body: &Field) -> Result<(Order, bool), ApiError> {
 
 pub async fn create(call: Call, body: Body) -> Result<Response, ApiError> {
     let (order, is_base64) = call.read(body, parse).await?;
-    let Encoded { model, results, truncated, tokens, .. } = encoding::run(&call, order).await?;
+    let Encoded { model, results, truncated, tokens, room, .. } = encoding::run(&call, order).await?;
     let item = move |(index, (values, truncated)): (usize, (Vec<f32>, bool))| {
         let bytes = || values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
         let embedding =
             if is_base64 { Embedding::Base64(BASE64_STANDARD.encode(bytes())) } else { Embedding::Floats(values) };
         Item { object: "embedding", index, embedding, truncated }
     };
-    blocking(move || {
+    room.write(move || {
         let data = results.into_iter().zip(truncated).enumerate().map(item).collect();
         let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
         Json(List { object: "list", data, model, usage }).into_response()

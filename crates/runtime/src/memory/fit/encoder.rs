@@ -1,7 +1,8 @@
 //! What an embedding model or a cross-encoder would take. All of it is fixed: the pages of a decoder's longest text
 //! count as scratch, so a request never waits for memory once its model is loaded.
 
-use dalsegno_checkpoint::Summary;
+use dalsegno_chat::Framer;
+use dalsegno_checkpoint::Checkpoint;
 use dalsegno_engine::{Capacity, Options};
 use dalsegno_plan::{Footprint, Layout, PAGE_TOKENS, Plan};
 
@@ -12,17 +13,20 @@ use crate::{Device, DeviceError, LoadError, LoadOptions, Task};
 
 /// A GPU hands out its pages in blocks, and this much beyond them makes sure of the last.
 const DEVICE_SLACK: usize = 64 << 20;
+/// For each token of a Unigram tokenizer.
+const UNIGRAM_BYTES: usize = 1400;
 
 impl Fit {
     pub(super) fn of_encoder(
         Design { recipe, network }: &Design,
-        summary: Summary,
+        checkpoint: &Checkpoint,
         options: &LoadOptions,
         guard: &Guard,
     ) -> Result<Self, LoadError> {
         let vocabulary = network.vocabulary();
+        let tokenizer = vocabulary * if Framer::is_unigram(checkpoint) { UNIGRAM_BYTES } else { TOKENIZER_BYTES };
         let fit = |memory, footprint: Footprint, context, room| Self {
-            summary: summary.clone(),
+            summary: checkpoint.summary(),
             task: Task::of(recipe),
             memory,
             full_context: network.context(),
@@ -32,6 +36,7 @@ impl Fit {
             transit: 0,
             draft: None,
             buffers: 0,
+            tokenizer,
             vocabulary,
             capacity: Capacity::planned(&Options::sized(vocabulary, context), footprint.limits(0), Layout::default()),
         };
@@ -44,7 +49,7 @@ impl Fit {
         };
         // As long a context as half of the spare memory has pages for.
         let on = |memory, footprints: Vec<Footprint>, slack: usize| {
-            let available = (guard.room() - Memory::Host.bytes(vocabulary * TOKENIZER_BYTES))[memory];
+            let available = (guard.room() - Memory::Host.bytes(tokenizer))[memory];
             let (footprint, layout) = (Footprint::choose(&footprints, available), plan.layout());
             let beside = layout.state_bytes() + slack;
             let pages = available.saturating_sub(footprint.bytes() + beside) / 2 / layout.page_bytes().max(1);
