@@ -34,8 +34,10 @@ fn is_timed(record: &Record) -> f64 {
     f64::from(record.computed_tokens() >= TIMED_TOKENS)
 }
 
+const COUNT: usize = 15;
+
 /// Those of one metric are next to each other.
-pub const COUNTERS: [Counter; 15] = [
+pub const COUNTERS: [Counter; COUNT] = [
     outcome("completed", |it| f64::from(it.state == Stage::Completed)),
     outcome("cancelled", |it| f64::from(it.state == Stage::Cancelled)),
     outcome("failed", |it| f64::from(it.state == Stage::Failed)),
@@ -57,7 +59,7 @@ pub const COUNTERS: [Counter; 15] = [
 
 /// One value for each of [`COUNTERS`].
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Counts(pub [f64; COUNTERS.len()]);
+pub struct Counts(pub [f64; COUNT]);
 
 impl Counts {
     pub fn of(record: &Record) -> Self {
