@@ -102,8 +102,8 @@ def save_mlx(head: Head) -> None:
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization": {"group_size": 32, "bits": 4}}))
 
 
-@torch.no_grad()
 def main(llama_cpp: Path) -> None:
+    torch.set_grad_enabled(False)
     sys.path.insert(0, str(llama_cpp))
     shutil.rmtree(HEADS, ignore_errors=True)
     model, head = save("qwen3_5", {})

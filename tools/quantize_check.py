@@ -33,8 +33,8 @@ def dequantized(folder: Path) -> dict[str, torch.Tensor]:
     return weights
 
 
-@torch.no_grad()
 def main(binary: str, source: str, *widths: str) -> None:
+    torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(source)
     texts = [torch.tensor([tokenizer.encode(path.read_text())[:TOKENS]]) for path in TEXTS]

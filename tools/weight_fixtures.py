@@ -24,7 +24,7 @@ GGUF_TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP
 def random_block(kind: gguf.GGMLQuantizationType, random: np.random.Generator) -> np.ndarray:
     """Random bits reach every field of a block, which a quantizer's output would not."""
     while True:
-        block = random.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
+        block: np.ndarray = random.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
         with np.errstate(all="ignore"):
             if np.isfinite(gguf.dequantize(block, kind)).all():
                 return block
