@@ -9,7 +9,6 @@ Memory is read from outside: the kernel's peak for the process, or nvidia-smi. W
 """
 
 import argparse
-import os
 import random
 import shutil
 import statistics
@@ -85,8 +84,7 @@ class Crowd:
 
 def check(options: argparse.Namespace, home: Path) -> bool:
     models = options.models or [write_model(home / f"made-up-{n}", options.hidden, n) for n in (4, 5, 6)]
-    passed = [f"{key}={value}" for key, value in os.environ.items() if key.startswith(("LD_", "CUDA_"))]
-    command = ["env", *passed, f"DALSEGNO_HOME={home}", options.dalsegno, "serve", *map(str, models)]
+    command = ["env", f"DALSEGNO_HOME={home}", options.dalsegno, "serve", *map(str, models)]
     command += ["--device", options.device]
     on_card = options.device == "cuda"
     others = card_memory() if on_card and shutil.which("nvidia-smi") else None

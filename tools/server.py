@@ -1,6 +1,7 @@
 """Starts a server for a measurement, apart from the user's settings and cache, and talks to it."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -57,10 +58,12 @@ def serve(command: list[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    # These lead to the driver and to NVRTC.
+    libraries = {key: value for key, value in os.environ.items() if key.startswith(("LD_", "CUDA_", "PATH"))}
     with (
         tempfile.TemporaryDirectory() as home,
         (Path(home) / "log").open("w") as log,
-        subprocess.Popen(command, env={"HOME": home}, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, env={"HOME": home, **libraries}, stdout=log, stderr=log) as process,
     ):
         try:
             server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
