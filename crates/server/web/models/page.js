@@ -74,7 +74,10 @@ function actions(model, refresh) {
     iconButton("pin", "Pin", { onclick: pin, "aria-pressed": String(settings.pin), disabled: !fit.fits }),
     iconButton("settings", "Settings", { onclick: () => configure(model, refresh) }),
     iconButton("benchmark", "Benchmark", { onclick: () => benchmark(model, refresh), disabled: !generates(model) }),
-    iconButton("quantize", "Quantize", { onclick: () => quantize(model, refresh), disabled: !generates(model) || model.format === "GGUF" }),
+    iconButton("quantize", "Quantize", {
+      onclick: () => quantize(model, refresh),
+      disabled: !generates(model) || model.format === "GGUF",
+    }),
   );
 }
 

@@ -67,7 +67,10 @@ function details(request) {
     facts([
       ["Id", h("code", {}, request.id)],
       ["Client", request.client ?? NONE],
-      ["Cached tokens", tiers.map(([tier, tokens]) => `${count(tokens)} from ${TIERS[tier] ?? tier}`).join(", ") || NONE],
+      [
+        "Cached tokens",
+        tiers.map(([tier, tokens]) => `${count(tokens)} from ${TIERS[tier] ?? tier}`).join(", ") || NONE,
+      ],
       ["Drafts", drafted ? `${count(accepted)} of ${count(drafted)} accepted` : NONE],
     ]),
   );
