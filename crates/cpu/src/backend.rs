@@ -64,7 +64,7 @@ impl<S: Simd> Loaded<S> {
 
         let state = State {
             simd,
-            weights: Weights::load(plan, paging, &mut pool)?,
+            weights: Weights::load(plan, paging, machine::order(simd.instructions()), &mut pool)?,
             pool,
             store: Store::new(plan, limits.bytes),
             buffers: buffer_lengths(plan, limits.rows, limits.outputs).map(|length| vec![0.0; length]).collect(),

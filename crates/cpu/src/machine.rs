@@ -10,6 +10,7 @@ use memmap2::MmapMut;
 
 use crate::Instructions;
 use crate::pool::Pool;
+use crate::weights::Order;
 
 /// More threads than this is a slip of the keyboard.
 const MAX_THREADS: usize = 1024;
@@ -32,6 +33,23 @@ pub fn threads(count: Option<usize>) -> Result<Pool, BackendError> {
 /// The device, for people.
 pub fn describe(instructions: Instructions, threads: usize) -> String {
     format!("CPU ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
+}
+
+/// The order in which this processor reads weights fastest. Four streams keep Zen 3's memory busy. From one, Zen 5
+/// multiplies a row about 5% faster, and eight rows 15%. The portable kernels never wait for memory: they weave so
+/// that both orders are tested on every machine.
+pub fn order(instructions: Instructions) -> Order {
+    let weaves = instructions == Instructions::Portable || instructions == Instructions::Avx512Vnni && is_from_zen_5();
+    if weaves { Order::Woven } else { Order::Apart }
+}
+
+fn is_from_zen_5() -> bool {
+    // Of AMD's cores, it is the first to have both kinds of VNNI.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4a") {
+        return is_x86_feature_detected!("avxvnni") && is_x86_feature_detected!("avx512vnni");
+    }
+    false
 }
 
 fn physical_cores(root: &Path) -> Option<usize> {

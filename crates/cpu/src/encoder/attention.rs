@@ -120,7 +120,8 @@ impl<S: Simd> Attention<'_, S> {
         sums.resize(strips.len() / (STRIP * columns) * rows, Sums::zeroed());
         let input = &input[..columns.div_ceil(CHUNK) * rows];
         for (strip, sums) in strips.chunks_exact(STRIP * columns).zip(sums.chunks_exact_mut(rows)) {
-            let strip = Strip { bytes: cast_slice(strip), stride: columns * LANES * size_of::<f32>() };
+            let pitch = LANES * size_of::<f32>();
+            let strip = Strip { bytes: cast_slice(strip), stride: columns * pitch, pitch };
             float::multiply(self.simd, Float::F32, columns, strip, input, sums);
         }
     }

@@ -11,7 +11,7 @@ use dalsegno_plan::Float;
 use super::Sums;
 use super::tile::{Ahead, BEAT, Grid, TILE_ROWS, accumulate, tile_rows};
 use crate::simd::{Kernel, LANES, Simd, Wide};
-use crate::weights::{PANELS, Strip};
+use crate::weights::{Order, PANELS, Strip};
 
 /// Activations in a [`Chunk`].
 pub const CHUNK: usize = 128;
@@ -24,7 +24,7 @@ pub struct Chunk(pub [f32; CHUNK]);
 /// Adds the products to `sums`. `input` is `[chunk][row]`.
 pub fn multiply<S: Simd>(simd: S, float: Float, columns: usize, strip: Strip<'_>, input: &[Chunk], sums: &mut [Sums]) {
     assert_eq!(input.len(), columns.div_ceil(CHUNK) * sums.len());
-    assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + columns * LANES * float.size());
+    assert!(strip.holds(columns, LANES * float.size()));
     simd.launch(Multiply { float, columns, strip, input, sums });
 }
 
@@ -53,14 +53,15 @@ impl Multiply<'_> {
     #[inline(always)]
     fn walk<W: Wide>(self, wide: W, float: Float) {
         let Self { columns, strip, input, sums, .. } = self;
-        let (along, rows) = (LANES * float.size(), sums.len());
+        let (along, rows) = (strip.pitch, sums.len());
         // The tiles share the fetching of the next chunk, so that memory stays busy while all of them compute.
         let rate = (BEAT * along).div_ceil(rows.div_ceil(tile_rows::<W>(rows)));
+        let spread = if strip.order() == Order::Woven { rate.div_ceil(BEAT) } else { strip.stride };
         for (index, chunks) in input.chunks_exact(rows).enumerate() {
             let start = strip.bytes[index * CHUNK * along..].as_ptr();
             let grid = Grid { float, start, along, across: strip.stride };
             let steps = CHUNK.min(columns - index * CHUNK);
-            let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread: strip.stride, rate, inputs: None };
+            let mut ahead = Ahead { next: start.wrapping_add(CHUNK * along), spread, rate, inputs: None };
             let mut done = 0;
             while done < rows {
                 let (chunks, sums, count) = (&chunks[done..], &mut sums[done..], tile_rows::<W>(rows - done));

@@ -7,14 +7,14 @@ use dalsegno_plan::{FP8_AS_F16, Float, fp8_as_f16};
 use super::Sums;
 use super::float::{self, CHUNK, Chunk};
 use crate::simd::{LANES, Simd};
-use crate::weights::{PANELS, Strip, fp8_unit_bytes};
+use crate::weights::{PANELS, Strip};
 
 #[repr(align(64))]
 struct Widened([[[f32; LANES]; CHUNK]; PANELS]);
 
 /// Adds the products to `sums`. `input` is `[chunk][row]`.
 pub fn multiply<S: Simd>(simd: S, group: usize, columns: usize, strip: Strip<'_>, input: &[Chunk], sums: &mut [Sums]) {
-    let (unit_bytes, mut widened) = (fp8_unit_bytes(group), Widened([[[0.0; LANES]; CHUNK]; PANELS]));
+    let mut widened = Widened([[[0.0; LANES]; CHUNK]; PANELS]);
     for (index, chunks) in input.chunks_exact(sums.len()).enumerate() {
         let steps = CHUNK.min(columns - index * CHUNK);
         simd.enter(
@@ -22,7 +22,7 @@ pub fn multiply<S: Simd>(simd: S, group: usize, columns: usize, strip: Strip<'_>
             || {
                 for (panel, vectors) in widened.0.iter_mut().enumerate() {
                     let units =
-                        strip.bytes[panel * strip.stride + index * CHUNK / group * unit_bytes..].chunks(unit_bytes);
+                        strip.bytes[panel * strip.stride + index * CHUNK / group * strip.pitch..].chunks(strip.pitch);
                     for (vectors, unit) in vectors[..steps].chunks_mut(group).zip(units) {
                         let (scales, codes) = unit.split_at(size_of::<[f32; LANES]>());
                         let scales = simd.mul(pod_read_unaligned(scales), simd.splat(FP8_AS_F16));
@@ -34,7 +34,8 @@ pub fn multiply<S: Simd>(simd: S, group: usize, columns: usize, strip: Strip<'_>
             },
         );
         let (bytes, stride) = (cast_slice(widened.0.as_flattened()), size_of_val(&widened.0[0]));
-        let bytes = &bytes[..(PANELS - 1) * stride + steps * size_of::<[f32; LANES]>()];
-        float::multiply(simd, Float::F32, steps, Strip { bytes, stride }, chunks, sums);
+        let pitch = size_of::<[f32; LANES]>();
+        let bytes = &bytes[..(PANELS - 1) * stride + steps * pitch];
+        float::multiply(simd, Float::F32, steps, Strip { bytes, stride, pitch }, chunks, sums);
     }
 }

@@ -69,10 +69,6 @@ impl Layout {
         self.header_bytes + self.blocks * self.block_bytes
     }
 
-    pub fn panel_bytes(&self, columns: usize) -> usize {
-        columns / (self.blocks * BLOCK) * self.unit_bytes()
-    }
-
     /// The vector of a row's `index`th stored scale.
     pub fn scale(&self, index: usize) -> usize {
         index / self.scales * self.unit_bytes() + index % self.scales * self.scale_bytes

@@ -1,11 +1,10 @@
 //! A plan's matrices, repacked so that a vector lane is an output.
 //!
 //! Eight consecutive rows of a matrix form a *panel*, which is stored in the order of K. Four consecutive panels
-//! form a *strip*, the unit of work. A matrix is stored as four streams, the nth holding the nth panel of every strip,
-//! so that a thread that works through consecutive strips reads four long runs of memory. The last strip is padded.
+//! form a *strip*, the unit of work. The last strip is padded. [`Order`] says where a strip's panels lie.
 //!
-//! A float panel is one vector for each K. An FP8 panel is a unit for each group: a vector of f32 scales, then a vector
-//! of codes for each K. [`Layout`] describes a quantized one.
+//! A panel is a run of *units*. A float panel has one for each K, which is a vector. An FP8 panel has one for each
+//! group: a vector of f32 scales, then a vector of codes for each K. [`Layout`] describes a quantized one.
 
 mod file;
 mod layout;
@@ -15,11 +14,13 @@ mod repack;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use dalsegno_plan::scalar::BLOCK;
 use dalsegno_plan::{BackendError, Encoding, Matrix, MatrixId, Op, Plan, ReadError, Rows};
 pub use layout::{Layout, place, planes};
 use memmap2::MmapMut;
 use paging::Pager;
 pub use paging::Paging;
+use repack::Panels;
 
 use crate::machine;
 use crate::pool::{Disjoint, Pool};
@@ -35,6 +36,15 @@ const STREAM_GAP: usize = 17 * LINE;
 
 pub const fn fp8_unit_bytes(group: usize) -> usize {
     LANES * (size_of::<f32>() + group)
+}
+
+/// How a matrix lies in memory, for a thread that works through consecutive strips. It changes no result.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    /// As four streams, the nth holding the nth panel of every strip.
+    Apart,
+    /// As one stream, in which a strip's panels take turns, a unit each.
+    Woven,
 }
 
 pub struct Weights {
@@ -53,22 +63,39 @@ pub struct Packed {
     /// Whether `start` counts from the start of the experts' file.
     is_paged: bool,
     start: usize,
+    order: Order,
+    unit_bytes: usize,
     panel_bytes: usize,
 }
 
-/// The panels of one strip: the nth is at `n * stride` in `bytes`, whole.
+/// The panels of one strip: unit `u` of panel `n` is at `n * stride + u * pitch` in `bytes`.
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
     pub bytes: &'a [u8],
     pub stride: usize,
+    pub pitch: usize,
+}
+
+impl Strip<'_> {
+    pub fn order(&self) -> Order {
+        if self.stride < self.pitch { Order::Woven } else { Order::Apart }
+    }
+
+    /// Whether each panel has exactly so many units of this size.
+    pub fn holds(&self, units: usize, unit_bytes: usize) -> bool {
+        self.bytes.len() == (PANELS - 1) * self.stride + (units - 1) * self.pitch + unit_bytes
+    }
 }
 
 impl Packed {
-    fn new(matrix: &Matrix) -> Self {
-        let panel_bytes = match &matrix.encoding {
-            Encoding::Float(float) => matrix.columns * LANES * float.size(),
-            Encoding::Fp8 { group } => matrix.columns / group * fp8_unit_bytes(*group),
-            Encoding::Quantized(scheme) => Layout::new(scheme).panel_bytes(matrix.columns),
+    fn new(matrix: &Matrix, order: Order) -> Self {
+        let (unit_columns, unit_bytes) = match &matrix.encoding {
+            Encoding::Float(float) => (1, LANES * float.size()),
+            Encoding::Fp8 { group } => (*group, fp8_unit_bytes(*group)),
+            Encoding::Quantized(scheme) => {
+                let layout = Layout::new(scheme);
+                (layout.blocks * BLOCK, layout.unit_bytes())
+            }
         };
         Self {
             rows: matrix.rows,
@@ -76,7 +103,9 @@ impl Packed {
             encoding: matrix.encoding,
             is_paged: false,
             start: 0,
-            panel_bytes,
+            order,
+            unit_bytes,
+            panel_bytes: matrix.columns / unit_columns * unit_bytes,
         }
     }
 
@@ -96,9 +125,19 @@ impl Packed {
         self.start..self.start.saturating_add(self.bytes())
     }
 
-    /// Where the panel that holds `row` starts.
-    fn panel_of(&self, row: usize) -> usize {
-        self.start + row / LANES % PANELS * self.stream_bytes() + row / STRIP * self.panel_bytes
+    /// The bytes from a panel to the next of its strip, from a unit to the next of its panel, and between strips.
+    fn spacing(&self) -> (usize, usize, usize) {
+        match self.order {
+            Order::Apart => (self.stream_bytes(), self.unit_bytes, self.panel_bytes),
+            Order::Woven => (self.unit_bytes, PANELS * self.unit_bytes, PANELS * self.panel_bytes),
+        }
+    }
+
+    /// From the first to the last byte of the panel that holds `row`.
+    fn panel_of(&self, row: usize) -> Range<usize> {
+        let (stride, pitch, strip_bytes) = self.spacing();
+        let start = self.start + row / LANES % PANELS * stride + row / STRIP * strip_bytes;
+        start..start + strip_bytes - pitch + self.unit_bytes
     }
 
     /// Reads and repacks the strip from row `first`. `rows` is scratch.
@@ -113,19 +152,24 @@ impl Packed {
         memory: &Disjoint<'_, u8>,
     ) -> Result<(), ReadError> {
         source.source.read(first..self.rows.min(first + STRIP), rows)?;
-        // SAFETY: panels do not overlap, and each belongs to one strip.
-        let panel = |panel| unsafe { memory.part(self.panel_of(first + panel * LANES), self.panel_bytes) };
-        repack::pack(rows, &self.encoding, self.columns, std::array::from_fn(panel));
+        let (_, pitch, strip_bytes) = self.spacing();
+        // SAFETY: the strip's parts of the streams do not overlap, and belong to it alone.
+        let part = |stream| unsafe { memory.part(self.panel_of(first + stream * LANES).start, strip_bytes) };
+        let streams = (0..PANELS * self.unit_bytes / pitch).map(part).collect();
+        repack::pack(rows, &self.encoding, self.columns, Panels { streams, unit_bytes: self.unit_bytes, pitch });
         Ok(())
     }
 }
 
-/// Gives every matrix its place: in the file if it is a routed expert's of `paged`, and otherwise in memory.
-fn arrange(sources: &[Matrix], paged: Option<&Plan>) -> Vec<Packed> {
-    let mut matrices: Vec<Packed> = sources.iter().map(Packed::new).collect();
+/// Gives every matrix its place: in the file if it is a routed expert's of `paged`, and otherwise in memory, in this
+/// order. The file is the same on every processor, and both orders take the same room.
+fn arrange(sources: &[Matrix], paged: Option<&Plan>, order: Order) -> Vec<Packed> {
+    let mut matrices: Vec<Packed> = sources.iter().map(|matrix| Packed::new(matrix, order)).collect();
     for op in paged.iter().flat_map(|plan| plan.trunk.iter().chain(plan.prediction.iter().flat_map(|it| &it.trunk))) {
         if let Op::Experts(op) = op {
-            op.routed.iter().flat_map(|it| [it.gate, it.up, it.down]).for_each(|id| matrices[id.0].is_paged = true);
+            for id in op.routed.iter().flat_map(|it| [it.gate, it.up, it.down]) {
+                (matrices[id.0].is_paged, matrices[id.0].order) = (true, Order::Apart);
+            }
         }
     }
     let mut ends = [0, file::HEADER_BYTES];
@@ -140,7 +184,7 @@ impl Weights {
     /// The memory that [`Self::load`] will take, given [`Paging::resident`].
     pub fn bytes(plan: &Plan, resident: Option<usize>) -> usize {
         let (paged, kept): (Vec<_>, Vec<_>) =
-            arrange(&plan.matrices, resident.and(Some(plan))).into_iter().partition(|it| it.is_paged);
+            arrange(&plan.matrices, resident.and(Some(plan)), Order::Apart).into_iter().partition(|it| it.is_paged);
         let sum = |matrices: &[Packed]| matrices.iter().map(Packed::bytes).fold(0, usize::saturating_add);
         // A gate and an up matrix are used together.
         let least = paged.iter().map(Packed::bytes).max().unwrap_or(0).saturating_mul(2);
@@ -148,8 +192,8 @@ impl Weights {
     }
 
     /// Reads and repacks every matrix, a strip at a time on each thread.
-    pub fn load(plan: &Plan, paging: Option<&Paging>, pool: &mut Pool) -> Result<Self, BackendError> {
-        let matrices = arrange(&plan.matrices, paging.and(Some(plan)));
+    pub fn load(plan: &Plan, paging: Option<&Paging>, order: Order, pool: &mut Pool) -> Result<Self, BackendError> {
+        let matrices = arrange(&plan.matrices, paging.and(Some(plan)), order);
         let pager = match paging.filter(|_| matrices.iter().any(|it| it.is_paged)) {
             Some(paging) => Some(Pager::new(file::map(&paging.folder, plan, &matrices, pool)?, paging.resident)),
             None => None,
@@ -159,12 +203,12 @@ impl Weights {
 
     /// The memory that [`Self::load_whole`] will take.
     pub fn whole_bytes(sources: &[Matrix]) -> usize {
-        arrange(sources, None).last().map_or(0, |last| last.extent().end)
+        arrange(sources, None, Order::Apart).last().map_or(0, |last| last.extent().end)
     }
 
     /// Loads matrices of which none is paged.
     pub fn load_whole(sources: &[Matrix], pool: &mut Pool) -> Result<Self, BackendError> {
-        Self::fill(sources, arrange(sources, None), None, pool)
+        Self::fill(sources, arrange(sources, None, Order::Apart), None, pool)
     }
 
     fn fill(
@@ -212,16 +256,19 @@ impl Weights {
     }
 
     pub fn strip(&self, matrix: &Packed, strip: usize) -> Strip<'_> {
-        let stride = matrix.stream_bytes();
+        let (stride, pitch, _) = matrix.spacing();
         let memory: &[u8] = self.pager.as_ref().filter(|_| matrix.is_paged).map_or(&self.memory, |pager| &pager.map);
-        let bytes = &memory[matrix.panel_of(strip * STRIP)..][..(PANELS - 1) * stride + matrix.panel_bytes];
-        Strip { bytes, stride }
+        let first = matrix.panel_of(strip * STRIP);
+        Strip { bytes: &memory[first.start..first.end + (PANELS - 1) * stride], stride, pitch }
     }
 
     /// The values of one row, as an embedding needs them.
     pub fn row(&self, id: MatrixId, row: usize) -> Vec<f32> {
         let matrix = self.matrix(id);
-        let panel = &self.memory[matrix.panel_of(row)..][..matrix.panel_bytes];
-        repack::unpack(panel, &matrix.encoding, matrix.columns, row % LANES).values(&matrix.encoding)
+        let (mut panel, (_, pitch, _)) = (Vec::with_capacity(matrix.panel_bytes), matrix.spacing());
+        for unit in self.memory[matrix.panel_of(row)].chunks(pitch) {
+            panel.extend_from_slice(&unit[..matrix.unit_bytes]);
+        }
+        repack::unpack(&panel, &matrix.encoding, matrix.columns, row % LANES).values(&matrix.encoding)
     }
 }

@@ -5,20 +5,40 @@ use dalsegno_plan::{Encoding, Float, Rows, Scheme};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Layout, PANELS, fp8_unit_bytes, place, planes};
+use super::{Layout, fp8_unit_bytes, place, planes};
 use crate::simd::{LANES, QUAD};
 
-type Panels<'a> = [&'a mut [u8]; PANELS];
+/// Where the panels of one strip go.
+pub struct Panels<'a> {
+    /// One for each panel, or one for all.
+    pub streams: Vec<&'a mut [u8]>,
+    pub unit_bytes: usize,
+    /// From a unit to the next of its panel.
+    pub pitch: usize,
+}
+
+impl Panels<'_> {
+    /// The bytes from a panel's first unit on.
+    fn panel(&mut self, index: usize) -> &mut [u8] {
+        let count = self.streams.len();
+        &mut self.streams[index % count][index / count * self.unit_bytes..]
+    }
+
+    /// The places of `count` parts of a panel, given their offsets if its units were end to end.
+    fn places(&self, count: usize, offset: impl Fn(usize) -> usize) -> Vec<usize> {
+        (0..count).map(offset).map(|at| at / self.unit_bytes * self.pitch + at % self.unit_bytes).collect()
+    }
+}
 
 /// Writes up to a strip of rows into its panels.
 pub fn pack(rows: &Rows, encoding: &Encoding, columns: usize, mut panels: Panels<'_>) {
     match encoding {
         Encoding::Float(float) => {
-            let places: Vec<usize> = (0..columns).map(|column| column * LANES * float.size()).collect();
+            let places: Vec<usize> = (0..columns).map(|column| column * panels.pitch).collect();
             scatter_floats(&rows.data, *float, &places, &mut panels, 0);
         }
         Encoding::Fp8 { group } => {
-            let units: Vec<usize> = (0..columns / group).map(|index| index * fp8_unit_bytes(*group)).collect();
+            let units: Vec<usize> = (0..columns / group).map(|index| index * panels.pitch).collect();
             let codes: Vec<usize> = (0..columns).map(|column| units[column / group] + column % group * LANES).collect();
             scatter::<4>(bytemuck::cast_slice(&rows.scales), &units, &mut panels, 0);
             scatter::<1>(&rows.data, &codes, &mut panels, fp8_unit_bytes(0));
@@ -29,7 +49,7 @@ pub fn pack(rows: &Rows, encoding: &Encoding, columns: usize, mut panels: Panels
 
 fn pack_quantized(rows: &Rows, scheme: &Scheme, columns: usize, panels: &mut Panels<'_>) {
     let layout = Layout::new(scheme);
-    let places: Vec<usize> = (0..columns / BLOCK).map(|block| layout.block(block)).collect();
+    let places = panels.places(columns / BLOCK, |block| layout.block(block));
     let pack_codes = match scheme.bits {
         2 => pack_codes::<2>,
         3 => pack_codes::<3>,
@@ -39,10 +59,10 @@ fn pack_quantized(rows: &Rows, scheme: &Scheme, columns: usize, panels: &mut Pan
         _ => pack_codes::<8>,
     };
     for (row, codes) in rows.data.chunks_exact(columns).enumerate() {
-        pack_codes(codes, &places, &mut panels[row / LANES][row % LANES * QUAD..]);
+        pack_codes(codes, &places, &mut panels.panel(row / LANES)[row % LANES * QUAD..]);
     }
 
-    let places: Vec<usize> = (0..columns / scheme.block()).map(|index| layout.scale(index)).collect();
+    let places = panels.places(columns / scheme.block(), |index| layout.scale(index));
     scatter_floats(&encode(&rows.scales, layout.float), layout.float, &places, panels, 0);
     if scheme.mins {
         scatter_floats(&encode(&rows.mins, layout.float), layout.float, &places, panels, layout.to_min);
@@ -52,8 +72,7 @@ fn pack_quantized(rows: &Rows, scheme: &Scheme, columns: usize, panels: &mut Pan
         // A group of several blocks repeats its multipliers in each.
         let repeats = scheme.group.div_ceil(BLOCK);
         for repeat in 0..repeats {
-            let places: Vec<usize> =
-                (0..columns / scheme.group).map(|group| layout.sub_scale(group * repeats + repeat)).collect();
+            let places = panels.places(columns / scheme.group, |group| layout.sub_scale(group * repeats + repeat));
             scatter::<1>(bytemuck::cast_slice(&rows.sub_scales), &places, panels, 0);
             if scheme.mins {
                 scatter::<1>(bytemuck::cast_slice(&rows.sub_mins), &places, panels, layout.runs * LANES);
@@ -108,7 +127,8 @@ fn scatter_floats(items: &[u8], float: Float, places: &[usize], panels: &mut Pan
 
 /// Puts each row's nth item into that row's lane of the vector at `places[n] + offset`.
 fn scatter<const SIZE: usize>(items: &[u8], places: &[usize], panels: &mut Panels<'_>, offset: usize) {
-    for (rows, panel) in items.as_chunks::<SIZE>().0.chunks(LANES * places.len()).zip(panels) {
+    for (index, rows) in items.as_chunks::<SIZE>().0.chunks(LANES * places.len()).enumerate() {
+        let panel = panels.panel(index);
         // Lanes past the last row repeat it; their outputs are never used.
         let last = rows.len() - places.len();
         let rows: [_; LANES] = std::array::from_fn(|lane| &rows[last.min(lane * places.len())..][..places.len()]);
@@ -121,7 +141,7 @@ fn scatter<const SIZE: usize>(items: &[u8], places: &[usize], panels: &mut Panel
     }
 }
 
-/// The row in one lane of a panel.
+/// The row in one lane of a panel, whose units are end to end.
 pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) -> Rows {
     let scheme = match encoding {
         Encoding::Quantized(scheme) => scheme,

@@ -5,15 +5,13 @@ use std::mem::MaybeUninit;
 use dalsegno_plan::scalar::{BLOCK, zero_code};
 use dalsegno_plan::{Float, Levels, Scheme};
 
-use crate::simd::{LANES, LINE, QUAD, Wide};
+use crate::simd::{LANES, QUAD, Wide};
 use crate::weights::{Layout, place, planes};
 
 /// Quads in a block.
 pub const QUADS: usize = BLOCK / QUAD;
 /// Without [`Wide::BYTE_DOTS`], a code of eight bits is multiplied as two digits of this many.
 pub const DIGIT: usize = 4;
-/// How far ahead of its use each panel is prefetched, in bytes.
-const PREFETCH: usize = 768;
 
 pub trait Codes<W: Wide> {
     /// Bits in a code.
@@ -95,7 +93,7 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
         Self { wide, layout, mins: scheme.mins, minus_zero: -f32::from(zero), tables }
     }
 
-    /// Reads a block's scales, and prefetches a later block.
+    /// Reads a block's scales.
     ///
     /// # Safety
     /// `header` must point to a unit of this format and `codes` to one of its blocks, and so must both `stride` bytes
@@ -108,10 +106,6 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
         stride: usize,
     ) -> Packed<'_, W, STORED, BITS, RUNS> {
         let wide = self.wide;
-        for line in 0..=STORED * LANES * QUAD / LINE {
-            wide.prefetch(codes.wrapping_add(PREFETCH + line * LINE));
-            wide.prefetch(codes.wrapping_add(stride + PREFETCH + line * LINE));
-        }
         let mut factors = [[wide.splat(0.0); 2]; RUNS];
         for (run, [scale, floor]) in factors.iter_mut().enumerate() {
             // SAFETY: the caller vouches for the addresses.

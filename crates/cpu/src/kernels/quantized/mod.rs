@@ -20,8 +20,12 @@ use dalsegno_plan::{Levels, Scheme};
 
 use self::codes::{Codes, DIGIT, Format, QUADS, Unpacked};
 use super::Sums;
-use crate::simd::{Kernel, QUAD, Simd, WIDE, Wide};
-use crate::weights::{PANELS, Strip};
+use crate::simd::{Kernel, LANES, LINE, QUAD, Simd, WIDE, Wide};
+use crate::weights::{Order, PANELS, Strip};
+
+/// How far ahead of its use a stream is prefetched, in bytes: each of four, or the only one.
+const PREFETCH: usize = 768;
+const WOVEN_PREFETCH: usize = 10 << 10;
 
 /// Consecutive activations of one row.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -89,7 +93,7 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
     fn multiply(self, Multiply { strip, input, sums, .. }: Multiply<'_>) {
         let blocks = input.len() / sums.len();
         assert!(blocks.is_multiple_of(self.layout.blocks));
-        assert_eq!(strip.bytes.len(), (PANELS - 1) * strip.stride + self.layout.panel_bytes(blocks * BLOCK));
+        assert!(strip.holds(blocks / self.layout.blocks, self.layout.unit_bytes()));
         // SAFETY: the strip has just been checked.
         self.wide.enter(
             #[inline(always)]
@@ -113,12 +117,25 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
     unsafe fn walk<const FEW: usize>(self, strip: Strip<'_>, input: &[Block], sums: &mut [Sums]) {
         let Self { wide, layout, .. } = self;
         let sums = if FEW > 0 { &mut sums[..FEW] } else { sums };
-        let (mut header, mut codes, mut left) = (strip.bytes.as_ptr(), strip.bytes.as_ptr(), 0);
+        let (mut header, mut left) = (strip.bytes.as_ptr(), layout.blocks);
+        let mut codes = header.wrapping_add(layout.header_bytes);
+        // Each block prefetches as many bytes as it takes, in the order in which they lie.
+        let rate = strip.pitch.div_ceil(layout.blocks);
+        let (distance, spread) = match strip.order() {
+            Order::Apart => (PREFETCH, strip.stride),
+            Order::Woven => (WOVEN_PREFETCH, rate / PANELS),
+        };
+        let mut ahead = header.wrapping_add(distance);
         for blocks in input.chunks_exact(sums.len()) {
             if left == 0 {
-                (header, codes, left) = (codes, codes.wrapping_add(layout.header_bytes), layout.blocks);
+                (header, left) = (header.wrapping_add(strip.pitch), layout.blocks);
+                (codes, ahead) = (header.wrapping_add(layout.header_bytes), header.wrapping_add(distance));
             }
             for pair in 0..PANELS / 2 {
+                for line in 0..=STORED * LANES * QUAD / LINE {
+                    wide.prefetch(ahead.wrapping_add(2 * pair * spread + line * LINE));
+                    wide.prefetch(ahead.wrapping_add((2 * pair + 1) * spread + line * LINE));
+                }
                 let offset = 2 * pair * strip.stride;
                 // SAFETY: these are the places of this block and of its unit.
                 let packed = unsafe { self.block(header.add(offset), codes.add(offset), strip.stride) };
@@ -135,7 +152,7 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
                 }
                 tiles::<W, 1, RUNS, _>(wide, &unpacked, pair, &blocks[done..], &mut sums[done..]);
             }
-            (codes, left) = (codes.wrapping_add(layout.block_bytes), left - 1);
+            (codes, ahead, left) = (codes.wrapping_add(layout.block_bytes), ahead.wrapping_add(rate), left - 1);
         }
     }
 }
