@@ -2,8 +2,8 @@
 """Draws docs/performance.svg, and rewrites the tables of docs/performance.md, from docs/performance.csv.
 
 Each row of the data has a hardware, a model, a case and three rates in tokens a second: Dalsegno's, llama.cpp's, and
-the most that the hardware's memory or arithmetic allows. A row without Dalsegno's rate is left out. Each hardware's
-table goes between the lines `<!-- table: HARDWARE -->` and `<!-- end -->`.
+the most that the hardware's memory or arithmetic allows. The last two may be empty, and a row without the first is left
+out. Each hardware's table goes between the lines `<!-- table: HARDWARE -->` and `<!-- end -->`.
 """
 
 import csv
@@ -27,7 +27,7 @@ class Figure:
     case: str
     ours: float
     peer: float | None
-    limit: float
+    limit: float | None
     bound: str
 
     @property
@@ -41,7 +41,8 @@ def read() -> dict[str, list[Figure]]:
     with (DOCS / "performance.csv").open(newline="", encoding="utf-8-sig") as data:
         for row in (row for row in csv.DictReader(data) if row["dalsegno"]):
             ours, peer, limit = (float(row[column] or 0) for column in ("dalsegno", "llama.cpp", "limit"))
-            figure = Figure(row["hardware"], row["model"], row["case"], ours, peer or None, limit, row["bound"])
+            names = row["hardware"], row["model"], row["case"]
+            figure = Figure(*names, ours, peer or None, limit or None, row["bound"])
             figures.setdefault(figure.hardware, []).append(figure)
     return figures
 
@@ -55,7 +56,7 @@ def table(figures: list[Figure]) -> str:
     for model, rows in groupby(figures, lambda figure: figure.model):
         for index, row in enumerate(rows):
             peer = f"{rate(row.peer)} | {row.ratio:.2f}" if row.peer else " | "
-            share = f"{row.ours / row.limit:.0%} of {row.bound}"
+            share = f"{row.ours / row.limit:.0%} of {row.bound}" if row.limit else ""
             lines.append(f"| {'' if index else model} | {row.case} | {rate(row.ours)} | {peer} | {share} |")
     return "\n".join(lines)
 
