@@ -5,6 +5,7 @@ use serde_json::{Value as Json, json};
 use super::Metadata;
 use super::config::carry;
 use super::hybrids::count;
+use super::mixtures::score_function;
 use crate::Config;
 use crate::tensor::Tensors;
 
@@ -38,8 +39,6 @@ const DEEPSEEK_KEYS: [(&str, &str); 10] = [
     ("swiglu_clamp_exp", "swiglu_limit"),
 ];
 
-/// What `expert_gating_func` numbers.
-const SCORE_FUNCTIONS: [(i64, &str); 3] = [(1, "softmax"), (2, "sigmoid"), (4, "sqrtsoftplus")];
 /// Early files of GLM-5.2 state no `indexer_types`, and have copies of the shared indexers. Like llama.cpp, we tell
 /// them from those of GLM-5 by their context.
 const GLM_5_2_CONTEXT: u64 = 1 << 20;
@@ -157,10 +156,7 @@ fn common(metadata: &Metadata, architecture: &str, config: &mut Config) {
     config.extend(carry(metadata, architecture, &KEYS));
     config.entry("norm_topk_prob").or_insert(false.into());
     config.entry("routed_scaling_factor").or_insert(1.into());
-    if let Some(number) = metadata.integer(&format!("{architecture}.expert_gating_func")) {
-        let name = SCORE_FUNCTIONS.iter().find(|(known, _)| *known == number);
-        config.insert("scoring_func".into(), name.map_or(json!(number), |(_, name)| json!(name)));
-    }
+    config.extend(score_function(metadata, architecture).map(|name| ("scoring_func".into(), name)));
     if let Some(Json::Object(rope)) = config.get_mut("rope_parameters") {
         rope.remove("partial_rotary_factor");
     }

@@ -22,8 +22,15 @@ pub(super) const KEYS: [(&str, &str); 8] = [
 const WINDOW_KEYS: [(&str, &str); 2] =
     [("attention.sliding_window", "sliding_window"), ("attention.sliding_window_pattern", "layer_types")];
 
-/// What `expert_gating_func` numbers, from 1.
-const SCORE_FUNCTIONS: [&str; 2] = ["softmax", "sigmoid"];
+/// What `expert_gating_func` numbers.
+const SCORE_FUNCTIONS: [(i64, &str); 3] = [(1, "softmax"), (2, "sigmoid"), (4, "sqrtsoftplus")];
+
+/// The name of the router's function. An unknown one stays a number, for its family to refuse.
+pub(super) fn score_function(metadata: &Metadata, architecture: &str) -> Option<Json> {
+    let number = metadata.integer(&format!("{architecture}.expert_gating_func"))?;
+    let name = SCORE_FUNCTIONS.iter().find(|(known, _)| *known == number);
+    Some(name.map_or(json!(number), |(_, name)| json!(name)))
+}
 
 /// The converter drops `norm_topk_prob`, which every published model of the family sets.
 pub(super) fn qwen3moe(config: &mut Config) {
@@ -33,10 +40,7 @@ pub(super) fn qwen3moe(config: &mut Config) {
 
 pub(super) fn flint(metadata: &Metadata, config: &mut Config) {
     windows(metadata, "flint", config);
-    if let Some(number) = metadata.integer("flint.expert_gating_func") {
-        let name = (1..).zip(SCORE_FUNCTIONS).find(|(known, _)| *known == number);
-        config.insert("router_score_function".into(), name.map_or(json!(number), |(_, name)| json!(name)));
-    }
+    config.extend(score_function(metadata, "flint").map(|name| ("router_score_function".into(), name)));
     if let Some(Json::Array(rotates)) = config.remove("no_rope_layers") {
         let unrotated: Vec<_> = (0..rotates.len()).filter(|&layer| rotates[layer] == 0).collect();
         config.insert("no_rope_layer_indices".into(), json!(unrotated));
