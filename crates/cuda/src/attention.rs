@@ -114,7 +114,14 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
         let resident = (chip.shared / (shared + 1024)).clamp(1, 3);
         launches.push(launch(Kernel::new("attend_split"), [resident * chip.multiprocessors, 1], 256, shared));
         let blocks = geometry.heads() * geometry.padded() / 64;
-        launches.push(launch(Kernel::new("attend_merge"), [blocks, bucket.rows.min(32)], 32, 0));
+        // The blocks of many rows have to share multiprocessors, and so their shared memory.
+        let at_once = if blocks * bucket.rows <= 2 * chip.multiprocessors { 128 } else { 32 };
+        launches.push(launch(
+            Kernel::new("attend_merge").define("AT_ONCE", at_once),
+            [blocks, bucket.rows.min(32)],
+            32,
+            0,
+        ));
     }
     launches
 }
