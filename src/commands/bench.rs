@@ -215,7 +215,7 @@ fn measure(bench: &mut Bench<'_>, case: Case, repeats: usize, on_cpu: bool) -> a
     if on_cpu {
         bench.run(Case { prompt: case.prompt.min(16), ..brief })?;
     } else {
-        // A GPU prepares each size of batch on first use, and chunks reach their full size only in the second run.
+        // A GPU records some of its graphs on first use, and chunks reach their full size only in the second run.
         bench.run(brief)?;
         bench.run(brief)?;
     }

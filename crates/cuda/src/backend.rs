@@ -1,7 +1,6 @@
 //! Loads a program onto the card and runs batches through its graphs.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -91,7 +90,7 @@ impl CudaBackend {
         context.finish_writes()?;
 
         let (major, minor) = gpu.nvrtc.version;
-        Ok(Self {
+        let mut backend = Self {
             stream: Stream::new(&context)?,
             graphs: HashMap::new(),
             functions,
@@ -111,7 +110,11 @@ impl CudaBackend {
             last_rows: 0,
             arithmetic: format!("cuda {ARITHMETIC_VERSION} sm_{} nvrtc {major}.{minor}", chip.architecture),
             description: format!("{} (sm_{}, NVRTC {major}.{minor})", gpu.name, chip.architecture),
-        })
+        };
+        for (list, bucket) in backend.program.usual_graphs() {
+            backend.record(list, bucket)?;
+        }
+        Ok(backend)
     }
 
     /// Waits for the batch before, and queues the tables of the next.
@@ -137,19 +140,29 @@ impl CudaBackend {
 
     /// Queues a list, recording its graph if this bucket is new.
     fn run(&mut self, list: List, bucket: Bucket) -> Result<()> {
-        let graph = match self.graphs.entry((list, bucket)) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.stream.record(|| {
-                for (index, launch) in self.program.launches(list, bucket, &self.chip).iter().enumerate() {
-                    let early = index > 0 && self.chip.launches_early();
-                    let function = self.functions.get(&launch.kernel);
-                    let function = function.unwrap_or_else(|| self.adapters.host.function(&launch.kernel));
-                    self.stream.launch(function, launch.grid, &launch.parameters, early)?;
-                }
-                Ok(())
-            })?),
-        };
-        self.stream.replay(graph)
+        if !self.graphs.contains_key(&(list, bucket)) {
+            self.record(list, bucket)?;
+        }
+        self.stream.replay(&self.graphs[&(list, bucket)])
+    }
+
+    #[cfg(test)]
+    pub(crate) fn graph_count(&self) -> usize {
+        self.graphs.len()
+    }
+
+    fn record(&mut self, list: List, bucket: Bucket) -> Result<()> {
+        let graph = self.stream.record(|| {
+            for (index, launch) in self.program.launches(list, bucket, &self.chip).iter().enumerate() {
+                let early = index > 0 && self.chip.launches_early();
+                let function = self.functions.get(&launch.kernel);
+                let function = function.unwrap_or_else(|| self.adapters.host.function(&launch.kernel));
+                self.stream.launch(function, launch.grid, &launch.parameters, early)?;
+            }
+            Ok(())
+        })?;
+        self.graphs.insert((list, bucket), graph);
+        Ok(())
     }
 }
 

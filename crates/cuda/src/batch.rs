@@ -18,7 +18,7 @@ use crate::store::Store;
 pub const TABLE_BYTES: usize = 16 << 20;
 
 /// The longest window that takes split attention.
-const SPLIT_TOKENS: usize = 16;
+pub const SPLIT_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

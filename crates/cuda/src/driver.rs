@@ -279,7 +279,7 @@ impl Stream {
             .map_err(failed("launch a kernel"))
     }
 
-    /// Records what `queue` launches as a graph, without running it.
+    /// Records what `queue` launches as a graph and sends that to the card, without running it.
     pub fn record(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let failed = failed("record a graph");
         // SAFETY: the capture always ends, and the recording is destroyed once it has been instantiated.
@@ -294,7 +294,9 @@ impl Stream {
                 let _ = result::graph::destroy(recording);
                 built.map(|()| Graph { context: self.context.clone(), handle }).map_err(&failed)
             });
-            queued.and(built)
+            let graph = queued.and(built)?;
+            sys::cuGraphUpload(graph.handle, self.handle).result().map_err(&failed)?;
+            Ok(graph)
         }
     }
 

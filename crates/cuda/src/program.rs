@@ -2,8 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use dalsegno_plan::TENTATIVE_ROWS;
+
 use crate::adapter::{Scratch, Site};
-use crate::batch::Tables;
+use crate::batch::{SPLIT_TOKENS, Tables};
 use crate::driver::Address;
 use crate::experts::Record;
 use crate::gpu::Chip;
@@ -65,6 +67,35 @@ impl Program {
         launches
     }
 
+    /// The graphs that are recorded at load, so that serving neither waits for them nor grows by them. That leaves those
+    /// with adapters, and those for attention that only very many streams or very long contexts take.
+    pub fn usual_graphs(&self) -> Vec<(List, Bucket)> {
+        let mut graphs = Vec::new();
+        for &list in self.lists.keys() {
+            for bucket in self.buckets(list) {
+                let (short, long) = (bucket.rows <= self.outputs, bucket.rows > SPLIT_TOKENS);
+                let kinds: &[_] = match list {
+                    List::Trunk | List::PredictionTrunk => {
+                        &[(true, false, short), (false, true, long), (true, true, long)]
+                    }
+                    _ => &[(false, false, true)],
+                };
+                let usual = kinds.iter().filter(|(_, _, is_usual)| *is_usual);
+                graphs.extend(usual.map(|&(split, fold, _)| (list, Bucket { split, fold, ..bucket })));
+            }
+        }
+        graphs
+    }
+
+    fn buckets(&self, list: List) -> HashSet<Bucket> {
+        let most = match list {
+            List::Head | List::PredictionHead => self.outputs,
+            List::Replay => TENTATIVE_ROWS,
+            _ => self.rows,
+        };
+        (0..=most.ilog2()).map(|power| Bucket::holding(1 << power)).collect()
+    }
+
     /// Every kernel that a batch without adapters may need, with the most shared memory that a launch gives it.
     pub fn kernels(&self, chip: &Chip) -> Vec<(Kernel, usize)> {
         self.kernels_of(chip, false).into_iter().collect()
@@ -79,9 +110,7 @@ impl Program {
     fn kernels_of(&self, chip: &Chip, adapted: bool) -> HashMap<Kernel, usize> {
         let mut kernels = HashMap::from([(Sampler::kernel(), 0)]);
         for &list in self.lists.keys() {
-            let most = if list.is_head() { self.outputs } else { self.rows };
-            let buckets: HashSet<_> = (0..=most.ilog2()).map(|power| Bucket::holding(1 << power)).collect();
-            for bucket in buckets {
+            for bucket in self.buckets(list) {
                 for launch in self.launches(list, Bucket { split: true, fold: true, adapted, ..bucket }, chip) {
                     let shared = kernels.entry(launch.kernel).or_default();
                     *shared = launch.grid.shared.max(*shared);
