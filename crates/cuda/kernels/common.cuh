@@ -55,6 +55,19 @@ INLINE void load_now(float2& into, const void* from, bool present) {
                : "l"(from), "r"((u32)present));
 }
 
+INLINE void load_now(uint4& into, const void* from, bool present) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "=r"(into.x), "=r"(into.y), "=r"(into.z), "=r"(into.w)
+               : "l"(from), "r"((u32)present));
+}
+
+// Starts to bring memory into the L2 cache, where the card can. The address and the size are multiples of 16.
+INLINE void prefetch(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // A "pair" is two 16-bit floats in a word, the first in the low half.
 INLINE u32 f16_pair(float low, float high) {
   u32 pair;

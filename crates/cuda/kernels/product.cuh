@@ -38,7 +38,7 @@ struct Product {
   Rows output;
   const int* rows;
   Assignment assignment;
-  Addend addend;  // If ADAPTED.
+  Addend addend;  // If the batch has adapters. ADAPTED_ROWS then says how many of its two rows a lane can have.
 
   INLINE int units() const { return input.stride / UNIT_COLUMNS; }
   INLINE int segment_start(int segment) const { return (u32)(segment * units()) / SEGMENTS; }
@@ -86,13 +86,35 @@ INLINE float gated(float gate, float up) {
 #endif
 }
 
+// What adapters add to a lane's values of one tile and 8 rows. Fetching reads only what no kernel writes.
+template <int HELD>
+struct Lifts {
+  Lift<HELD> of_row[2];
+
+  INLINE void fetch(const Product& p, int part, int tile, const Share& share, int octet, int lane) {
+#ifdef ADAPTED_ROWS
+    int row = share.first + 8 * octet + lane % 4 * 2, packed = (tile + (part ? p.parts[0].tiles : 0)) * 16 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < ADAPTED_ROWS; i++)
+      if (row + i < share.end) of_row[i].fetch(p.addend, row + i, packed);
+#endif
+  }
+};
+
 // A lane's four values of one tile and 8 rows. Loading is apart from storing so that its latency can be hidden.
 struct Outputs {
   float* at;
   bool present[4];
   float scale[2], bias[4], old[4];
 
-  INLINE void load(const Product& p, const Part& part, int tile, const Share& share, int octet, int lane) {
+  INLINE void load(const Product& p, int part, int tile, const Share& share, int octet, int lane) {
+    Lifts<0> lifts;
+    lifts.fetch(p, part, tile, share, octet, lane);
+    load(p, p.parts[part], tile, share, octet, lane, lifts);
+  }
+
+  template <int HELD>
+  INLINE void load(const Product& p, const Part& part, int tile, const Share& share, int octet, int lane, const Lifts<HELD>& lifts) {
     int row = share.first + 8 * octet + lane % 4 * 2, rows = share.end;
     int column = part.column + tile * (FINISH == GATE ? 8 : 16) + lane / 4;
     at = p.output.plain(row) + column;
@@ -101,17 +123,13 @@ struct Outputs {
       scale[i] = row + i < rows ? p.input.scale[row + share.shift + i] : 0.0f;
       bias[2 * i] = bias[2 * i + 1] = part.bias ? part.bias[(share.expert * part.tiles + tile) * 16 + lane / 4 + 8 * i] : 0.0f;
     }
-#ifdef ADAPTED
-    int packed = (tile + (part.column == p.parts[0].column ? 0 : p.parts[0].tiles)) * 16 + lane / 4;
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-      if (row + i < rows) p.addend.add<OCTETS == 1 ? 2 : 1>(bias[i], bias[i + 2], row + i, packed);
-#endif
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       present[i] = row + i % 2 < rows && column + i / 2 * 8 < part.end;
       if (FINISH == ADD || FINISH == GATE_OUTPUT) old[i] = present[i] ? __ldcg(place(p, i)) : 0.0f;
     }
+#pragma unroll
+    for (int i = 0; i < 2; i++) lifts.of_row[i].add(bias[i], bias[i + 2]);
   }
 
   INLINE void store(const Product& p, const float (&sum)[4]) const {

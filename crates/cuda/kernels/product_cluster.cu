@@ -40,7 +40,7 @@ extern "C" __global__ void __cluster_dims__(SEGMENTS, 1, 1) __launch_bounds__(28
   int fragment = warp < PATCH_TILES ? warp * SEGMENTS + segment : FRAGMENTS_PER_PATCH;
   Outputs outputs;
   auto load_outputs = [&] {
-    outputs.load(p, p.parts[patch.part], patch.tile + fragment / OCTETS, patch.share, fragment % OCTETS, lane);
+    outputs.load(p, patch.part, patch.tile + fragment / OCTETS, patch.share, fragment % OCTETS, lane);
   };
   if (fragment < FRAGMENTS_PER_PATCH) load_outputs();
 #pragma unroll

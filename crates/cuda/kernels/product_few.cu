@@ -93,6 +93,10 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
         b[i % OCTETS][i / OCTETS] = *(const uint4*)(input + row * 2 * p.input.stride + unit * 256 + i / OCTETS * 64 + lane % 4 * 16);
   };
 
+  // With few rows, a warp's outputs are made ready ahead of its sums. An adapter's weights go ahead of the product's own.
+  bool loads_first = OCTETS == 1 && segment < FRAGMENTS_PER_WARP;
+  Lifts<2> lifts;
+  if (loads_first) lifts.fetch(p, part, first_tile + segment, share, 0, lane);
   feed.start();
   await_inputs();
   admit_next_kernel();
@@ -101,9 +105,9 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
 
   Outputs outputs;
   auto load_outputs = [&](int fragment) {
-    outputs.load(p, p.parts[part], first_tile + fragment / OCTETS, share, fragment % OCTETS, lane);
+    outputs.load(p, part, first_tile + fragment / OCTETS, share, fragment % OCTETS, lane);
   };
-  if (OCTETS == 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+  if (loads_first) outputs.load(p, p.parts[part], first_tile + segment, share, 0, lane, lifts);
 
   float sum[TILES][OCTETS][4] = {};
   auto add_unit = [&](int unit, uint4(&b)[OCTETS][COUPLES], uint4(&next)[OCTETS][COUPLES]) {
@@ -139,7 +143,7 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
     const float(&c)[4] = sum[fragment / OCTETS][fragment % OCTETS];
     ((float4*)ring)[fragment * 32 + lane] = make_float4(c[0], c[1], c[2], c[3]);
   }
-  if (OCTETS > 1 && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
+  if (!loads_first && segment < FRAGMENTS_PER_WARP) load_outputs(segment);
   asm volatile("bar.sync %0, %1;" ::"r"(team), "n"(32 * SEGMENTS) : "memory");
   for (int fragment = segment; fragment < FRAGMENTS_PER_WARP; fragment += SEGMENTS) {
     if (fragment != segment) load_outputs(fragment);
@@ -152,7 +156,15 @@ INLINE void multiply(const Product& p, int part, int first_tile, int team, int s
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * SEGMENTS * TEAMS, 1) product_few(const __grid_constant__ Product p) {
+// An adapter's weights take registers. A scheduler has 512 for each lane, and its four warps of the reduction need 160 of
+// them: without that room, this kernel could not start early. NVRTC has had the attribute since 12.4.
+#if defined(ADAPTED_ROWS) && OCTETS == 1 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define BOUNDS __maxnreg__(SEGMENTS * TEAMS > 12 ? 88 : 112)
+#else
+#define BOUNDS __launch_bounds__(32 * SEGMENTS * TEAMS, 1)
+#endif
+
+extern "C" __global__ void BOUNDS product_few(const __grid_constant__ Product p) {
   int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), team = TEAMS == 1 ? 0 : warp / SEGMENTS, segment = warp % SEGMENTS;
   int tile = (blockIdx.x * TEAMS + team) * TILES;
   if (tile < p.parts[0].tiles) return multiply<FORMAT>(p, 0, tile, team, segment);

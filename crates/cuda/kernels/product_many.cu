@@ -44,7 +44,7 @@ INLINE void consume(const Product& p, int rows, int warp, int lane) {
       Outputs outputs[TOGETHER];
 #pragma unroll
       for (int i = 0; i < TOGETHER; i++)
-        outputs[i].load(p, p.parts[patch.part], patch.tile + warp, patch.share, first + i, lane);
+        outputs[i].load(p, patch.part, patch.tile + warp, patch.share, first + i, lane);
 #pragma unroll
       for (int i = 0; i < TOGETHER; i++) outputs[i].store(p, total[first + i]);
     }

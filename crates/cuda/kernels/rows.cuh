@@ -26,12 +26,22 @@ struct Rows {
 
   INLINE float* plain(int row) const { return (float*)data + (u64)row * stride; }
 
-  // Sets a row's scale from its largest magnitude, which an f16 operand brings into [2^14, 2^15). Returns what to
-  // multiply the row by. Every thread of the row's block calls it.
+  // The scale of a row with this largest magnitude, which an f16 operand brings into [2^14, 2^15).
+  INLINE float scale_for(float largest) const {
+    return form == PLAIN || bf16 ? 1.0f : __int_as_float(max((__float_as_int(largest) >> 23 & 255) - 14, 1) << 23);
+  }
+
+  static INLINE float inverse(float scale) { return __int_as_float((254 << 23) - __float_as_int(scale)); }
+
+  // Every thread of the row's block calls it.
+  INLINE void set_scale(int row, float value) const {
+    if (form != PLAIN && threadIdx.x == 0) scale[row] = value;
+  }
+
+  // Sets a row's scale, and returns what to multiply the row by.
   INLINE float fit(int row, float largest) const {
-    int exponent = form == PLAIN || bf16 ? 127 : max((__float_as_int(largest) >> 23 & 255) - 14, 1);
-    if (form != PLAIN && threadIdx.x == 0) scale[row] = __int_as_float(exponent << 23);
-    return __int_as_float((254 - exponent) << 23);
+    set_scale(row, scale_for(largest));
+    return inverse(scale_for(largest));
   }
 
   // Stores the values of an even column and the next.
@@ -40,14 +50,22 @@ struct Rows {
     else *(u32*)operand(row, column) = pair(first, second);
   }
 
-  // Stores four columns, from a multiple of four.
-  INLINE void store(int row, int column, float4 values) const {
-    if (form == BLOCKS) {
-      *(uint2*)operand(row, column) = make_uint2(pair(values.x, values.y), pair(values.z, values.w));
-    } else {
-      store(row, column, values.x, values.y);
-      store(row, column + 2, values.z, values.w);
-    }
+  // Where four columns lie, from a multiple of four. Those whole units further are `across` that many columns away.
+  INLINE u8* quad(int row, int column) const { return form == PLAIN ? (u8*)(plain(row) + column) : operand(row, column); }
+
+  INLINE int across(int columns) const { return form == BLOCKS ? columns / 64 * BLOCK_BYTES : columns * (form == PLAIN ? 4 : 2); }
+
+  INLINE uint2 pairs(float4 values) const { return make_uint2(pair(values.x, values.y), pair(values.z, values.w)); }
+
+  INLINE void store(u8* quad, float4 values) const {
+    if (form == PLAIN) *(float4*)quad = values;
+    else if (form == BLOCKS) *(uint2*)quad = pairs(values);
+    else *(u32*)quad = pairs(values).x, *(u32*)(quad + 16) = pairs(values).y;
+  }
+
+  // A quad of operands.
+  INLINE uint2 load(const u8* quad) const {
+    return form == BLOCKS ? __ldcg((const uint2*)quad) : make_uint2(__ldcg((const u32*)quad), __ldcg((const u32*)(quad + 16)));
   }
 
   INLINE u8* operand(u32 row, u32 column) const {

@@ -24,7 +24,9 @@ macro_rules! files {
 
 pub const FILES: &[(&str, &str)] = files![
     "adapter.cuh",
-    "adapter_reduce.cu",
+    "adapter_reduce.cuh",
+    "adapter_reduce_few.cu",
+    "adapter_reduce_many.cu",
     "adjust.cu",
     "attend_fold.cu",
     "attend_fold_hopper.cu",

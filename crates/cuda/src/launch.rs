@@ -95,6 +95,11 @@ impl Rows {
         Self { form: if blocks && self.form != Form::Plain as u32 { Form::Blocks as u32 } else { self.form }, ..self }
     }
 
+    /// Tells a kernel's compiler their form.
+    pub fn define(&self, kernel: Kernel) -> Kernel {
+        kernel.define("FORM", self.form).define("BF16_OPERANDS", self.bf16)
+    }
+
     pub fn stride(&self) -> usize {
         self.stride as usize
     }

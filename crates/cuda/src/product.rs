@@ -120,7 +120,8 @@ impl ProductStep {
             self.many(octets, self.patches(bucket, octets), chip)
         };
         if let Some(reduce) = self.reduce(bucket) {
-            (kernel, parameters.addend) = (kernel.flag("ADAPTED", true), reduce.parameters.addend);
+            kernel = kernel.define("ADAPTED_ROWS", bucket.rows.min(2));
+            parameters.addend = reduce.parameters.addend;
         }
         let names = ["FORMAT", "SECOND_FORMAT"];
         for (((format, part), to), name) in self.parts.iter().zip(&mut parameters.parts).zip(names) {

@@ -60,7 +60,7 @@ impl Prepare {
 
     fn launch(&self, write: Write, most_rows: usize, per_row: usize) -> Launch {
         let (threads, items) = Self::shares(self.input.stride());
-        let kernel = Kernel::new("prepare")
+        let kernel = (self.output.define(Kernel::new("prepare")))
             .define("NORM", self.weight != 0)
             .flag("ADD", write == Write::Add)
             .define("PER_ROW", per_row)

@@ -28,8 +28,8 @@ type Ranks = HashMap<MatrixId, usize>;
 #[repr(C)]
 pub struct Update {
     down: Address,
-    up: Address,
     scales: Address,
+    up: Address,
     rank: u32,
     up_bytes: u32,
 }

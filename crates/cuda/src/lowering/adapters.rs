@@ -13,12 +13,7 @@ use crate::weights::Stack;
 pub(super) fn scratch(plan: &Plan, rows: usize, allocate: &mut dyn FnMut(usize) -> Result<Address>) -> Result<Scratch> {
     let members = |op: &Op| if let Op::Linear { weights, .. } = op { weights.len() } else { 0 };
     let stride = plan.trunk.iter().chain(&plan.head).map(members).fold(2, usize::max) * MAX_RANK;
-    Ok(Scratch {
-        table: allocate(Scratch::table_bytes(rows))?,
-        lifts: allocate(rows * Scratch::LIFT_BYTES)?,
-        reduced: allocate(rows * stride * 4)?,
-        stride,
-    })
+    Ok(Scratch { table: allocate(Scratch::table_bytes(rows))?, reduced: allocate(rows * stride * 4)?, stride })
 }
 
 impl Lowering<'_> {
@@ -37,18 +32,17 @@ impl Lowering<'_> {
             packed.extend(stack.arrange(plan, &Vec::from_iter(rows)));
             before += stack.ids().len() as u16;
         }
-        let Scratch { table, lifts, reduced, stride } = self.program.adapter_scratch;
+        let Scratch { table, reduced, stride } = self.program.adapter_scratch;
         let of_rows = packed.iter().map(|&(member, _): &(u16, u32)| f32::from(member.saturating_sub(1))).collect();
-        let parameters = Reduce {
-            prepare: Zeroable::zeroed(),
-            input,
-            rows: self.rows(),
+        let addend = Addend {
             adapters: table + (usize::from(in_head) * self.program.rows * size_of::<Address>()) as Address,
-            addend: Addend { lifts, reduced, members: self.vector(Some(of_rows))?, stride: stride as u32, unused: 0 },
+            reduced,
+            members: self.vector(Some(of_rows))?,
+            stride: stride as u32,
             site: self.program.sites.len() as u32,
-            unused: 0,
         };
-        let step = ReduceStep { parameters, members: members.len(), bf16: stacks[0].format(plan).is_bf16() };
+        let parameters = Reduce { prepare: Zeroable::zeroed(), input, rows: self.rows(), addend };
+        let step = ReduceStep { parameters, members: members.len() };
         self.program.sites.push(Site { members, packed, stride: input.stride(), in_head });
         Ok(Some(step))
     }
