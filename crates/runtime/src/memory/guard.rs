@@ -117,6 +117,11 @@ impl Guard {
         }
     }
 
+    /// Gives freed memory back to the system. Threads that allocate meanwhile may have to wait.
+    pub fn tidy(&self) {
+        dalsegno_cpu::trim_heap();
+    }
+
     /// The most that it has ever had, where the system keeps count.
     pub fn peak(&self, memory: Memory) -> Option<usize> {
         dalsegno_cpu::resident().filter(|_| memory == Memory::Host).map(|resident| resident.peak)

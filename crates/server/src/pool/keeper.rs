@@ -15,6 +15,9 @@ use super::table::{Action, Key, Pressure, Stage, Table, Ticket, Waiter};
 use crate::error::ApiError;
 use crate::support::lock;
 
+/// How long the server has to be idle before it gives back the memory that its requests freed.
+const TIDY_AFTER: Duration = Duration::from_millis(500);
+
 /// What a request wants memory for.
 #[derive(Clone)]
 pub enum Subject {
@@ -37,7 +40,7 @@ pub type Answer = oneshot::Receiver<Result<Held, ApiError>>;
 pub struct Keeper {
     pub guard: Guard,
     books: Mutex<Books>,
-    /// Sleeps until the table's deadline.
+    /// Sleeps until the table's deadline, or until it is time to tidy.
     timer: OnceLock<Thread>,
 }
 
@@ -47,6 +50,8 @@ pub struct Books {
     asked: HashMap<Ticket, (Subject, oneshot::Sender<Result<Held, ApiError>>)>,
     unloads: Vec<JoinHandle<()>>,
     deadline: Option<Instant>,
+    /// When to tidy, unless another request comes first.
+    tidy: Option<Instant>,
     is_closed: bool,
 }
 
@@ -80,6 +85,7 @@ impl Books {
     /// Queues a request, in place of whatever it had.
     pub fn ask(&mut self, ticket: Ticket, subject: Subject, since: Instant) -> Answer {
         self.leave(ticket, subject.key());
+        self.tidy = None;
         let (reply, answer) = oneshot::channel();
         self.table.waiters.insert(ticket, subject.waiter(since));
         self.asked.insert(ticket, (subject, reply));
@@ -102,6 +108,10 @@ impl Books {
                 served.note_failure(Some(error.to_string()));
             }
         }
+        let is_busy = self.held.iter().any(|(key, held)| {
+            !matches!(held, Held::Guest { .. }) && self.table.residents.get(key).is_some_and(|it| !it.users.is_empty())
+        });
+        self.tidy = (!is_busy).then(|| Instant::now() + TIDY_AFTER);
     }
 
     fn answer(&mut self, ticket: Ticket, answer: impl FnOnce(&Self, &Subject) -> Result<Held, ApiError>) {
@@ -122,8 +132,9 @@ impl Books {
 
 impl Keeper {
     pub fn start(guard: Guard) -> std::io::Result<Arc<Self>> {
-        let (held, asked, unloads, deadline, is_closed) = Default::default();
-        let books = Mutex::new(Books { table: Table::new(guard.room()), held, asked, unloads, deadline, is_closed });
+        let (held, asked, unloads, deadline, tidy, is_closed) = Default::default();
+        let table = Table::new(guard.room());
+        let books = Mutex::new(Books { table, held, asked, unloads, deadline, tidy, is_closed });
         let keeper = Arc::new(Self { guard, books, timer: OnceLock::new() });
         for memory in Memory::ALL {
             let weak = Arc::downgrade(&keeper);
@@ -132,6 +143,9 @@ impl Keeper {
         let timer = keeper.clone();
         let timer = thread::Builder::new().name("pool".into()).spawn(move || {
             while !timer.update(|books| books.is_closed) {
+                if timer.update(|books| books.tidy.take_if(|time| *time <= Instant::now())).is_some() {
+                    timer.guard.tidy();
+                }
                 let left =
                     timer.read(|books| books.deadline).map(|time| time.saturating_duration_since(Instant::now()));
                 thread::park_timeout(left.unwrap_or(Duration::MAX));
@@ -167,7 +181,7 @@ impl Keeper {
         }
         let reclaimable = books.table.reclaimable();
         Memory::ALL.into_iter().for_each(|memory| self.guard.budget(memory).set_reclaimable(reclaimable[memory]));
-        let deadline = books.table.deadline(now);
+        let deadline = books.table.deadline(now).into_iter().chain(books.tidy).min();
         if std::mem::replace(&mut books.deadline, deadline) != deadline {
             self.timer.get().into_iter().for_each(Thread::unpark);
         }
