@@ -5,14 +5,12 @@ Every reply must equal, to the last bit of its log-probabilities, the same reque
 Memory is read from outside: the kernel's peak for the process, or nvidia-smi. Without models, the script makes some up.
 
     python3 tools/crowd.py --dalsegno target/debug/dalsegno --limit 520 --seconds 600 --period 30 A.gguf B.gguf C.gguf
-    python3 tools/crowd.py --dalsegno target/debug/dalsegno --limit 2900 --seconds 6 --tokens 600 --device cuda
+    python3 tools/crowd.py --dalsegno target/debug/dalsegno --limit 2900 --tokens 600 --device cuda
 """
 
 import argparse
 import random
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -41,11 +39,6 @@ def make_cases(names: list[str], tokens: int) -> list[Json]:
     ]
 
 
-def card_memory() -> int:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.check_output(query).split()[0]) * MIB
-
-
 class Crowd:
     """The clients of one server, and what was seen while they ran."""
 
@@ -65,11 +58,11 @@ class Crowd:
             time.sleep(period and period - (time.monotonic() - self.start) % period)
         return outcomes
 
-    def sample(self, others: int | None) -> None:
-        """`others` is what the card had in use before the server started, if nvidia-smi tells."""
+    def sample(self) -> None:
+        on_card = self.options.device == "cuda"
         before = call(self.server, "/admin/models")["models"]
-        memory = call(self.server, "/admin/memory")["device" if self.options.device == "cuda" else "host"]
-        measured = memory["measured"] if others is None else card_memory() - others
+        memory = call(self.server, "/admin/memory")["device" if on_card else "host"]
+        measured = self.server.card_bytes() if on_card else memory["measured"]
         self.peak = max(self.peak, measured)
         after = call(self.server, "/admin/models")["models"]
         states = [model["state"] for model in after]
@@ -87,7 +80,6 @@ def check(options: argparse.Namespace, home: Path) -> bool:
     command = ["env", f"DALSEGNO_HOME={home}", options.dalsegno, "serve", *map(str, models)]
     command += ["--device", options.device]
     on_card = options.device == "cuda"
-    others = card_memory() if on_card and shutil.which("nvidia-smi") else None
     with serve([*command, "--cache-disk", "0"]) as server:
         cases = make_cases([model["id"] for model in call(server, "/v1/models")["data"]], options.tokens)
         alone = [(case, call(server, "/v1/completions", {**case, "cache_prompt": False})["choices"]) for case in cases]
@@ -97,8 +89,8 @@ def check(options: argparse.Namespace, home: Path) -> bool:
         crowd = Crowd(server, options, alone)
         clients = [threads.submit(crowd.client, number) for number in range(CLIENTS)]
         while not all(client.done() for client in clients):
-            crowd.sample(others)
-            time.sleep(options.seconds / 1000)
+            crowd.sample()
+            time.sleep(min(options.seconds / 1000, 0.1))
         outcomes = [client.result() for client in clients]
         host_peak = (server.peak_megabytes() or 0) * 1e6
         loads = server.log.read_text().count(" loaded ")

@@ -9,16 +9,15 @@ import argparse
 import json
 import random
 import re
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from server import Server, post, request, serve
+from server import Server, call, post, request, serve
 
 MODEL = Path(__file__).parent.parent / "crates/models/tests/heads/qwen3_5-gguf/model.gguf"
-WARM, REQUESTS = 100, 1000
+WARM = 100
 # What the allocator's gaps may add to the resident memory.
 SLACK_MIB = 3.0
 
@@ -44,8 +43,7 @@ def memory(server: Server, device: str) -> dict[str, float]:
     status = Path(f"/proc/{server.pid}/status").read_text()
     figures = {"host MiB": int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) / 1024}
     if device == "cuda":
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        figures["device MiB"] = sum(map(float, subprocess.check_output(query).split()))
+        figures["device MiB"] = server.card_bytes() / (1 << 20)
     return figures
 
 
@@ -55,18 +53,23 @@ def main() -> None:
     parser.add_argument("model", type=Path, nargs="?", default=MODEL)
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--requests", type=int, default=1000)
     options = parser.parse_args()
     command = [options.dalsegno, "serve", options.model, "--device", options.device, "--draft", options.draft]
-    # The first hundred fill a cache of this size.
-    with serve([*map(str, command), "--cache-disk", "0", "--cache-memory", "256K"]) as server:
+    # The first hundred fill a cache of this size. A GPU's would go on to fill the card, so there it is off.
+    cache = "0" if options.device == "cuda" else "256K"
+    with serve([*map(str, command), "--cache-disk", "0", "--cache-memory", cache]) as server:
         readings, kept = [], 0
-        for seeds in (range(WARM), range(WARM, REQUESTS)):
+        for seeds in (range(WARM), range(WARM, options.requests)):
             with ThreadPoolExecutor(4) as pool:
                 tried, kept = map(sum, zip(*pool.map(lambda seed: send(server, seed), seeds), strict=True))
             readings.append(memory(server, options.device))
             print(f"after {seeds.stop} requests, {kept} of {tried} drafts kept: {json.dumps(readings[-1])}")
+        held = call(server, "/admin/cache")["models"][0]["running_bytes"]
     if not 0 < kept < tried:
         sys.exit("drafts were not both kept and dropped")
+    if held:
+        sys.exit(f"streams that have ended still hold {held} bytes")
     if any(readings[1][name] > before + SLACK_MIB for name, before in readings[0].items()):
         sys.exit("memory has grown")
 

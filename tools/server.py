@@ -40,6 +40,14 @@ class Server:
         status = Path(f"/proc/{self.pid}/status")
         return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e6 if status.exists() else None
 
+    def card_bytes(self) -> int:
+        """What it has of a GPU's memory, according to nvidia-smi."""
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+        if str(self.pid) not in used:
+            sys.exit("nvidia-smi does not list the server; a container has to share its host's process ids for that")
+        return int(used[str(self.pid)]) << 20
+
     def idle_share(self) -> float | None:
         """The share of a core that it uses in the next second, where the system tells."""
 
