@@ -1,5 +1,5 @@
 // What the kernels share that reduce a product's operands to the rank of each row's adapter. A block takes RANKS ranks
-// at a time of those of all MEMBERS, and fetches its first weights while the previous kernel still runs.
+// at a time of those of all MEMBERS.
 //
 // Order of arithmetic: threads share the columns as in `prepare.cuh`, and each runs one chain of fma. A warp adds its
 // threads by butterfly, and the warps are added in order. The sum is multiplied by (row's scale * member's scale).

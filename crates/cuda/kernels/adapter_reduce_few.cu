@@ -1,10 +1,10 @@
-// Reduces a few rows, one to a block.
+// Reduces a few rows, one to a block. It fetches its first weights while the previous kernel still runs.
 //
 // With PREPARES it stands in for the `prepare` ahead of the product, which saves a wait between kernels: a row's first
 // block does just that, and each of the others works out the same operands for itself.
 #include "adapter_reduce.cuh"
 
-extern "C" __global__ void SMALL_IF_ABLE(RANKS * ITEMS) adapter_reduce_few(const __grid_constant__ Reduce p) {
+extern "C" __global__ void SMALL_IF_ABLE(RANKS) adapter_reduce_few(const __grid_constant__ Reduce p) {
   __shared__ __align__(16) float of_warp[RANKS][16];
   admit_next_kernel();
   int row = blockIdx.y, block = blockIdx.x - PREPARES, blocks = gridDim.x - PREPARES;

@@ -212,7 +212,8 @@ impl Tables {
             self.address,
             &Header { rows: rows.len() as u32, outputs: outputs.len() as u32, row, output_row, source_row, recurrent },
         );
-        let trunk = Bucket { split: !split.is_empty(), fold: !fold.is_empty(), ..Bucket::holding(rows.len()) };
+        let [split, fold] = [split, fold].map(|windows| !windows.is_empty() && !self.geometries.is_empty());
+        let trunk = Bucket { split, fold, ..Bucket::holding(rows.len()) };
         Ok(Written { bytes: writer.used, trunk, outputs: outputs.len(), head_adapted: false, tentative })
     }
 

@@ -75,7 +75,7 @@ impl Program {
             for bucket in self.buckets(list) {
                 let (short, long) = (bucket.rows <= self.outputs, bucket.rows > SPLIT_TOKENS);
                 let kinds: &[_] = match list {
-                    List::Trunk | List::PredictionTrunk => {
+                    List::Trunk | List::PredictionTrunk if !self.tables.geometries.is_empty() => {
                         &[(true, false, short), (false, true, long), (true, true, long)]
                     }
                     _ => &[(false, false, true)],

@@ -125,3 +125,17 @@ fn gpu_a_long_prompt_in_one_batch_ends_like_one_read_token_by_token() {
         assert_eq!(first_difference(&last, &plain[tokens.len() - 100..]), None, "{name}");
     }
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_more_pieces_than_are_merged_at_once_give_the_bits_of_folded_attention() {
+    let plan = plans::llama(serde_json::json!({ "max_position_embeddings": 40_000 }), "q4_0");
+    let (mut gpu, tokens) = (cuda(&plan, false), tokens(&plan, 300 * 128, 0));
+    let (held, last) = (hold(&mut gpu, tokens.len()), tokens.len() - 1);
+    for (index, chunk) in tokens.chunks(128).enumerate() {
+        gpu.forward(&[held.window(index * 128, chunk, 1)]).unwrap();
+    }
+    let folded = gpu.logits(0).unwrap();
+    gpu.forward(&[held.window(last, &tokens[last..], 1)]).unwrap();
+    assert_eq!(first_difference(&[gpu.logits(0).unwrap()], &[folded]), None);
+}

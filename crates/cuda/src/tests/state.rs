@@ -124,12 +124,14 @@ fn gpu_tentative_windows_leave_the_state_after_the_rows_that_are_kept() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_ordinary_batches_record_no_further_graph() {
-    let plan = plans::shape("tiny-qwen3.5", "q4_0");
-    let mut gpu = cuda(&plan, false);
-    let (at_load, streams) = (gpu.graph_count(), [0, 1, 2].map(|seed| tokens(&plan, 200, seed)));
-    for chunks in [&[1][..], &[3, 16, 9], &[17], &[1, 60, 2], &[200]] {
-        logits(&mut gpu, &[&streams[0]], chunks);
-        logits(&mut gpu, &streams.each_ref().map(Vec::as_slice), chunks);
+    for name in ["tiny-qwen3.5", "tiny-glm"] {
+        let plan = plans::shape(name, "q4_0");
+        let mut gpu = cuda(&plan, false);
+        let (at_load, streams) = (gpu.graph_count(), [0, 1, 2].map(|seed| tokens(&plan, 200, seed)));
+        for chunks in [&[1][..], &[3, 16, 9], &[17], &[1, 60, 2], &[200]] {
+            logits(&mut gpu, &[&streams[0]], chunks);
+            logits(&mut gpu, &streams.each_ref().map(Vec::as_slice), chunks);
+        }
+        assert_eq!(gpu.graph_count(), at_load, "{name}");
     }
-    assert_eq!(gpu.graph_count(), at_load);
 }
