@@ -50,7 +50,7 @@ pub struct Books {
     asked: HashMap<Ticket, (Subject, oneshot::Sender<Result<Held, ApiError>>)>,
     unloads: Vec<JoinHandle<()>>,
     deadline: Option<Instant>,
-    /// When to tidy, unless another request comes first.
+    /// When to tidy, if it is idle by then.
     tidy: Option<Instant>,
     is_closed: bool,
 }
@@ -85,7 +85,6 @@ impl Books {
     /// Queues a request, in place of whatever it had.
     pub fn ask(&mut self, ticket: Ticket, subject: Subject, since: Instant) -> Answer {
         self.leave(ticket, subject.key());
-        self.tidy = None;
         let (reply, answer) = oneshot::channel();
         self.table.waiters.insert(ticket, subject.waiter(since));
         self.asked.insert(ticket, (subject, reply));
@@ -108,10 +107,14 @@ impl Books {
                 served.note_failure(Some(error.to_string()));
             }
         }
-        let is_busy = self.held.iter().any(|(key, held)| {
-            !matches!(held, Held::Guest { .. }) && self.table.residents.get(key).is_some_and(|it| !it.users.is_empty())
-        });
-        self.tidy = (!is_busy).then(|| Instant::now() + TIDY_AFTER);
+        self.tidy = Some(Instant::now() + TIDY_AFTER);
+    }
+
+    /// True once after the last request has ended. Adapters and jobs hold their memory for long, and do not count.
+    fn is_due_to_tidy(&mut self) -> bool {
+        let is_guest = |key| matches!(self.held.get(key), Some(Held::Guest { .. }));
+        self.tidy.take_if(|time| *time <= Instant::now()).is_some()
+            && self.table.residents.iter().all(|(key, resident)| resident.is_idle() || is_guest(key))
     }
 
     fn answer(&mut self, ticket: Ticket, answer: impl FnOnce(&Self, &Subject) -> Result<Held, ApiError>) {
@@ -143,7 +146,7 @@ impl Keeper {
         let timer = keeper.clone();
         let timer = thread::Builder::new().name("pool".into()).spawn(move || {
             while !timer.update(|books| books.is_closed) {
-                if timer.update(|books| books.tidy.take_if(|time| *time <= Instant::now())).is_some() {
+                if timer.update(Books::is_due_to_tidy) {
                     timer.guard.tidy();
                 }
                 let left =
