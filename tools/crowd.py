@@ -87,6 +87,7 @@ def check(options: argparse.Namespace, home: Path) -> bool:
     limit = ["--device-memory" if on_card else "--memory", f"{options.limit}M", "--cache-disk", "1G"]
     with serve([*command, *limit]) as server, ThreadPoolExecutor(CLIENTS) as threads:
         crowd = Crowd(server, options, alone)
+        crowd.sample()
         clients = [threads.submit(crowd.client, number) for number in range(CLIENTS)]
         while not all(client.done() for client in clients):
             crowd.sample()

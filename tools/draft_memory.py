@@ -55,6 +55,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--requests", type=int, default=1000)
     options = parser.parse_args()
+    if options.requests <= WARM:
+        parser.error(f"--requests must be over {WARM}")
     command = [options.dalsegno, "serve", options.model, "--device", options.device, "--draft", options.draft]
     # The first hundred fill a cache of this size. A GPU's would go on to fill the card, so there it is off.
     cache = "0" if options.device == "cuda" else "256K"

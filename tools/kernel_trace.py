@@ -3,8 +3,8 @@
 
     python3 tools/kernel_trace.py dalsegno bench --shape qwen3-8b --device cuda --cases decode
 
-Kernels overlap, so each is charged from the end of the one before to its own end. What the card spends waiting for the
-host is listed as `idle`. This needs a C compiler and CUPTI, from the CUDA toolkit or from `pip install cuda-toolkit[all]`.
+Kernels overlap, so each is charged from the end of the one before to its own end. Time in which none runs is listed as
+`idle`, and tracing makes that longer. This needs a C compiler and CUPTI, from the CUDA toolkit or from NVIDIA's wheels.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-# A step ends with this kernel.
+# A step ends with this kernel. So does a model drafter's, so run without one.
 LAST = "sample"
 
 
@@ -32,11 +32,8 @@ class Launch(NamedTuple):
 def build(folder: Path) -> Path:
     """Compiles the library that records launches."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    roots = [
-        toolkit,
-        toolkit / "extras/CUPTI",
-        *(Path(packages) / "nvidia/cu13" for packages in site.getsitepackages()),
-    ]
+    wheels = [Path(folder) / "nvidia/cu13" for folder in [*site.getsitepackages(), site.getusersitepackages()]]
+    roots = [toolkit, toolkit / "extras/CUPTI", *wheels]
     cupti = next((path for root in roots for path in root.glob("lib*/libcupti.so.*")), None)
     if cupti is None:
         sys.exit("CUPTI was not found; set CUDA_HOME to the CUDA toolkit")
@@ -82,7 +79,7 @@ def main() -> None:
     last = steps(record(options.command))[-options.steps :]
     if not last:
         sys.exit("the command ran no step on a GPU")
-    medians = {name: statistics.median(step[name] for step in last) / 1e3 for name in last[-1]}
+    medians = {name: statistics.median(step[name] for step in last) / 1e3 for name in set[str]().union(*last)}
     print(f"\nmicroseconds in a step, the median of {len(last)}")
     for name, time in [*sorted(medians.items()), ("all", sum(medians.values()))]:
         print(f"{name:<20}{time:>10.1f}")

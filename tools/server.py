@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -43,10 +44,11 @@ class Server:
     def card_bytes(self) -> int:
         """What it has of a GPU's memory, according to nvidia-smi."""
         query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-        used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
-        if str(self.pid) not in used:
-            sys.exit("nvidia-smi does not list the server; a container has to share its host's process ids for that")
-        return int(used[str(self.pid)]) << 20
+        lines = subprocess.check_output(query, text=True) if shutil.which(query[0]) else ""
+        used = re.search(rf"^{self.pid}, (\d+)$", lines, re.MULTILINE)
+        if not used:
+            sys.exit("nvidia-smi is missing or does not list the server; a container needs its host's process ids")
+        return int(used[1]) << 20
 
     def idle_share(self) -> float | None:
         """The share of a core that it uses in the next second, where the system tells."""
