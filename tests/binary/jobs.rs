@@ -143,3 +143,15 @@ fn a_quantization_ends_in_a_model_that_answers() {
     assert!(job["progress"]["total"].as_u64() > Some(0) && job.to_string().contains("KL divergence"), "{job}");
     assert_eq!(content(&server.ask(CHAT, &hi(json!({"model": "greeter-4bit"})))), "Hello, big world!");
 }
+
+#[test]
+fn a_quantization_that_does_not_succeed_leaves_no_hidden_folder() {
+    let shared = home();
+    let server = Server::start_in(home(), |command| command.arg("noise").env("DALSEGNO_HOME", shared.path()));
+    // As a process leaves it when it is killed.
+    let hidden = shared.path().join("models/.small.partial");
+    fs::create_dir_all(hidden.join(".model")).unwrap();
+    let job = json!({"kind": "quantize", "model": "noise", "bits": 7, "name": "small"});
+    wait_for(&server, submit(&server, job), "failed");
+    assert!(!hidden.exists());
+}

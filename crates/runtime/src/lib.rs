@@ -18,6 +18,7 @@ mod model;
 mod output;
 mod reply;
 mod request;
+mod staging;
 
 pub use cache::{CacheOptions, CacheUse};
 pub use dalsegno_cache::{Reuse, StateForm, Tier};
@@ -42,3 +43,4 @@ pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};
 pub use reply::Reply;
 pub use request::{Job, Options, Prompt, RequestError, draw_seed};
+pub use staging::{Staging, StagingError};

@@ -2,9 +2,22 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, bail};
+/// Why a folder cannot be made.
+#[derive(Debug, thiserror::Error)]
+pub enum StagingError {
+    /// Something else has its name.
+    #[error("{0} exists already; remove it, or name another folder with --out")]
+    Exists(PathBuf),
+    /// Its hidden folder is locked.
+    #[error("another process is writing {0}")]
+    Taken(PathBuf),
+    /// The file system refused.
+    #[error("cannot make {0}")]
+    Io(PathBuf, #[source] io::Error),
+}
 
 /// Dropping it removes what has not been published.
 pub struct Staging {
@@ -17,34 +30,41 @@ pub struct Staging {
 
 impl Staging {
     /// Takes the place of whatever a killed run left for the same target, which may be an empty folder.
-    pub fn begin(out: &Path) -> anyhow::Result<Self> {
-        let cannot = || format!("cannot make {}", out.display());
-        let target: PathBuf = path::absolute(out).with_context(cannot)?.components().collect();
+    pub fn begin(out: &Path) -> Result<Self, StagingError> {
+        let cannot = |error| StagingError::Io(out.into(), error);
+        let target: PathBuf = path::absolute(out).map_err(cannot)?.components().collect();
         let is_empty = !target.is_symlink() && target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         let Some(name) = target.file_name().filter(|_| is_empty || target.symlink_metadata().is_err()) else {
-            bail!("{} exists already; remove it, or name another folder with --out", out.display());
+            return Err(StagingError::Exists(out.into()));
         };
         let hidden = target.with_file_name(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()]));
-        let lock = fs::create_dir_all(&hidden).and_then(|()| File::open(&hidden)).with_context(cannot)?;
+        let lock = fs::create_dir_all(&hidden).and_then(|()| File::open(&hidden)).map_err(cannot)?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("another process is writing {}", out.display());
+            return Err(StagingError::Taken(out.into()));
         }
         let staging = Self { model: hidden.join(".model"), hidden, target, _lock: lock };
         let _ = fs::remove_dir_all(&staging.model);
-        fs::create_dir(&staging.model).with_context(cannot)?;
+        fs::create_dir(&staging.model).map_err(cannot)?;
         Ok(staging)
     }
 
+    /// Removes what a killed run left for a target, unless another run has taken its place.
+    pub fn sweep(out: &Path) {
+        drop(Self::begin(out));
+    }
+
+    /// Where to write.
     pub fn path(&self) -> &Path {
         &self.model
     }
 
-    pub fn publish(self) -> anyhow::Result<()> {
+    /// Gives the folder its name, once its files are on the disk.
+    pub fn publish(self) -> Result<(), StagingError> {
         let publish = || {
             self.model.read_dir()?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
             fs::rename(&self.model, &self.target)
         };
-        publish().with_context(|| format!("cannot make {}", self.target.display()))
+        publish().map_err(|error| StagingError::Io(self.target.clone(), error))
     }
 }
 

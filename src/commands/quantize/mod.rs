@@ -1,7 +1,6 @@
 //! `dalsegno quantize`: writes a model's folder anew with MLX's affine weights, and says how much that changed it.
 
 mod divergence;
-mod staging;
 
 use std::fs;
 use std::io::{self, Write};
@@ -12,12 +11,12 @@ use std::sync::Mutex;
 use anyhow::{Context, bail};
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Quantize, Source, read_json};
+use dalsegno_runtime::Staging;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use super::{common, job};
 use divergence::{Divergence, SAMPLE};
-use staging::Staging;
 
 /// The ends of the names of the files that go with the weights.
 const COMPANIONS: [&str; 5] = [".json", ".jinja", ".txt", ".model", ".tiktoken"];

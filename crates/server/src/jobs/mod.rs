@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
 use axum::http::StatusCode;
+use dalsegno_runtime::Staging;
 use serde_json::json;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
@@ -129,7 +130,11 @@ async fn run(job: Arc<Job>, pool: &Pool, store: Arc<JobStore>) -> Result<Option<
         },
     };
     let (report, outcome) = oneshot::channel();
-    let work = move || drop(report.send(child::run(job.id, &job.work.arguments, &job.process, &store)));
+    let work = move || {
+        let outcome = child::run(job.id, &job.work.arguments, &job.process, &store);
+        job.work.output.as_deref().into_iter().for_each(Staging::sweep);
+        drop(report.send(outcome));
+    };
     thread::Builder::new().name("job".into()).spawn(work).map_err(|_| ApiError::internal())?;
     outcome.await.map_err(|_| ApiError::internal())
 }

@@ -4,6 +4,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dalsegno_hub::ModelId;
@@ -36,6 +37,8 @@ pub struct Work {
     pub arguments: Vec<OsString>,
     /// What the server leaves free for it. A download takes next to none.
     pub memory: Option<Bytes>,
+    /// The model that it makes, if any.
+    pub output: Option<PathBuf>,
 }
 
 impl Request {
@@ -45,18 +48,22 @@ impl Request {
             Self::Pull { model } => {
                 let problem = "must be a hub id: org/repo or org/repo:QUANT";
                 let id: ModelId = model.parse().map_err(|_| ApiError::field("invalid_value", "model", problem))?;
-                Ok(Work { arguments: command(["pull".into()], id.to_string().into()), memory: None })
+                Ok(Work { arguments: command(["pull".into()], id.to_string().into()), memory: None, output: None })
             }
             Self::Quantize { model, bits, group_size, name } => {
                 let served = base(pool, model).await?;
                 let bare = served.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
-                let mut out = OsString::from("--out=");
-                out.push(folder(name.clone().unwrap_or_else(|| format!("{bare}-{bits}bit")))?);
+                let output = folder(name.clone().unwrap_or_else(|| format!("{bare}-{bits}bit")))?;
+                let out = OsString::from_iter(["--out=".as_ref(), output.as_os_str()]);
                 let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(bits)));
                 let options = options.chain(option("group-size", *group_size));
                 let options = options.chain(option("threads", pool.options.load.device.threads));
                 let memory = Memory::Host.bytes(QUANTIZE_BYTES.min(served.fit.summary.bytes as usize + LOGITS_BYTES));
-                Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory + program) })
+                Ok(Work {
+                    arguments: command(options, operand(&served)),
+                    memory: Some(memory + program),
+                    output: Some(output),
+                })
             }
             Self::Benchmark { model, prefill, generate, repeats } => {
                 let served = base(pool, model).await?;
@@ -72,7 +79,7 @@ impl Request {
                 ];
                 let options = ["bench".into(), "--json".into()].into_iter().chain(options.into_iter().flatten());
                 let memory = fit.fixed(0) + fit.stream(BENCHMARK_TOKENS[fit.memory as usize]) + program;
-                Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory) })
+                Ok(Work { arguments: command(options, operand(&served)), memory: Some(memory), output: None })
             }
         }
     }
@@ -100,10 +107,10 @@ fn operand(served: &Served) -> OsString {
 }
 
 /// Where a new model of this name goes, so that the server finds it.
-fn folder(name: String) -> Result<OsString, ApiError> {
+fn folder(name: String) -> Result<PathBuf, ApiError> {
     if name.is_empty() || name.len() > MAX_NAME || name.starts_with('.') || name.contains(['/', '\\', '\0']) {
         let problem = format!("must be a folder's name of 1 to {MAX_NAME} bytes, with no slash and no dot in front");
         return Err(ApiError::field("invalid_value", "name", problem));
     }
-    Ok(Home::find().ok_or(StoreError::NoHome).map_err(super::failure)?.models_dir().join(name).into())
+    Ok(Home::find().ok_or(StoreError::NoHome).map_err(super::failure)?.models_dir().join(name))
 }
