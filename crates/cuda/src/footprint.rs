@@ -7,7 +7,7 @@ use crate::driver::Result;
 use crate::program::Program;
 use crate::store::Store;
 
-/// Device memory left for graphs, kernels and whatever else uses the card.
+/// Device memory left for kernels, graphs that are recorded late, and whatever else uses the card.
 pub const RESERVE_BYTES: usize = 384 << 20;
 /// Sizes of the largest batch, in order of preference.
 const BATCH_ROWS: [usize; 6] = [4096, 2048, 1024, 512, 256, 128];
@@ -17,6 +17,9 @@ const MOST_PAGES: usize = 1 << 20;
 const GRANULE: usize = 2 << 20;
 /// Pinned memory beside the tables: the sampler's picks and masks, and the buffers of transfers.
 const PINNED_BYTES: usize = 24 << 20;
+/// What the driver keeps for each step of a graph, on the card and on the host, as measured with its version 580.
+const STEP_DEVICE_BYTES: usize = 4 << 10;
+const STEP_HOST_BYTES: usize = 8 << 10;
 
 /// What a plan takes at each size of batch, from the largest to the smallest. It fails if CUDA cannot run the plan.
 pub fn footprints(plan: &Plan) -> Result<Vec<Footprint>> {
@@ -31,8 +34,10 @@ fn footprint(plan: &Plan, rows: usize) -> Result<Footprint> {
         Ok(sizes.len() as u64)
     })?;
     let weights: usize = program.stacks.values().filter_map(|&number| sizes.get(number as usize - 1)).sum();
-    let scratch = sizes.iter().sum::<usize>() - weights + Store::slack(&plan.layout());
-    Ok(Footprint { rows, outputs: program.outputs, weights, scratch, staging: TABLE_BYTES + PINNED_BYTES })
+    let steps: usize = program.usual_graphs().iter().map(|(list, _)| program.lists[list].len()).sum();
+    let scratch = sizes.iter().sum::<usize>() - weights + Store::slack(&plan.layout()) + steps * STEP_DEVICE_BYTES;
+    let staging = TABLE_BYTES + PINNED_BYTES + steps * STEP_HOST_BYTES;
+    Ok(Footprint { rows, outputs: program.outputs, weights, scratch, staging })
 }
 
 /// The most bytes of pages and state slots that a back end can address.

@@ -11,7 +11,7 @@ pub struct Footprint {
     pub outputs: usize,
     /// Bytes of the device for the packed weights.
     pub weights: usize,
-    /// Bytes of the device for a full batch and its logits.
+    /// Bytes of the device for a full batch, its logits, and any recorded launches.
     pub scratch: usize,
     /// Bytes of host memory that a device with memory of its own takes besides.
     pub staging: usize,

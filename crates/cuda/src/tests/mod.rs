@@ -2,6 +2,7 @@
 
 mod adapters;
 mod compile;
+mod footprint;
 mod forward;
 mod kv;
 mod latent;

@@ -11,8 +11,10 @@ use crate::{Device, DeviceError};
 
 /// The code that is run, its threads and its sockets.
 const PROGRAM_BYTES: usize = 28 << 20;
-/// What NVIDIA's driver and compiler take of the host.
-const DRIVER_HOST_BYTES: usize = 768 << 20;
+/// What NVIDIA's driver takes of the host.
+const DRIVER_HOST_BYTES: usize = 128 << 20;
+/// What its compiler may take besides, while a model loads whose kernels are not cached.
+const COMPILER_BYTES: usize = 640 << 20;
 /// What the driver takes of the card for a context, before anything can be measured.
 const CONTEXT_BYTES: usize = 544 << 20;
 /// The margin is this part of a limit: for requests in flight on the host, and for rounded allocations on a card.
@@ -59,16 +61,18 @@ impl Guard {
         let mut limit = Memory::Host.bytes(host);
         let mut program = Memory::Host.bytes(PROGRAM_BYTES);
         let mut margin = Memory::Host.bytes(LEAST_HOST_MARGIN.max(host / MARGIN_SHARE));
+        let workspace = Workspace::new(margin[Memory::Host], host).into();
         if let Some((_, free)) = card {
             let device = given(options.device).unwrap_or(usize::MAX).min(free + CONTEXT_BYTES);
             limit = limit + Memory::Device.bytes(device);
             program = program + Memory::Host.bytes(DRIVER_HOST_BYTES) + Memory::Device.bytes(CONTEXT_BYTES);
-            margin = margin + Memory::Device.bytes(RESERVE_BYTES + device / MARGIN_SHARE);
+            margin = margin
+                + Memory::Host.bytes(COMPILER_BYTES)
+                + Memory::Device.bytes(RESERVE_BYTES + device / MARGIN_SHARE);
         }
         let room = limit - program - margin;
         let budgets = Memory::ALL.map(|memory| Budget::new(room[memory]));
         let base = [("program", program), ("margin", margin)];
-        let workspace = Workspace::new(margin[Memory::Host], host).into();
         Ok(Self { workspace, limit, base, budgets, turns: Default::default(), device, card })
     }
 
@@ -87,9 +91,9 @@ impl Guard {
         self.base
     }
 
-    /// What the process takes itself, as a second one would too.
+    /// The most that a second process would take itself.
     pub fn program(&self) -> Bytes {
-        self.base[0].1
+        self.base[0].1 + Memory::Host.bytes(self.card.as_ref().map_or(0, |_| COMPILER_BYTES))
     }
 
     /// What is left for models.
