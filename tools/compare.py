@@ -2,7 +2,8 @@
 """Times `dalsegno serve` and llama-server on the CPU, from one HTTP client, in alternating runs.
 
 llama-server runs twice, with flash attention on and off. Both take the first round, and for each figure the better one
-takes the others. Each side counts its fastest round, since whatever else the machine does can only slow it.
+takes the others. Each side counts its fastest round, since whatever else the machine does can only slow it. `typical`
+is the median of the rounds' own ratios. On a shared machine, many short rounds make that steady.
 
 prefill  one prompt, up to its first token
 decode   generating after a short prompt
@@ -16,6 +17,7 @@ import json
 import os
 import random
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -155,12 +157,13 @@ def compare(options: argparse.Namespace) -> None:
         peak, idle = ours.peak_megabytes(), ours.idle_share()
 
     print(f"{options.model.name}, {options.threads} threads, tokens a second, fastest of {options.rounds}")
-    print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}  each round")
+    print(f"{'':16}{'dalsegno':>10}{'llama.cpp':>11}{'flash':>7}{'ratio':>8}{'typical':>9}  each round")
     for row, runs in (item for rows in rates.values() for item in rows.items()):
         mode = better_peer(runs)
         mine, theirs = max(runs["ours"]), max(runs[mode])
-        rounds = " ".join(f"{a:.1f}/{b:.1f}" for a, b in zip(runs["ours"], runs[mode], strict=True))
-        print(f"{row:16}{mine:10.1f}{theirs:11.1f}{mode:>7}{mine / theirs:8.2f}  {rounds}")
+        pairs = list(zip(runs["ours"], runs[mode], strict=True))
+        rounds, typical = " ".join(f"{a:.1f}/{b:.1f}" for a, b in pairs), statistics.median(a / b for a, b in pairs)
+        print(f"{row:16}{mine:10.1f}{theirs:11.1f}{mode:>7}{mine / theirs:8.2f}{typical:9.2f}  {rounds}")
     print(f"first token {first_token:.2f} s after starting")
     if loaded and peak:
         print(f"peak resident memory {loaded:.0f} MB up to then, {peak:.0f} MB in all")
