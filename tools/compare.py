@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Times `dalsegno serve` and llama-server on the CPU, from one HTTP client, in alternating runs.
 
-llama-server runs twice, with flash attention on and off. Both take the first round, and for each figure the better one
-takes the others. Each side counts its fastest round, since whatever else the machine does can only slow it. `typical`
-is the median of the rounds' own ratios. On a shared machine, many short rounds make that steady.
+llama-server runs twice, with flash attention on and off. Both take the first quarter of the rounds, and for each figure
+the better one takes the others. Each side counts its fastest round, since whatever else the machine does can only slow
+it. `typical` is the median of the rounds' own ratios. On a shared machine, many short rounds make both steadier.
 
 prefill  one prompt, up to its first token
 decode   generating after a short prompt
@@ -124,7 +124,9 @@ def peer_command(options: argparse.Namespace, flash_attention: str) -> list[str]
 
 
 def better_peer(runs: Runs) -> str:
-    return max((name for name in runs if name != "ours"), key=lambda mode: runs[mode][0])
+    """The mode with the higher rates in the rounds that both took."""
+    shared = min(map(len, runs.values()))
+    return max((name for name in runs if name != "ours"), key=lambda mode: sum(runs[mode][:shared]))
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -148,7 +150,8 @@ def compare(options: argparse.Namespace) -> None:
         order.insert(1, ("ours", ours))
         for turn in range(options.rounds):
             for case in options.cases:
-                rivals = {better_peer(runs) for runs in rates[case].values()} or set(servers)
+                is_trial = 4 * turn < options.rounds
+                rivals = set(servers) if is_trial else {better_peer(runs) for runs in rates[case].values()}
                 for name, server in order:
                     if name == "ours" or name in rivals:
                         for row, rate in measure(server, case, f"{turn} {case}", options).items():
