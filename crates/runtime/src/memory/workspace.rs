@@ -9,7 +9,7 @@ use super::{Memory, MemoryError};
 /// Work of up to this part of the margin needs no place. Eight threads of it take half, and larger work the other half.
 const SMALL_SHARE: usize = 16;
 
-/// The margin of a [`Guard`](super::Guard) on the host.
+/// The margin of a [`Guard`](super::Guard) on the host, less what it keeps for a GPU's compiler.
 pub struct Workspace {
     margin: usize,
     limit: usize,
