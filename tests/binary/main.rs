@@ -30,6 +30,7 @@ mod pool;
 mod quantize;
 mod real_model;
 mod replies;
+mod request_memory;
 mod requests;
 mod responses;
 mod settings;

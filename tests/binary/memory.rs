@@ -22,16 +22,17 @@ fn show(memory: &str) -> Value {
 }
 
 /// A limit with room for so many of the tests' models, which are of one size, and for so many tokens.
-fn limit(models: u64, tokens: u64) -> String {
-    let terms = &show("1G")["memory"]["terms"];
-    let sum = |names: &[&str]| names.iter().map(|name| terms[name].as_u64().unwrap()).sum::<u64>();
-    let bytes = sum(&["program", "margin"])
-        + models * sum(&["weights", "scratch", "tokenizer", "buffers"])
-        + tokens * TOKEN_BYTES;
-    bytes.to_string()
+pub fn limit(models: u64, tokens: u64) -> String {
+    // Some terms grow with the limit.
+    (0..5).fold("1G".into(), |limit, _| {
+        let terms = &show(&limit)["memory"]["terms"];
+        let sum = |names: &[&str]| names.iter().map(|name| terms[name].as_u64().unwrap()).sum::<u64>();
+        let model = sum(&["weights", "scratch", "tokenizer", "buffers"]);
+        (sum(&["program", "margin"]) + models * model + tokens * TOKEN_BYTES + 1024).to_string()
+    })
 }
 
-fn start(memory: &str, args: &[&str]) -> Server {
+pub fn start(memory: &str, args: &[&str]) -> Server {
     let home = home();
     NAMES.iter().for_each(|name| drop(models::random(home.path(), name)));
     Server::start_in(home, |command| {
@@ -39,11 +40,11 @@ fn start(memory: &str, args: &[&str]) -> Server {
     })
 }
 
-fn loaded(server: &Server) -> Vec<&'static str> {
+pub fn loaded(server: &Server) -> Vec<&'static str> {
     NAMES.into_iter().filter(|name| model(server, name)["state"] == "loaded").collect()
 }
 
-fn request(name: &str, seed: usize, tokens: usize) -> Value {
+pub fn request(name: &str, seed: usize, tokens: usize) -> Value {
     json!({"model": name, "prompt": vec![seed; 20], "max_tokens": tokens, "seed": seed, "ignore_eos": true, "logprobs": 0})
 }
 
@@ -64,6 +65,76 @@ fn named_models_load_while_they_fit_and_the_least_recently_used_makes_room() {
     let error = server.post(COMPLETIONS, &request("third", 1, 1)).json()["error"].clone();
     assert_eq!(error["code"], "insufficient_memory");
     assert!(error["memory"]["terms"]["pinned_models"].is_u64(), "{error}");
+    assert_eq!(model(&server, "third")["fit"]["fits"], false);
+}
+
+#[test]
+fn the_context_that_is_listed_is_the_one_that_a_pinned_model_leaves() {
+    let server = start(&limit(2, 1024), &[]);
+    let listed = || server.get("/v1/models/second", &[]).json()["max_model_len"].as_u64().unwrap();
+    let alone = listed();
+    server.ask("/admin/models/settings", &json!({"model": "noise", "settings": {"pin": true}}));
+    let context = listed();
+    assert!(context < alone && model(&server, "second")["fit"]["context"] == context);
+    let ask = |tokens: u64| server.post(COMPLETIONS, &json!({"model": "second", "prompt": vec![1; tokens as usize]}));
+    assert_eq!([ask(context).status, ask(context - 1).status], [400, 200]);
+}
+
+#[test]
+fn a_reply_that_could_fill_the_memory_does_not_hold_up_a_short_one_of_another_model() {
+    let server = start(&limit(2, 16_000), &["noise", "second"]);
+    let endless = json!({"model": "noise", "prompt": "a", "max_tokens": 1 << 30, "ignore_eos": true, "stream": true});
+    let mut running = server.open(COMPLETIONS, &endless);
+    running.read_to("choices");
+    server.ask(COMPLETIONS, &request("second", 1, 5));
+    assert_eq!(model(&server, "noise")["running_streams"], 1);
+}
+
+#[test]
+fn a_reply_that_outgrows_its_room_beside_a_model_in_steady_use_ends_unchanged() {
+    let long = request("noise", 1, 600);
+    let alone = start("1G", &[]).ask(COMPLETIONS, &long)["choices"].clone();
+    let server = start(&limit(2, 256), &["noise", "second"]);
+    thread::scope(|scope| {
+        let client = scope.spawn(|| server.ask(COMPLETIONS, &long));
+        while !client.is_finished() {
+            server.ask(COMPLETIONS, &request("second", 2, 30));
+        }
+        assert_eq!(client.join().unwrap()["choices"], alone);
+    });
+    assert!(server.log().contains("unloading second"));
+}
+
+#[test]
+fn a_damaged_model_takes_anothers_place_only_once_until_it_is_mended() {
+    let home = home();
+    let tokenizer = models::random(home.path(), "second").join("tokenizer.json");
+    let whole = std::fs::read(&tokenizer).unwrap();
+    std::fs::write(&tokenizer, "{").unwrap();
+    let args = ["noise", "second", "--cache-disk", "0", "--memory", &limit(1, 1024)];
+    let server = Server::start_in(home, |command| command.args(args));
+    for _ in 0..3 {
+        assert_eq!(server.post(COMPLETIONS, &request("second", 1, 1)).status, 500);
+        server.ask(COMPLETIONS, &request("noise", 1, 1));
+    }
+    assert_eq!(server.log().matches("unloading noise").count(), 1);
+    // As by a copy that keeps old times.
+    std::fs::write(&tokenizer, whole).unwrap();
+    std::fs::File::open(&tokenizer).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    server.ask(COMPLETIONS, &request("second", 1, 1));
+}
+
+#[test]
+fn a_model_whose_settings_change_while_it_is_awaited_stays_listed() {
+    let server = start(&limit(1, 16_000), &["noise"]);
+    let mut running = server.open(COMPLETIONS, &with(request("noise", 1, 15_000), json!({"stream": true})));
+    running.read_to("choices");
+    let waiting = server.open(COMPLETIONS, &with(request("second", 1, 15_000), json!({"stream": true})));
+    eventually("the second request", || (model(&server, "second")["queued_requests"] == 1).then_some(()));
+    server.ask("/admin/models/settings", &json!({"model": "second", "settings": {"context": 99}}));
+    drop(running);
+    eventually("its stream", || (model(&server, "second")["running_streams"] == 1).then_some(()));
+    drop(waiting);
 }
 
 #[test]
@@ -146,19 +217,6 @@ fn a_model_that_can_never_fit_is_refused_before_any_load() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn a_request_too_large_to_parse_or_tokenize_within_the_limit_is_refused_before_it_passes_it() {
-    let server = start("100M", &["noise"]);
-    for prompt in [json!("word ".repeat(200_000)), json!(vec![1; 1_000_000])] {
-        let error = server.post(COMPLETIONS, &json!({"prompt": prompt})).json()["error"].clone();
-        assert!(error["code"] == "insufficient_memory" && error["memory"]["terms"]["request"].is_u64(), "{error}");
-    }
-    let host = &server.get("/admin/memory", &[]).json()["host"];
-    assert!(host["peak"].as_u64().unwrap() < 100 << 20 && host["limit"] == 100 << 20, "{host}");
-    server.ask(COMPLETIONS, &request("noise", 1, 1));
-}
-
-#[test]
 fn a_model_whose_experts_do_not_fit_reads_them_from_a_file_and_replies_the_same() {
     let with_experts = || {
         let (home, fixture) =
@@ -171,12 +229,13 @@ fn a_model_whose_experts_do_not_fit_reads_them_from_a_file_and_replies_the_same(
     };
     // The terms of a model that is too large count only its largest expert. They all take 190,000 bytes.
     let home = with_experts();
-    let least = dalsegno(home.path()).args(["show", "noise", "--json", "--memory", "1M"]).output().unwrap();
-    let terms = serde_json::from_str::<Value>(&stdout(least)).unwrap()["memory"]["terms"].clone();
-    let fixed: u64 = ["program", "margin", "weights", "scratch", "tokenizer", "buffers"]
-        .iter()
-        .map(|name| terms[name].as_u64().unwrap())
-        .sum();
+    let fixed = |limit: u64| {
+        let least = dalsegno(home.path()).args(["show", "noise", "--json", "--memory", &limit.to_string()]).output();
+        let terms = serde_json::from_str::<Value>(&stdout(least.unwrap())).unwrap()["memory"]["terms"].clone();
+        let names = ["program", "margin", "weights", "scratch", "tokenizer", "buffers"];
+        names.iter().map(|name| terms[name].as_u64().unwrap()).sum::<u64>()
+    };
+    let fixed = fixed(fixed(1 << 20));
 
     let [paged, whole] = [(fixed + 180_000, true), (1 << 30, false)].map(|(memory, pages)| {
         let home = with_experts();

@@ -47,6 +47,8 @@ fn models_in_a_folder_are_listed_as_they_appear_and_load_on_first_use() {
     assert_eq!(greet(&server, "late", json!({})), "Late");
     assert_eq!(listed(&server), ["greeter", "noise", "late"]);
     assert_eq!(["late", "noise"].map(|name| model(&server, name)["state"].clone()), ["loaded", "unloaded"]);
+    models::scripted(&folder.join("other"), "late", &[b"Namesake"]);
+    assert_eq!(greet(&server, "other/late", json!({})), "Namesake");
     for name in ["org/late", "./noise", ".partial"] {
         assert_eq!(server.post(CHAT, &hi(json!({"model": name}))).status, 404, "{name}");
     }
@@ -141,8 +143,8 @@ fn settings_change_while_serving_and_ps_shows_what_is_loaded() {
     let server = with_settings("", &[]);
     let configure =
         |settings| server.post("/admin/models/settings", &json!({"model": "greeter", "settings": settings}));
-    assert_eq!(configure(json!({"context": 77})).json()["fit"]["context"], 77);
-    assert_eq!(configure(json!({"pin": true, "defaults": {"max_tokens": 1}})).json()["state"], "loaded");
+    assert_eq!(configure(json!({"context": 88, "max-streams": 2})).json()["fit"]["context"], 88);
+    assert_eq!(configure(json!({"pin": true, "context": 77, "defaults": {"max_tokens": 1}})).json()["state"], "loaded");
     assert_eq!(greet(&server, "greeter", json!({})), "Hello");
     for bad in [json!({"pim": true}), json!({"defaults": {"top_p": 2}}), json!([])] {
         assert_eq!(configure(bad).status, 400);

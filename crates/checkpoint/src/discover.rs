@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::file::PartName;
 use crate::folder::{gguf_models, list, loose_shards};
 
 /// Folders below the given one that are looked into: enough for `org/repo/quant`. It also ends a loop of links.
@@ -11,6 +12,15 @@ const DEPTH: usize = 3;
 /// passed over.
 pub fn discover(folder: &Path) -> Vec<PathBuf> {
     within(folder, DEPTH)
+}
+
+/// What the model at `path` may be read from: the entries of its folder other than Markdown, or the parts of its file.
+pub fn files_of(path: &Path) -> Vec<PathBuf> {
+    if let Ok(names) = list(path) {
+        return names.iter().filter(|name| !name.ends_with(".md")).map(|name| path.join(name)).collect();
+    }
+    let parts = path.file_name().and_then(|name| PartName::parse(name.to_str()?));
+    parts.map_or_else(|| vec![path.into()], |parts| parts.all().map(|name| path.with_file_name(name)).collect())
 }
 
 fn within(folder: &Path, depth: usize) -> Vec<PathBuf> {

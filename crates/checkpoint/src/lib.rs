@@ -24,7 +24,7 @@ mod unpack;
 
 pub use adapter::{AdapterFiles, Oriented, Pair};
 pub use checkpoint::{Checkpoint, Source, Summary};
-pub use discover::discover;
+pub use discover::{discover, files_of};
 pub use error::Error;
 pub use generation::Generation;
 pub use json::{Config, read_json, read_json_list};

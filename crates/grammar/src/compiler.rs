@@ -18,9 +18,8 @@ use crate::thinking::Budget;
 use crate::vocabulary::Trie;
 use crate::{Error, Grammar, Part, Problem, Thinking, Vocabulary, lark};
 
-/// Compiled grammars that are kept, and the bytes of source that they may have together.
+/// The most compiled grammars that are kept.
 const KEPT: usize = 32;
-const KEPT_BYTES: usize = 16 << 20;
 
 /// llguidance recurses along chains of rules, references and properties. The size limits keep that well below this.
 const STACK_BYTES: usize = 256 << 20;
@@ -28,19 +27,21 @@ const STACK_BYTES: usize = 256 << 20;
 /// A string with a `maxLength` takes new states for each character that it has.
 const MAX_LEXER_STATES: usize = 1_000_000;
 
-/// The most recently used last, each under its source.
-type Recent = VecDeque<(String, Arc<Compiled>)>;
+/// The most recently used last, each under its source and with its bytes.
+type Recent = VecDeque<(String, Arc<Compiled>, usize)>;
 
 /// Turns grammars into constraints, from any number of threads.
 pub struct Compiler {
     trie: Arc<Trie>,
     factory: ParserFactory,
     recent: Mutex<Recent>,
+    most_kept_bytes: usize,
 }
 
 impl Compiler {
-    /// Builds the token trie, which takes long enough to put off until a request needs it.
-    pub fn new(vocabulary: Vocabulary) -> Result<Self, Error> {
+    /// Builds the token trie, which takes long enough to put off until a request needs it. Compiled grammars are kept
+    /// in `most_kept_bytes`.
+    pub fn new(vocabulary: Vocabulary, most_kept_bytes: usize) -> Result<Self, Error> {
         let trie = Arc::new(Trie::new(vocabulary)?);
         let tokens: TokEnv = trie.clone();
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| Problem::Invalid(brief(error)))?;
@@ -53,7 +54,12 @@ impl Compiler {
             verbose_errors: false,
             ..ParserLimits::default()
         };
-        Ok(Self { trie, factory, recent: Mutex::default() })
+        Ok(Self { trie, factory, recent: Mutex::default(), most_kept_bytes })
+    }
+
+    /// What the grammars that it keeps take, by [`Grammar::compiled_bytes`].
+    pub fn kept_bytes(&self) -> usize {
+        total_bytes(&self.recent())
     }
 
     /// The constraint of a reply that reasons as `thinking` says and then gives an `answer`. Without one, the answer
@@ -63,18 +69,20 @@ impl Compiler {
         let key = format!("{answer:?} {thinking:?}");
         let kept = {
             let mut recent = self.recent();
-            let index = recent.iter().position(|(other, _)| *other == key);
+            let index = recent.iter().position(|(other, ..)| *other == key);
             index.and_then(|index| recent.remove(index)).inspect(|entry| recent.push_back(entry.clone()))
         };
-        if let Some((_, compiled)) = kept {
+        if let Some((_, compiled, _)) = kept {
             return Ok(compiled);
         }
         let matcher = answer.map(|answer| on_large_stack(|| self.matcher(answer, thinking))).transpose()?;
         let budget = thinking.and_then(|thinking| Budget::new(thinking, &self.trie));
         let compiled = Arc::new(Compiled { trie: Arc::clone(&self.trie), matcher: matcher.map(Mutex::new), budget });
-        let mut recent = self.recent();
-        recent.push_back((key, Arc::clone(&compiled)));
-        while recent.len() > KEPT || recent.iter().map(|(key, _)| key.len()).sum::<usize>() > KEPT_BYTES {
+        let (mut recent, bytes) = (self.recent(), answer.map_or(0, Grammar::compiled_bytes));
+        if bytes <= self.most_kept_bytes {
+            recent.push_back((key, Arc::clone(&compiled), bytes));
+        }
+        while recent.len() > KEPT || total_bytes(&recent) > self.most_kept_bytes {
             recent.pop_front();
         }
         Ok(compiled)
@@ -111,6 +119,10 @@ impl Compiler {
         matcher.compute_mask_or_eos().map_err(|error| format!("no reply can begin under it ({})", brief(error)))?;
         Ok(matcher)
     }
+}
+
+fn total_bytes(recent: &Recent) -> usize {
+    recent.iter().map(|(.., bytes)| bytes).sum()
 }
 
 fn on_large_stack(work: impl FnOnce() -> Result<Matcher, Error> + Send) -> Result<Matcher, Error> {

@@ -3,7 +3,16 @@
 //! It is plain data, which names no token, so it is cheap to make for each request and serves as the key under which
 //! its compiled form is kept.
 
-use crate::{Part, schema};
+use serde_json::Value;
+
+use crate::{Format, Part, schema};
+
+/// What llguidance was measured to take: for any grammar, for each value of a schema, for each byte of those values'
+/// strings, and for each byte of Lark.
+const BASE_BYTES: usize = 256 << 10;
+const VALUE_BYTES: usize = 2 << 10;
+const STRING_BYTES: usize = 8;
+const SOURCE_BYTES: usize = 64;
 
 /// The answers that a reply may give. Each method that adds something returns a Lark name for it.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +36,7 @@ impl Grammar {
     /// A Lark expression for exactly this text, spelled without control tokens.
     pub fn literal(text: &str) -> String {
         // Lark's strings are JSON's, except that a raw DEL is not taken.
-        serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f")
+        Value::from(text).to_string().replace('\x7f', "\\u007f")
     }
 
     /// A Lark expression for a client's regular expression, read as a schema's `pattern` is. An error is the reason.
@@ -61,10 +70,34 @@ impl Grammar {
         self.start = body.into();
     }
 
+    /// About the memory that it takes once compiled, and again for each reply that follows it.
+    pub fn compiled_bytes(&self) -> usize {
+        let texts = self.rules.iter().map(|(Rule::Lark(text) | Rule::Marker(text) | Rule::TextUntil(text))| text.len());
+        let parts = self.parts.iter().map(|part| match &part.format {
+            Format::JsonObject => 0,
+            Format::JsonSchema(schema) => schema_bytes(schema),
+            Format::Regex(text) | Format::Lark(text) => text.len() * SOURCE_BYTES,
+            Format::Choice(choices) => choices.iter().map(|text| VALUE_BYTES + text.len() * STRING_BYTES).sum(),
+        });
+        BASE_BYTES + texts.sum::<usize>() * SOURCE_BYTES + parts.sum::<usize>()
+    }
+
     fn add(&mut self, rule: Rule) -> String {
         self.rules.push(rule);
         rule_name(self.rules.len() - 1)
     }
+}
+
+fn schema_bytes(schema: &Value) -> usize {
+    let inside = match schema {
+        Value::Object(members) => {
+            members.iter().map(|(key, value)| key.len() * STRING_BYTES + schema_bytes(value)).sum()
+        }
+        Value::Array(items) => items.iter().map(schema_bytes).sum(),
+        Value::String(text) => text.len() * STRING_BYTES,
+        _ => 0,
+    };
+    VALUE_BYTES + inside
 }
 
 pub(crate) fn rule_name(index: usize) -> String {

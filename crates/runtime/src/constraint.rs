@@ -9,7 +9,18 @@ use dalsegno_grammar::{Compiler, Error, Format, Grammar, Thinking, Vocabulary};
 
 use crate::{Model, RequestError};
 
+/// What the grammars' trie takes for each token of the vocabulary.
+pub(crate) const TRIE_BYTES: usize = 320;
+/// The most that a model's compiled grammars take while they are kept.
+pub(crate) const KEPT_GRAMMAR_BYTES: usize = 64 << 20;
+
 impl Model {
+    /// What its trie and the grammars that it keeps take now.
+    pub fn grammar_bytes(&self) -> usize {
+        let compiler = self.compiler.get().and_then(|compiler| compiler.as_ref().ok());
+        compiler.map_or(0, |compiler| self.engine.vocabulary() * TRIE_BYTES + compiler.kept_bytes())
+    }
+
     /// What holds a reply to its grammar and its reasoning budget, if it has either.
     pub(crate) fn constraint(
         &self,
@@ -19,7 +30,8 @@ impl Model {
         if answer.is_none() && thinking.as_ref().is_none_or(|thinking| thinking.budget.is_none()) {
             return Ok(None);
         }
-        let compiler = self.compiler.get_or_init(|| Compiler::new(self.vocabulary())).as_ref();
+        let kept_bytes = self.seat.as_ref().map_or(KEPT_GRAMMAR_BYTES, |seat| seat.grammar_bytes);
+        let compiler = self.compiler.get_or_init(|| Compiler::new(self.vocabulary(), kept_bytes)).as_ref();
         let compiled = compiler.map_err(Error::clone).and_then(|it| it.compile(answer.as_ref(), thinking.as_ref()));
         compiled.map(Some).map_err(|error| {
             let is_tool = error.label.as_ref().is_some_and(|label| label != Format::LABEL);

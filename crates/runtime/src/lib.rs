@@ -25,7 +25,7 @@ pub use dalsegno_cache::{Reuse, StateForm, Tier};
 pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
-pub use dalsegno_checkpoint::Summary;
+pub use dalsegno_checkpoint::{Summary, files_of};
 pub use dalsegno_encoder::unit;
 pub use dalsegno_engine::guard::Statement;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};
@@ -38,7 +38,9 @@ pub use event::{Block, Call, Delta, End, Event, Finish, Step, Usage};
 pub use home::Home;
 pub use locate::{LocateError, Located, discover, locate};
 pub use lora::{Lora, LoraFit, LoraFolder};
-pub use memory::{Bytes, Fit, Guard, Memory, MemoryError, MemoryOptions, Place, Reservation, Seat, Term, Workspace};
+pub use memory::{
+    Bytes, Fit, Guard, Lender, Loan, Memory, MemoryError, MemoryOptions, Place, Reservation, Seat, Term, Workspace,
+};
 pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};
 pub use reply::Reply;

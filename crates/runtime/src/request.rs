@@ -9,6 +9,8 @@ use std::sync::Arc;
 use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, StopMatcher};
 use dalsegno_engine::{Drafts, EngineError, Filters, Penalties, Request, SubmitError, Token};
 
+use dalsegno_grammar::Grammar;
+
 use crate::assembler::Assembler;
 use crate::{CacheUse, Delta, Format, Lora, MemoryError, Model, Reply, Step};
 
@@ -105,7 +107,7 @@ pub enum RequestError {
     /// The prompt is empty, holds an unknown token, or was refused by the template or the tokenizer.
     #[error("{0}")]
     Prompt(String),
-    /// The text is too long to tokenize within the limit on memory.
+    /// The text is too long to tokenize, or the grammar too large to compile, within the limit on memory.
     #[error(transparent)]
     Memory(MemoryError),
     /// The model had failed before.
@@ -139,6 +141,7 @@ pub struct Job {
     decoder: Decoder,
     layout: Arc<Layout>,
     echo: Option<Delta>,
+    grammar_bytes: usize,
 }
 
 impl Job {
@@ -147,12 +150,26 @@ impl Job {
         self.request.prompt.len()
     }
 
-    /// Shortens the reply to a `context` that may be less than the model's. Returns the tokens that it may come to.
-    pub fn confine(&mut self, context: usize) -> Result<usize, RequestError> {
-        let (tokens, max_tokens) = (self.prompt_tokens(), &mut self.request.max_tokens);
-        check_length(tokens, *max_tokens, context)?;
-        *max_tokens = (*max_tokens).min(context - tokens);
-        Ok(tokens + *max_tokens)
+    /// The most tokens in its reply.
+    pub fn max_tokens(&self) -> usize {
+        self.request.max_tokens
+    }
+
+    /// What its grammar takes, once for the job and once for each choice.
+    pub fn grammar_bytes(&self) -> usize {
+        self.grammar_bytes
+    }
+
+    /// Ends the reply after `most` tokens at the latest.
+    pub fn shorten(&mut self, most: usize) {
+        self.request.max_tokens = self.request.max_tokens.min(most);
+    }
+
+    /// Shortens the reply to a `context` that may be less than the model's.
+    pub fn confine(&mut self, context: usize) -> Result<(), RequestError> {
+        check_length(self.prompt_tokens(), self.max_tokens(), context)?;
+        self.shorten(context - self.prompt_tokens());
+        Ok(())
     }
 
     /// The seed that was given or drawn.
@@ -204,7 +221,12 @@ impl Model {
         }
         let grammar = self.chat.grammar(&layout, options.format.as_ref())?;
         let never_stops = options.ignore_eos && grammar.is_none();
-        let constraint = self.constraint(grammar, layout.thinking(budget))?;
+        let grammar_bytes = grammar.as_ref().map_or(0, Grammar::compiled_bytes);
+        let constraint = {
+            let place = self.seat.as_ref().map(|seat| seat.enter(grammar_bytes));
+            let _place = place.transpose().map_err(RequestError::Memory)?;
+            self.constraint(grammar, layout.thinking(budget))?
+        };
         let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
         let ban = ban.map(|token| (token, f32::NEG_INFINITY));
         let drafts = if options.undrafted { Drafts::Off } else { self.drafts };
@@ -232,7 +254,14 @@ impl Model {
             prediction: if drafts == Drafts::On { self.predicted(&options.prediction) } else { Vec::new() },
             ..Request::new(tokens, max_tokens)
         };
-        Ok(Job { request, stops: StopMatcher::new(&options.stop), decoder, layout: Arc::new(layout), echo })
+        Ok(Job {
+            request,
+            stops: StopMatcher::new(&options.stop),
+            decoder,
+            layout: Arc::new(layout),
+            echo,
+            grammar_bytes,
+        })
     }
 
     /// Queues one choice of a job. Choices differ only in their sampling noise.
@@ -262,7 +291,7 @@ impl Model {
         };
         let place = |text: &str| {
             may_fit(text.len())?;
-            let place = self.seat.as_ref().map(|seat| seat.workspace.enter(text.len() * TOKENIZING_BYTES));
+            let place = self.seat.as_ref().map(|seat| seat.enter(text.len() * TOKENIZING_BYTES));
             place.transpose().map_err(RequestError::Memory)
         };
         match prompt {

@@ -59,7 +59,7 @@ impl Call {
         let workspace = self.state.pool.get().map(|pool| pool.guard().workspace.clone());
         let too_large = |error| ApiError::too_large("the body", error);
         let (started, patience) = (Instant::now(), self.state.limits.client_timeout);
-        let (mut bytes, mut room) = (Vec::new(), Vec::new());
+        let (mut bytes, mut room, mut loans) = (Vec::new(), Vec::new(), Vec::new());
         let mut chunks = body.into_data_stream();
         loop {
             // A pause is too long after the time-out, and a trickle once it falls that far behind the lowest rate.
@@ -74,7 +74,9 @@ impl Call {
             check_length(bytes.len() + chunk.len())?;
             bytes.extend_from_slice(&chunk);
             while bytes.len() > SMALL_BODY * (1 + room.len()) {
-                workspace.iter().try_for_each(|workspace| workspace.check(2 * SMALL_BODY)).map_err(too_large)?;
+                if let Some(workspace) = workspace.clone() {
+                    loans.extend(blocking(move || workspace.make_room(2 * SMALL_BODY)).await?.map_err(too_large)?);
+                }
                 room.push(self.state.body_bytes.try_acquire_many(SMALL_BODY as u32).map_err(|_| {
                     let message = "too many large bodies are being read; try again shortly";
                     ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
@@ -83,7 +85,7 @@ impl Call {
         }
         blocking(move || {
             let cost = json::cost(&bytes)?;
-            let _place = workspace.as_ref().map(|workspace| workspace.enter(cost)).transpose().map_err(too_large)?;
+            let _place = workspace.as_ref().map(|workspace| workspace.enter(cost, 0)).transpose().map_err(too_large)?;
             parse(&Field::root(&json::parse(&bytes)?))
         })
         .await?

@@ -135,7 +135,7 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     let values = if task == Task::Rerank { 1 } else { dimensions.min(lease.model().dimensions()) };
     let (workspace, bytes) =
         (call.state.pool.wait().await.guard().workspace.clone(), texts.len() * values * VALUE_BYTES);
-    workspace.check(bytes).map_err(reply_too_large)?;
+    workspace.foresee(bytes).map_err(reply_too_large)?;
     let mut results = Vec::new();
     while results.len() < texts.len() {
         if call.state.stopping.initialized() {
@@ -155,7 +155,7 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
 impl Room {
     /// Writes a reply off the async threads, once it is this one's turn at the memory.
     pub async fn write(self, reply: impl FnOnce() -> Response + Send + 'static) -> Result<Response, ApiError> {
-        blocking(move || self.workspace.enter(self.bytes).map(|_place| reply())).await?.map_err(reply_too_large)
+        blocking(move || self.workspace.enter(self.bytes, 0).map(|_place| reply())).await?.map_err(reply_too_large)
     }
 }
 

@@ -52,8 +52,12 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log")
     }
 
-    /// `what` has no room. The status is one that clients do not retry.
+    /// `what` has no room. Clients retry the status only if that can help.
     pub fn too_large(what: &str, error: MemoryError) -> Self {
+        if error.is_passing {
+            let message = format!("{what} does not fit beside the models that are in use; try again shortly");
+            return Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message);
+        }
         Self::new(StatusCode::BAD_REQUEST, "insufficient_memory", format!("{what} does not fit")).with_memory(error)
     }
 

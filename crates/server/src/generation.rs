@@ -36,6 +36,8 @@ pub struct Ask {
     pub keep_alive: Option<KeepAlive>,
     /// The route's own limit, for a request and a model that have none.
     pub default_max_tokens: Option<usize>,
+    /// Whether the route holds log-probabilities as JSON until the reply ends.
+    pub keeps_trees: bool,
 }
 
 impl Ask {
@@ -50,6 +52,7 @@ impl Ask {
             format_param: None,
             keep_alive: None,
             default_max_tokens: None,
+            keeps_trees: false,
         })
     }
 }
@@ -142,8 +145,8 @@ impl Generation {
     }
 
     /// `None` only if the request was cancelled before it started, and so has no tokens.
-    pub fn model(&self) -> Option<&Model> {
-        self.lease.as_ref().map(|lease| &**lease.model())
+    pub fn model(&self) -> Option<&Arc<Model>> {
+        self.lease.as_ref().map(Lease::model)
     }
 
     /// Whether every choice has ended.

@@ -7,8 +7,12 @@ use dalsegno_runtime::{Job, RequestError};
 use crate::error::ApiError;
 use crate::generation::Ask;
 use crate::pool::{Lease, Queued, Widened};
+use crate::reply_size;
 use crate::running::SharedReply;
 use crate::support::blocking;
+
+/// Replies of no set length may have this part of the host's limit, since all that they could come to is set aside.
+const OPEN_SHARE: usize = 8;
 
 pub struct Started {
     pub lease: Lease,
@@ -37,17 +41,22 @@ pub async fn all(mut lease: Lease, ask: Ask, is_admin: bool) -> Result<Started, 
 }
 
 fn attempt(lease: Lease, ask: &Ask) -> Result<Attempt, ApiError> {
-    let (mut jobs, mut longest, context) = (Vec::new(), 0, lease.context());
+    let (mut jobs, context) = (Vec::new(), lease.context());
     for (param, prompt) in &ask.prompts {
         let refused = |error| refusal(error, param, ask, &lease);
         let mut job = lease.model().prepare(prompt, &ask.options).map_err(refused)?;
-        longest = job.confine(context).map_err(refused)?.max(longest);
+        job.confine(context).map_err(refused)?;
         jobs.push(job);
     }
-    let lease = match lease.widen(longest)? {
+    let most = longest_reply(&lease, ask, &jobs);
+    let want = reply_size::want(ask, &jobs, most);
+    lease.check(want).map_err(|error| ApiError::too_large("the reply", error))?;
+    jobs.iter_mut().for_each(|job| job.shorten(most));
+    let lease = match lease.widen(want)? {
         Widened::AtOnce(lease) => lease,
         Widened::Later(queued) => return Ok(Attempt::Queued(queued)),
     };
+    lease.await_room();
     let mut replies = Vec::new();
     for ((param, _), job) in ask.prompts.iter().zip(&jobs) {
         for choice in 0..ask.choices as u32 {
@@ -56,6 +65,21 @@ fn attempt(lease: Lease, ask: &Ask) -> Result<Attempt, ApiError> {
         }
     }
     Ok(Attempt::Started(Started { lease, replies, prompt_tokens: jobs.iter().map(Job::prompt_tokens).sum() }))
+}
+
+/// A reply that only the context would end is ended by the memory too. Any other gets its `max_tokens`, or is refused.
+fn longest_reply(lease: &Lease, ask: &Ask, jobs: &[Job]) -> usize {
+    let asked = jobs.iter().map(Job::max_tokens).max().unwrap_or(0);
+    let fits = |most| {
+        reply_size::step_bytes(ask, jobs, most) - reply_size::step_bytes(ask, jobs, 0)
+            <= lease.host_limit() / OPEN_SHARE
+            && lease.check(reply_size::want(ask, jobs, most)).is_ok()
+    };
+    if ask.options.max_tokens == Some(asked) || asked <= 1 || fits(asked) {
+        return asked;
+    }
+    let longer = |most: usize, bit: u32| Some(most + (1 << bit)).filter(|&longer| longer < asked && fits(longer));
+    (0..=asked.ilog2()).rev().fold(1, |most, bit| longer(most, bit).unwrap_or(most))
 }
 
 fn refusal(error: RequestError, param: &str, ask: &Ask, lease: &Lease) -> ApiError {

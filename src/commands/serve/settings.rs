@@ -100,7 +100,10 @@ impl Settings {
         let text = text.trim_start_matches('\u{feff}');
         let parsed = toml::from_str::<Header>(text).and_then(|_| toml::from_str::<Self>(text)).map_err(|error| {
             let before = error.span().map_or(0, |span| span.start);
-            mistake(&text.as_bytes()[..before.min(text.len())], &with_nearest_key(error.message()))
+            let (before, rest) = text.split_at_checked(before).unwrap_or((text, ""));
+            let line = &text
+                [before.rfind('\n').map_or(0, |end| end + 1)..before.len() + rest.find('\n').unwrap_or(rest.len())];
+            mistake(before.as_bytes(), &explain(error.message(), line.trim()))
         });
         Ok(parsed?.with_home_expanded())
     }
@@ -113,10 +116,33 @@ impl Settings {
     }
 }
 
+/// Puts serde's `message` in the file's own terms, where the `line` shows one of the usual slips.
+fn explain(message: &str, line: &str) -> String {
+    let key = line.split(['=', '.', ']']).next().unwrap_or_default().trim_start_matches('[').trim();
+    let (is_header, is_mistyped) = (line.starts_with('['), message.starts_with("invalid type"));
+    match key {
+        "models" if is_header => "`models` is a list; the nearest table is `model`, as in [model.NAME]".into(),
+        "model" if is_mistyped && line.split('=').next().is_some_and(|left| left.trim() == key) => {
+            "`model` holds tables; the nearest key is `models`, as in models = [\"NAME\"]".into()
+        }
+        "model" if is_header && message.starts_with("unknown field") => {
+            format!("{}; a name with a dot needs quotes, as in [model.\"NAME-1.7B\"]", with_nearest_key(message))
+        }
+        _ => with_nearest_key(message),
+    }
+}
+
+fn is_default(key: &str) -> bool {
+    Defaults::deserialize(serde_json::json!({key: null})).is_ok()
+}
+
 /// Of the keys that serde lists for an unknown one, keeps the nearest.
 fn with_nearest_key(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let Some(unknown) = quoted.next().filter(|_| message.starts_with("unknown field")) else { return message.into() };
+    if message.contains("`defaults`") && is_default(unknown) {
+        return format!("there is no key `{unknown}` here; the nearest is `defaults.{unknown}`");
+    }
     let spelled = unknown.to_lowercase().replace('-', "_");
     let likeness = |key: &str| strsim::normalized_damerau_levenshtein(&spelled, key) + strsim::jaro(&spelled, key);
     let nearest = quoted.filter(|key| !key.contains('-')).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));

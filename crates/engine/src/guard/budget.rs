@@ -69,8 +69,15 @@ impl Budget {
         let number = books.opened;
         books.lines.insert(number, Line { fixed, ..Line::default() });
         self.divide(&books);
-        drop(self.freed.wait_while(books, |books| books.taken() > self.limit).unwrap_or_else(PoisonError::into_inner));
+        drop(books);
+        self.await_room();
         Account { budget: self.clone(), number }
+    }
+
+    /// Waits until the engines have let go of what has been set aside.
+    pub fn await_room(&self) {
+        let waited = self.freed.wait_while(lock(&self.books), |books| books.taken() > self.limit);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 
     /// Says how many fixed bytes belong to models that are being unloaded, or could be. Rather than pause a stream,
@@ -92,6 +99,12 @@ impl Budget {
     /// Bytes that running streams need.
     pub fn running_bytes(&self) -> usize {
         lock(&self.books).lines.values().map(|line| line.demand.running).sum()
+    }
+
+    /// The same, with the oldest stream of each model even if that has no room to run.
+    pub fn claimed_bytes(&self) -> usize {
+        let claimed = |line: &Line| line.demand.running.max(line.demand.oldest.map_or(0, |(_, bytes)| bytes));
+        lock(&self.books).lines.values().map(claimed).sum()
     }
 
     /// Each line's share, and the shortfall. It wakes the engines that have more than their share.
@@ -116,6 +129,14 @@ impl Account {
     /// Gives back fixed bytes, such as those that only loading needed.
     pub fn release(&self, bytes: usize) {
         self.update(|line| line.fixed -= bytes);
+    }
+
+    /// Sets the fixed bytes as [`Budget::open`] does, but without waiting.
+    pub fn resize(&self, bytes: usize) {
+        if lock(&self.budget.books).lines[&self.number].fixed != bytes {
+            self.update(|line| line.fixed = bytes);
+            self.budget.divide(&lock(&self.budget.books));
+        }
     }
 
     /// What the model last reported.

@@ -66,7 +66,7 @@ fn what_does_not_compile_is_refused_with_its_reason_unless_it_is_not_strict() {
 
 #[test]
 fn a_grammar_is_compiled_once_until_many_others_have_been_used() {
-    let compiler = Compiler::new(vocabulary()).unwrap();
+    let compiler = Compiler::new(vocabulary(), usize::MAX).unwrap();
     let compile = |number: usize| compiler.compile(Some(&Format::Regex(number.to_string()).grammar()), None).unwrap();
     let (first, second) = (compile(0), compile(1));
     for number in 2..100 {
@@ -78,6 +78,6 @@ fn a_grammar_is_compiled_once_until_many_others_have_been_used() {
 
 #[test]
 fn a_model_without_a_stop_token_is_refused() {
-    let error = Compiler::new(Vocabulary { stops: Vec::new(), ..vocabulary() }).err().unwrap();
+    let error = Compiler::new(Vocabulary { stops: Vec::new(), ..vocabulary() }, 0).err().unwrap();
     assert!(error.to_string().contains("end-of-text"));
 }

@@ -17,7 +17,7 @@ pub fn vocabulary() -> Vocabulary {
     Vocabulary { tokens, controls: CONTROLS.map(token).into(), stops: stops().into() }
 }
 
-pub static COMPILER: LazyLock<Compiler> = LazyLock::new(|| Compiler::new(vocabulary()).unwrap());
+pub static COMPILER: LazyLock<Compiler> = LazyLock::new(|| Compiler::new(vocabulary(), usize::MAX).unwrap());
 
 pub fn token(text: &str) -> Token {
     256 + WORDS.iter().chain(&CONTROLS).position(|&word| word == text).unwrap() as Token

@@ -110,7 +110,7 @@ impl Encoder {
         let read = &text[..text.floor_char_boundary(self.context * BYTES_PER_TOKEN)];
         let whole = if prompt.is_empty() { Cow::from(read) } else { [prompt, read].concat().into() };
         let whole = if self.recipe.lowercases { whole.to_lowercase().into() } else { whole };
-        let _place = self.seat.workspace.enter(whole.len() * TOKENIZING_BYTES)?;
+        let _place = self.seat.enter(whole.len() * TOKENIZING_BYTES)?;
         let unreadable = |error| InputError::Text(index, format!("cannot be read: {error}"));
         Ok((self.framer.encode(&whole).map_err(unreadable)?, read.len() < text.len()))
     }

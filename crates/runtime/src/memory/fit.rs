@@ -10,14 +10,16 @@ use dalsegno_engine::Capacity;
 use dalsegno_plan::{BackendError, Footprint, Limits, PAGE_TOKENS, Plan};
 
 use super::{Bytes, Guard, Memory, MemoryError, Term};
+use crate::constraint::{KEPT_GRAMMAR_BYTES, TRIE_BYTES};
 use crate::draft::draft_footprint;
 use crate::encoder::Design;
 use crate::{Device, DeviceError, LoadError, LoadOptions, Located, Task};
 
-/// Bytes for each token of the vocabulary: in the tokenizer, in the grammars' trie, and while the tokenizer is parsed.
+/// Bytes for each token of the vocabulary: in the tokenizer, and while that is parsed.
 const TOKENIZER_BYTES: usize = 256;
-const GRAMMAR_BYTES: usize = 320;
 const PARSING_BYTES: usize = 800;
+/// Compiled grammars are kept in this part of the host's limit.
+const GRAMMAR_SHARE: usize = 128;
 /// Entries on their way to and from the disk take this part of the host's limit, up to a size that keeps a disk busy.
 const TRANSIT_SHARE: usize = 64;
 const MOST_TRANSIT: usize = 192 << 20;
@@ -42,6 +44,7 @@ pub struct Fit {
     /// The bytes that it has for state when it is alone.
     pub(super) room: usize,
     pub(super) transit: usize,
+    pub(super) kept_grammars: usize,
     /// The limits of its draft model, and all that this takes.
     pub(super) draft: Option<(Limits, Bytes)>,
     buffers: usize,
@@ -97,7 +100,8 @@ impl Fit {
         let transit = MOST_TRANSIT.min(guard.limit()[Memory::Host] / TRANSIT_SHARE);
         let entry = layout.pools.iter().map(|pool| pool.page_bytes).fold(layout.state_bytes(), usize::max);
         let in_transit = if options.cache.has_disk() { transit + TRANSIT_ENTRIES * entry } else { 0 };
-        let buffers = in_transit + vocabulary * GRAMMAR_BYTES;
+        let kept_grammars = KEPT_GRAMMAR_BYTES.min(guard.limit()[Memory::Host] / GRAMMAR_SHARE);
+        let buffers = in_transit + vocabulary * TRIE_BYTES + kept_grammars;
         let beside = Memory::Host.bytes(vocabulary * TOKENIZER_BYTES + buffers);
         let draft = draft.map(|(plan, own)| {
             let room = (guard.room() - beside)[memory].saturating_sub(footprints[0].bytes());
@@ -124,6 +128,7 @@ impl Fit {
             footprints,
             room,
             transit,
+            kept_grammars,
             draft,
             buffers,
             tokenizer: vocabulary * TOKENIZER_BYTES,
@@ -142,9 +147,18 @@ impl Fit {
         self.capacity.context
     }
 
-    /// The same, if only `room` is left for state.
-    pub fn context_within(&self, room: Bytes) -> usize {
+    /// The same beside `pinned` models, with the batch that it is loaded with if that is larger than it would get now.
+    pub fn context_beside(&self, guard: &Guard, pinned: Bytes, loaded: Option<usize>) -> usize {
+        let room =
+            guard.room() - pinned - self.fixed(self.batch_beside(guard, pinned).min(loaded.unwrap_or(usize::MAX)));
         self.capacity.tokens_within(room[self.memory]).min(self.context())
+    }
+
+    /// The batch that it prefers beside `pinned` models.
+    pub fn batch_beside(&self, guard: &Guard, pinned: Bytes) -> usize {
+        let rest = self.fixed(0)[self.memory] - self.footprints[0].bytes();
+        let chosen = Footprint::choose(&self.footprints, (guard.room() - pinned)[self.memory].saturating_sub(rest));
+        self.batches().take_while(|&rows| rows > chosen.rows).count()
     }
 
     /// The sizes of batch that it can be loaded with, in rows. A *batch* below is an index into these.
@@ -177,6 +191,11 @@ impl Fit {
         Memory::Host.bytes(self.vocabulary * PARSING_BYTES) - Memory::Host.bytes(self.buffers)
     }
 
+    /// What it takes to read its tokenizer alone.
+    pub fn parsing(&self) -> usize {
+        self.tokenizer + self.vocabulary * PARSING_BYTES
+    }
+
     /// What one stream takes on its way to `tokens` positions. Every stream takes a page.
     pub fn stream(&self, tokens: usize) -> Bytes {
         self.memory.bytes(self.capacity.bytes(tokens.max(PAGE_TOKENS)))
@@ -184,12 +203,12 @@ impl Fit {
 
     /// Refuses a model that could not answer even if it were alone.
     pub fn check(&self, guard: &Guard) -> Result<(), MemoryError> {
-        self.check_beside(guard, self.footprints.len() - 1, 0, Bytes::default())
+        self.check_beside(guard, self.footprints.len() - 1, 0, &[])
     }
 
-    /// Refuses a stream of `tokens` positions that could not run even with only the `pinned` models beside its own.
-    pub fn check_beside(&self, guard: &Guard, batch: usize, tokens: usize, pinned: Bytes) -> Result<(), MemoryError> {
-        let beside = |term| self.terms(batch).into_iter().chain([term, ("pinned_models", pinned)]);
+    /// Refuses a stream of `tokens` positions that could not run even with only `others` beside its model.
+    pub fn check_beside(&self, guard: &Guard, batch: usize, tokens: usize, others: &[Term]) -> Result<(), MemoryError> {
+        let beside = |term| self.terms(batch).into_iter().chain([term]).chain(others.iter().copied());
         guard.check(beside(("state", self.stream(tokens))))?;
         guard.check(beside(("loading", self.loading())))
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dalsegno_cuda::{Gpu, Meter, RESERVE_BYTES};
-use dalsegno_engine::guard::{Budget, Turns};
+use dalsegno_engine::guard::{Account, Budget, Turns};
 
 use super::{Bytes, Memory, MemoryError, Term, Workspace};
 use crate::device::fall_back;
@@ -38,6 +38,8 @@ pub struct Guard {
     base: [Term; 2],
     /// By [`Memory`].
     budgets: [Arc<Budget>; 2],
+    /// What replies take of the host's budget.
+    replies: Account,
     pub(super) turns: [Arc<Turns>; 2],
     pub(super) device: Device,
     /// With the bytes that were free at the start.
@@ -73,7 +75,8 @@ impl Guard {
         let room = limit - program - margin;
         let budgets = Memory::ALL.map(|memory| Budget::new(room[memory]));
         let base = [("program", program), ("margin", margin)];
-        Ok(Self { workspace, limit, base, budgets, turns: Default::default(), device, card })
+        let replies = budgets[Memory::Host as usize].open(0);
+        Ok(Self { workspace, limit, base, budgets, replies, turns: Default::default(), device, card })
     }
 
     /// The kinds of memory that this machine has.
@@ -104,6 +107,11 @@ impl Guard {
     /// The books in which engines share that room.
     pub fn budget(&self, memory: Memory) -> &Arc<Budget> {
         &self.budgets[memory as usize]
+    }
+
+    /// Sets aside what replies take beyond their part of the margin. Caches and streams give way at their next step.
+    pub fn set_replies(&self, bytes: usize) {
+        self.replies.resize(bytes);
     }
 
     /// Refuses terms that could not fit even with nothing else loaded.

@@ -92,7 +92,7 @@ impl Sum for Bytes {
 /// One part of a sum of memory, with its name in JSON.
 pub type Term = (&'static str, Bytes);
 
-/// Something can never fit, however long it waits.
+/// Something does not fit.
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct MemoryError {
     /// The kind that is too small.
@@ -101,6 +101,8 @@ pub struct MemoryError {
     pub terms: Vec<(&'static str, usize)>,
     /// Its limit.
     pub limit: usize,
+    /// It would fit if other requests ended. Otherwise it never will, however long it waits.
+    pub is_passing: bool,
 }
 
 impl MemoryError {
@@ -109,7 +111,7 @@ impl MemoryError {
         let total: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let Some(memory) = Memory::ALL.into_iter().find(|&memory| total[memory] > limit[memory]) else { return Ok(()) };
         let terms = terms.iter().map(|&(name, bytes)| (name, bytes[memory])).filter(|&(_, bytes)| bytes > 0);
-        Err(Self { memory, terms: terms.collect(), limit: limit[memory] })
+        Err(Self { memory, terms: terms.collect(), limit: limit[memory], is_passing: false })
     }
 
     /// The sum of the terms.

@@ -57,13 +57,15 @@ pub async fn configure(Admin(call): Admin, body: Body) -> Result<Json<Value>, Ap
     let (name, changes) = call.read(body, parse).await?;
     let (pool, served) = find(&call, &name).await?;
     let mut settings = json!(served.settings());
-    changes.into_iter().for_each(|(key, value)| settings[key] = value);
+    changes.into_iter().for_each(|(key, value)| settings[key.replace('-', "_")] = value);
     let settings: ModelSettings = serde_json::from_value(settings)
         .map_err(|error| ApiError::field("invalid_value", "settings", format_args!("cannot be used: {error}")))?;
-    let lease = if settings.pin { Some(pool.hold(&served).await?) } else { None };
+    let (before, pins) = (served.settings(), settings.pin);
     pool.configure(&served, settings);
-    drop(lease);
     let (pool, served) = find(&call, &name).await?;
+    if pins {
+        pool.hold(&served).await.inspect_err(|_| pool.configure(&served, before))?;
+    }
     Ok(Json(describe(pool, &served)))
 }
 
@@ -79,9 +81,9 @@ fn describe(pool: &Pool, served: &Served) -> Value {
     let (fit, status, guard) = (&served.fit, pool.status(served), pool.guard());
     let by_memory = |all: &[Term]| guard.memories().iter().map(|&it| (it.name(), terms(all, it))).collect::<Value>();
     let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
-    let mut alone = fit.terms(0);
-    alone.push(("state", fit.stream(fit.context())));
-    let refusal = fit.check(guard).err();
+    let (mut alone, context) = (fit.terms(0), pool.context(served));
+    alone.push(("state", fit.stream(context)));
+    let refusal = pool.check(served).err();
     json!({
         "name": served.name,
         "source": served.found.source.name(),
@@ -98,7 +100,7 @@ fn describe(pool: &Pool, served: &Served) -> Value {
             "fits": refusal.is_none(),
             "reason": refusal.map(|error| error.to_string()),
             "device": fit.device_name(),
-            "context": fit.context(),
+            "context": context,
             "full_context": fit.full_context,
             "memory": by_memory(&alone),
         },

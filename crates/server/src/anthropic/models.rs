@@ -29,14 +29,14 @@ pub async fn answer_for_models(request: Request, next: Next) -> Result<Response,
     Ok(Json(json!({"data": data, "has_more": false, "first_id": first, "last_id": last})).into_response())
 }
 
-fn describe(Target { name, served, .. }: &Target) -> Value {
+fn describe(Target { name, served, context, .. }: &Target) -> Value {
     json!({
         "type": "model",
         "id": name,
         "display_name": name,
         "created_at": timestamp(served.found.unix_time()),
         "lifecycle": "active",
-        "max_input_tokens": served.fit.context(),
-        "max_tokens": served.fit.context(),
+        "max_input_tokens": context,
+        "max_tokens": context,
     })
 }

@@ -23,7 +23,7 @@ use crate::error::{ApiError, Overflow};
 use crate::generation::{Ask, Generation};
 use crate::state::State;
 use crate::stream;
-use crate::support::{blocking, new_id};
+use crate::support::new_id;
 use reply::Lines;
 use request::{Form, Intent};
 
@@ -80,7 +80,7 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
 
 async fn has_template(call: &Call, ask: &Ask) -> Result<bool, ApiError> {
     let served = call.state.model(ask.model.as_deref()).await?.served;
-    Ok(blocking(move || served.abilities()).await??.has_template)
+    Ok(call.state.pool.wait().await.abilities(served).await?.has_template)
 }
 
 async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> {
@@ -95,7 +95,7 @@ async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> 
         Intent::Reply => {
             let mut generation = Generation::start(call, id, ask).await?;
             let output = generation.outputs().await?.remove(0);
-            lines.render(&generation, &output)
+            return Ok(lines.render(&generation, output).respond(generation));
         }
         Intent::Load => {
             let target = call.state.model(ask.model.as_deref()).await?;

@@ -8,9 +8,8 @@ use serde_json::{Value, json};
 use crate::call::Call;
 use crate::error::ApiError;
 use crate::json::Field;
-use crate::pool::Served;
+use crate::pool::{Served, Target};
 use crate::state::{timestamp, unix_time};
-use crate::support::blocking;
 
 /// The last day of 2099. Clients need a date even for a model that stays, and some cannot count past this century.
 const NEVER: u64 = 4_102_358_400;
@@ -29,7 +28,7 @@ pub async fn running(call: Call) -> Json<Value> {
         // Clients work out from these two how much of a model is on the GPU.
         entry["size"] = status.bytes()[served.fit.memory].into();
         entry["size_vram"] = status.bytes()[Memory::Device].into();
-        entry["context_length"] = served.fit.context().into();
+        entry["context_length"] = pool.context(&served).into();
         entry
     });
     Json(json!({"models": running.collect::<Value>()}))
@@ -37,20 +36,20 @@ pub async fn running(call: Call) -> Json<Value> {
 
 pub async fn show(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
     let name = call.read(body, |body| Ok(name(body)?.string()?.map(String::from))).await?;
-    let served = &call.state.model(name.as_deref()).await?.served;
-    let (family, asked) = (family(served), served.clone());
-    let Abilities { has_template, can_reason } = blocking(move || asked.abilities()).await??;
+    let Target { served, context, .. } = &call.state.model(name.as_deref()).await?;
+    let family = family(served);
+    let Abilities { has_template, can_reason } = call.state.pool.wait().await.abilities(served.clone()).await?;
     let capabilities = [(served.fit.task.name(), true), ("tools", has_template), ("thinking", can_reason)];
     Ok(Json(json!({
         "modelfile": "",
-        "parameters": format!("num_ctx {}", served.fit.context()),
+        "parameters": format!("num_ctx {context}"),
         "template": "",
         "details": details(served),
         "model_info": {
             "general.architecture": family,
             "general.basename": served.name,
             "general.parameter_count": served.fit.summary.parameters,
-            format!("{family}.context_length"): served.fit.context(),
+            format!("{family}.context_length"): context,
         },
         "capabilities": capabilities.iter().filter(|(_, has)| *has).map(|(name, _)| *name).collect::<Value>(),
         "modified_at": timestamp(served.found.unix_time()),

@@ -13,6 +13,7 @@ use super::request::Form;
 use super::{NDJSON, error_body};
 use crate::error::ApiError;
 use crate::generation::Generation;
+use crate::lazy::Lazy;
 use crate::openai;
 use crate::state::{timestamp, unix_time};
 use crate::stream::{Frames, Writer};
@@ -38,11 +39,17 @@ impl Lines {
     }
 
     /// The line for `output`, with the counts if the reply ends there.
-    pub fn render(&self, generation: &Generation, output: &Output) -> Value {
-        let mut line = self.line(output);
-        if self.form.logprobs && !output.steps.is_empty() {
-            line["logprobs"] = generation.model().map(|model| openai::token_logprobs(model, &output.steps)).into();
-        }
+    pub fn render(&self, generation: &Generation, output: Output) -> Lazy {
+        let line = self.counted_line(&output);
+        let model = generation.model().filter(|_| self.form.logprobs && !output.steps.is_empty());
+        Lazy::object(
+            &line,
+            model.map(|model| ("logprobs", Lazy::array(openai::token_logprobs(model.clone(), output.steps)))),
+        )
+    }
+
+    fn counted_line(&self, output: &Output) -> Value {
+        let line = self.line(output);
         let Some(end) = &output.end else { return line };
         let reason = match end.finish {
             Finish::StopToken | Finish::StopString | Finish::ToolCalls => "stop",
@@ -106,7 +113,7 @@ impl Writer for Lines {
             _ => return Ok(()),
         };
         let output = mem::take(&mut self.unsent);
-        out.line(self.render(generation, &output));
+        out.line(self.render(generation, output).into_text());
         reopened.into_iter().for_each(|block| self.unsent.push(&Event::Open(block)));
         Ok(())
     }

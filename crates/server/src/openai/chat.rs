@@ -1,5 +1,7 @@
 //! `/v1/chat/completions`.
 
+use std::sync::Arc;
+
 use dalsegno_runtime::{Block, Call, Conversation, Event, MAX_TOP_LOGPROBS, Model, Output, Prompt, Step, Token, Tool};
 use serde_json::{Value, json};
 
@@ -9,6 +11,7 @@ use super::{call_id, controls, messages, tools};
 use crate::error::ApiError;
 use crate::generation::Ask;
 use crate::json::Field;
+use crate::lazy::Lazy;
 
 pub struct Chat;
 
@@ -73,8 +76,8 @@ impl Route for Chat {
         json!({})
     }
 
-    fn logprobs(model: &Model, steps: &[Step]) -> Value {
-        json!({"content": token_logprobs(model, steps), "refusal": null})
+    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy {
+        Lazy::object(&json!({"refusal": null}), [("content", Lazy::array(token_logprobs(model, steps)))])
     }
 }
 
@@ -96,18 +99,17 @@ fn has_functions(body: &Field) -> Result<bool, ApiError> {
 }
 
 /// An entry for each step that was scored.
-pub fn token_logprobs(model: &Model, steps: &[Step]) -> Vec<Value> {
-    let entry = |&(token, logprob): &(Token, f32)| {
+pub fn token_logprobs(model: Arc<Model>, steps: Vec<Step>) -> impl Iterator<Item = Value> {
+    let entry = move |&(token, logprob): &(Token, f32)| {
         let bytes = model.token_bytes(token);
         json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
     };
-    let entries = steps.iter().filter_map(|step| {
-        let logprobs = step.logprobs.as_ref()?;
+    steps.into_iter().filter_map(move |step| {
+        let logprobs = step.logprobs?;
         let mut chosen = entry(&(step.token, logprobs.chosen));
-        chosen["top_logprobs"] = logprobs.top.iter().map(entry).collect();
+        chosen["top_logprobs"] = logprobs.top.iter().map(&entry).collect();
         Some(chosen)
-    });
-    entries.collect()
+    })
 }
 
 fn definitions(list: &Field) -> Result<Vec<Tool>, ApiError> {

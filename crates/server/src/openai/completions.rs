@@ -1,5 +1,7 @@
 //! `/v1/completions`: raw prompts, as text or token ids, which are neither templated nor escaped.
 
+use std::sync::Arc;
+
 use dalsegno_runtime::{Block, Event, MAX_TOP_LOGPROBS, Model, Output, Prompt, Step, Token};
 use serde_json::{Map, Value, json};
 
@@ -8,6 +10,7 @@ use super::request::{self, Form};
 use crate::error::ApiError;
 use crate::generation::{Ask, MAX_CHOICES};
 use crate::json::Field;
+use crate::lazy::Lazy;
 use crate::options;
 
 /// OpenAI's default for this route.
@@ -60,23 +63,29 @@ impl Route for Completions {
         "".into()
     }
 
-    fn logprobs(model: &Model, steps: &[Step]) -> Value {
-        let top = |step: &Step| {
-            let logprobs = step.logprobs.as_ref()?;
-            let mut top = Map::new();
-            for &(token, logprob) in logprobs.top.iter().chain([&(step.token, logprobs.chosen)]) {
-                top.entry(spell(model, token)).or_insert(logprob.into());
-            }
-            Some(top)
+    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy {
+        let steps = Arc::new(steps);
+        let column = |cell: fn(&Model, &Step) -> Value| {
+            let (model, steps) = (model.clone(), steps.clone());
+            Lazy::array((0..steps.len()).map(move |index| cell(&model, &steps[index])))
         };
-        let column = |cell: &dyn Fn(&Step) -> Value| steps.iter().map(cell).collect::<Value>();
-        json!({
-            "tokens": column(&|step| spell(model, step.token).into()),
-            "token_logprobs": column(&|step| step.logprobs.as_ref().map(|logprobs| logprobs.chosen).into()),
-            "top_logprobs": column(&|step| top(step).into()),
-            "text_offset": column(&|step| step.offset.into()),
-        })
+        let columns = [
+            ("tokens", column(|model, step| spell(model, step.token).into())),
+            ("token_logprobs", column(|_, step| step.logprobs.as_ref().map(|logprobs| logprobs.chosen).into())),
+            ("top_logprobs", column(|model, step| alternatives(model, step).into())),
+            ("text_offset", column(|_, step| step.offset.into())),
+        ];
+        Lazy::object(&json!({}), columns)
     }
+}
+
+fn alternatives(model: &Model, step: &Step) -> Option<Map<String, Value>> {
+    let logprobs = step.logprobs.as_ref()?;
+    let mut top = Map::new();
+    for &(token, logprob) in logprobs.top.iter().chain([&(step.token, logprobs.chosen)]) {
+        top.entry(spell(model, token)).or_insert(logprob.into());
+    }
+    Some(top)
 }
 
 /// A token's text. One that is not whole characters is spelled in bytes, as OpenAI does, so that keys stay distinct.

@@ -75,14 +75,14 @@ async fn get_model(
     Ok(Json(describe(&state.model(Some(&id)).await?)))
 }
 
-fn describe(Target { name, served, .. }: &Target) -> Value {
+fn describe(Target { name, served, context, .. }: &Target) -> Value {
     json!({
         "id": name,
         "object": "model",
         "created": served.found.unix_time(),
         "owned_by": "dalsegno",
         "task": served.fit.task.name(),
-        "max_model_len": served.fit.context(),
+        "max_model_len": context,
     })
 }
 

@@ -4,10 +4,11 @@
 //! equal the unstreamed reply.
 
 use std::marker::PhantomData;
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use dalsegno_runtime::{Block, Event, Finish, Model, Output, Step, Usage};
 use serde_json::{Value, json};
 
@@ -16,9 +17,9 @@ use super::request::Form;
 use crate::error::ApiError;
 use crate::generation::{Ask, Generation};
 use crate::json::Field;
+use crate::lazy::Lazy;
 use crate::state::unix_time;
 use crate::stream::{Frames, SSE, Writer};
-use crate::support::blocking;
 
 /// What sets chat completions and text completions apart.
 pub trait Route: Send + Sync + 'static {
@@ -43,7 +44,7 @@ pub trait Route: Send + Sync + 'static {
     /// The content of a chunk that adds none.
     fn nothing() -> Value;
 
-    fn logprobs(model: &Model, steps: &[Step]) -> Value;
+    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy;
 }
 
 /// What every object of one reply repeats.
@@ -70,25 +71,23 @@ impl<R: Route> Objects<R> {
     pub async fn whole(mut self, mut generation: Generation) -> Result<Response, ApiError> {
         self.model = generation.name().into();
         let outputs = generation.outputs().await?;
-        // With log-probabilities this can be many megabytes.
-        blocking(move || {
-            let choices = outputs.iter().enumerate().map(|(index, output)| {
-                let finish = output.end.as_ref().map(|end| end.finish);
-                let mut choice = self.choice(index, R::WHOLE.1, R::content(output, &self.form), finish);
-                self.add_tokens(&mut choice, generation.model(), &output.prompt.steps, &output.steps);
-                choice
-            });
-            let mut object = self.object(R::WHOLE.0, choices.collect());
-            object["timings"] = timings(generation.usage());
-            object["usage"] = usage(generation.usage());
-            Json(object).into_response()
-        })
-        .await
+        let (mut object, model) = (self.object(R::WHOLE.0), generation.model().cloned());
+        object["timings"] = timings(generation.usage());
+        object["usage"] = usage(generation.usage());
+        let choices = outputs.into_iter().enumerate().map(move |(index, output)| {
+            let finish = output.end.as_ref().map(|end| end.finish);
+            let choice = self.choice(index, R::WHOLE.1, R::content(&output, &self.form), finish);
+            self.with_tokens(choice, model.as_ref(), output.prompt.steps, output.steps)
+        });
+        Ok(Lazy::object(&object, [("choices", Lazy::array(choices))]).respond(generation))
     }
 
-    fn object(&self, kind: &str, choices: Vec<Value>) -> Value {
+    /// All but its choices.
+    fn object(&self, kind: &str) -> Value {
         let mut object = json!({"id": self.id, "object": kind, "created": self.created, "model": self.model, "seed": self.form.seed});
-        object["choices"] = choices.into();
+        if self.form.stream && self.form.include_usage {
+            object["usage"] = Value::Null;
+        }
         object
     }
 
@@ -100,35 +99,36 @@ impl<R: Route> Objects<R> {
             Finish::ToolCalls => "tool_calls",
             Finish::Cancelled => "cancelled",
         });
-        let mut choice = json!({"index": index, key: content, "logprobs": null, "finish_reason": reason});
-        if self.form.token_ids {
-            choice["token_ids"] = json!([]);
-        }
-        choice
+        json!({"index": index, key: content, "finish_reason": reason})
     }
 
-    fn add_tokens(&self, choice: &mut Value, model: Option<&Model>, echoed: &[Step], generated: &[Step]) {
-        if self.form.logprobs && !(self.form.stream && echoed.is_empty() && generated.is_empty()) {
-            choice["logprobs"] = model.map(|model| R::logprobs(model, &[echoed, generated].concat())).into();
-        }
+    fn with_tokens(
+        &self,
+        mut choice: Value,
+        model: Option<&Arc<Model>>,
+        echoed: Vec<Step>,
+        mut steps: Vec<Step>,
+    ) -> Lazy {
         if self.form.token_ids {
-            choice["token_ids"] = generated.iter().map(|step| step.token).collect();
+            choice["token_ids"] = steps.iter().map(|step| step.token).collect();
         }
+        steps.splice(..0, echoed);
+        let model = model.filter(|_| self.form.logprobs && !(self.form.stream && steps.is_empty()));
+        let logprobs = model.map_or_else(|| Value::Null.into(), |model| R::logprobs(model.clone(), steps));
+        Lazy::object(&choice, [("logprobs", logprobs)])
     }
 
-    fn chunk(&self, choice: Value) -> Value {
-        let mut chunk = self.object(R::CHUNK.0, vec![choice]);
-        if self.form.include_usage {
-            chunk["usage"] = Value::Null;
-        }
-        chunk
+    /// A chunk that adds no token.
+    fn bare_chunk(&self, index: usize, content: Value) -> String {
+        let choice = self.with_tokens(self.choice(index, R::CHUNK.1, content, None), None, Vec::new(), Vec::new());
+        chunk(&self.object(R::CHUNK.0), Some(choice))
     }
 
     fn open_choices(&mut self, out: &mut Frames) {
         let Some(opening) = R::opening().filter(|_| !self.opened) else { return };
         self.opened = true;
         for index in 0..self.blocks.len() {
-            out.data(self.chunk(self.choice(index, R::CHUNK.1, opening.clone(), None)));
+            out.data(self.bare_chunk(index, opening.clone()));
         }
     }
 }
@@ -145,36 +145,37 @@ impl<R: Route> Writer for Objects<R> {
         &mut self,
         generation: &Generation,
         index: usize,
-        event: Event,
+        mut event: Event,
         out: &mut Frames,
     ) -> Result<(), ApiError> {
         if let Event::Open(block) = &event {
             self.blocks[index] = Some(block.clone());
         }
-        let (echoed, generated, finish): (&[Step], &[Step], _) = match &event {
-            Event::Prompt(delta) => (&delta.steps, &[], None),
-            Event::Reasoning(delta) | Event::Text(delta) | Event::Arguments(delta) => (&[], &delta.steps, None),
-            Event::Open(_) | Event::Close { .. } => (&[], &[], None),
-            Event::End(end) => (&[], &end.steps, Some(end.finish)),
+        let (echoed, generated, finish) = match &mut event {
+            Event::Prompt(delta) => (mem::take(&mut delta.steps), Vec::new(), None),
+            Event::Reasoning(delta) | Event::Text(delta) | Event::Arguments(delta) => {
+                (Vec::new(), mem::take(&mut delta.steps), None)
+            }
+            Event::Open(_) | Event::Close { .. } => (Vec::new(), Vec::new(), None),
+            Event::End(end) => (Vec::new(), mem::take(&mut end.steps), Some(end.finish)),
         };
         let content = match finish {
             Some(_) => self.blocks[index].take().map(|_| R::nothing()),
             None => self.blocks[index].as_ref().and_then(|block| R::delta(&event, block, &self.form)),
         };
         let Some(content) = content else { return Ok(()) };
-        let mut choice = self.choice(index, R::CHUNK.1, content, finish);
-        self.add_tokens(&mut choice, generation.model(), echoed, generated);
-        let mut chunk = self.chunk(choice);
+        let choice =
+            self.with_tokens(self.choice(index, R::CHUNK.1, content, finish), generation.model(), echoed, generated);
+        let mut object = self.object(R::CHUNK.0);
         if !generation.is_complete() {
-            out.data(chunk);
+            out.data(chunk(&object, Some(choice)));
             return Ok(());
         }
-        chunk["timings"] = timings(generation.usage());
-        out.data(&chunk);
+        object["timings"] = timings(generation.usage());
+        out.data(chunk(&object, Some(choice)));
         if self.form.include_usage {
-            chunk["choices"] = json!([]);
-            chunk["usage"] = usage(generation.usage());
-            out.data(chunk);
+            object["usage"] = usage(generation.usage());
+            out.data(chunk(&object, None));
         }
         out.data("[DONE]");
         Ok(())
@@ -185,7 +186,7 @@ impl<R: Route> Writer for Objects<R> {
         out.comment("keep-alive");
         self.open_choices(out);
         if let Some(index) = self.blocks.iter().position(Option::is_some) {
-            out.data(self.chunk(self.choice(index, R::CHUNK.1, R::nothing(), None)));
+            out.data(self.bare_chunk(index, R::nothing()));
         }
     }
 
@@ -193,6 +194,10 @@ impl<R: Route> Writer for Objects<R> {
         out.data(error_body(error));
         out.data("[DONE]");
     }
+}
+
+fn chunk(object: &Value, choice: Option<Lazy>) -> String {
+    Lazy::object(object, [("choices", Lazy::array(choice.into_iter()))]).into_text()
 }
 
 fn usage(usage: Usage) -> Value {

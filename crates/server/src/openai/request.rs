@@ -37,7 +37,19 @@ pub fn parse(body: &Field, prompts: Vec<(String, Prompt)>, logprobs: Option<usiz
         seed,
     };
     let model = body.get("model")?.string()?.map(String::from);
-    Ok((Ask { model, prompts, choices, options, format_param: None, keep_alive: None, default_max_tokens: None }, form))
+    Ok((
+        Ask {
+            model,
+            prompts,
+            choices,
+            options,
+            format_param: None,
+            keep_alive: None,
+            default_max_tokens: None,
+            keeps_trees: false,
+        },
+        form,
+    ))
 }
 
 /// How to reply, and the seed to report. Responses takes these fields too.

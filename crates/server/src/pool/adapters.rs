@@ -82,8 +82,7 @@ impl Pool {
         let beside = [("adapter", bytes), ("state", fit.stream(0).max(fit.loading())), ("pinned_models", pinned)];
         let terms = fit.terms(fit.batches().len() - 1).into_iter().chain(beside);
         self.guard().check(terms).map_err(|error| ApiError::too_large(&format!("`{name}` with its base"), error))?;
-        let claim = self.reserve(bytes).await?;
-        claim.pin();
+        let claim = self.lodge(bytes).await?;
         let located = base.found.located.clone();
         let lora = blocking(move || folder.fit(&located)?.read(claim)).await?.map_err(refusal)?;
         tracing::info!("added {name}, an adapter of rank {} for {}", lora.rank, base.name);

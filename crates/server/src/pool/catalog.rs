@@ -3,12 +3,14 @@
 //! Of two with one name, the earlier in that order counts. A request's name is only ever compared with this list; it
 //! never reaches the file system.
 
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use dalsegno_hub::Hub;
-use dalsegno_runtime::{Located, discover};
+use dalsegno_runtime::{Located, discover, files_of};
 
 use super::Served;
 
@@ -24,8 +26,14 @@ pub enum Source {
 pub struct Found {
     pub located: Located,
     pub source: Source,
-    /// Of the file, or the newest in the folder.
-    pub modified: Option<SystemTime>,
+    stamps: Vec<Stamp>,
+}
+
+/// What changes when a file is written, replaced or made readable.
+#[derive(Clone, PartialEq, Eq)]
+struct Stamp {
+    modified: Option<SystemTime>,
+    identity: [u64; 3],
 }
 
 /// A model in the list. Its headers are read when it is first asked about.
@@ -49,16 +57,17 @@ impl Source {
 impl Found {
     /// Whether the files are still as they were.
     pub fn is_current(&self) -> bool {
-        modified(&self.located.path) == self.modified
+        stamps(&self.located.path) == self.stamps
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
-        self.located.path == other.located.path && self.modified == other.modified
+        self.located.path == other.located.path && self.stamps == other.stamps
     }
 
-    /// Seconds since 1970.
+    /// When its newest file was written, in seconds since 1970.
     pub fn unix_time(&self) -> u64 {
-        self.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()).map_or(0, |age| age.as_secs())
+        let newest = self.stamps.iter().filter_map(|stamp| stamp.modified).max();
+        newest.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()).map_or(0, |age| age.as_secs())
     }
 }
 
@@ -70,16 +79,16 @@ pub(super) fn scan(named: &[Located], folders: &[PathBuf]) -> Vec<Found> {
     let mut found: Vec<Found> = Vec::new();
     for (located, source) in all {
         if found.iter().all(|other| other.located.name != located.name) {
-            found.push(Found { modified: modified(&located.path), located, source });
+            found.push(Found { stamps: stamps(&located.path), located, source });
         }
     }
     found
 }
 
-fn modified(path: &Path) -> Option<SystemTime> {
-    let of = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
-    match path.read_dir() {
-        Ok(files) => files.flatten().filter_map(|file| of(&file.path())).max(),
-        Err(_) => of(path),
-    }
+fn stamps(path: &Path) -> Vec<Stamp> {
+    let stamp = |file: Metadata| Stamp {
+        modified: file.modified().ok(),
+        identity: [file.ino(), file.len(), file.mode().into()],
+    };
+    files_of(path).iter().filter_map(|file| file.metadata().ok()).map(stamp).collect()
 }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use dalsegno_runtime::{Bytes, Encoder, Guard, Memory, Model, Reservation};
+use dalsegno_runtime::{Bytes, Encoder, Guard, Memory, MemoryError, Model, Reservation};
 use tokio::sync::oneshot;
 
 use super::Served;
-use super::table::{Action, Key, Pressure, Stage, Table, Ticket, Waiter};
+use super::table::{Action, Key, Need, Pressure, Stage, Table, Ticket, Waiter};
 use crate::error::ApiError;
 use crate::support::lock;
 
@@ -21,10 +21,20 @@ const TIDY_AFTER: Duration = Duration::from_millis(500);
 /// What a request wants memory for.
 #[derive(Clone)]
 pub enum Subject {
-    /// A model, with a stream of so many tokens.
-    Model(Arc<Served>, usize),
-    /// A child process, or an adapter.
+    Model(Arc<Served>, Want),
+    /// A child process, or work that outgrows the margin.
     Guest(Key, Bytes),
+    /// An adapter, whose memory will not be free soon. What needs it is refused rather than left to wait.
+    Lodger(Key, Bytes),
+}
+
+/// What a request wants beside its model.
+#[derive(Clone, Copy, Default)]
+pub struct Want {
+    /// The length of its longest stream.
+    pub tokens: usize,
+    /// Bytes of the host for its replies.
+    pub replies: usize,
 }
 
 /// What a resident's memory holds.
@@ -65,28 +75,38 @@ impl Subject {
     pub fn key(&self) -> Key {
         match self {
             Self::Model(served, _) => served.key,
-            Self::Guest(key, _) => *key,
+            Self::Guest(key, _) | Self::Lodger(key, _) => *key,
         }
     }
 
-    fn waiter(&self, since: Instant) -> Waiter {
-        let (sizes, loading, need) = match self {
-            Self::Model(served, tokens) => {
+    fn waiter(&self, guard: &Guard, table: &Table, since: Instant) -> Waiter {
+        let (key, (batch, loading, need)) = (self.key(), Default::default());
+        match self {
+            Self::Model(served, want) => {
                 let fit = &served.fit;
-                ((0..fit.batches().len()).map(|batch| fit.fixed(batch)).collect(), fit.loading(), fit.stream(*tokens))
+                Waiter {
+                    key,
+                    sizes: (0..fit.batches().len()).map(|batch| fit.fixed(batch)).collect(),
+                    batch: fit.batch_beside(guard, table.pinned_beside(key)),
+                    loading: fit.loading(),
+                    need: Need { stream: fit.stream(want.tokens), replies: Memory::Host.bytes(want.replies) },
+                    pins: served.settings().pin && !served.is_retired(),
+                    since,
+                }
             }
-            Self::Guest(_, bytes) => (vec![*bytes], Bytes::default(), Bytes::default()),
-        };
-        Waiter { key: self.key(), sizes, loading, need, since }
+            Self::Guest(_, bytes) | Self::Lodger(_, bytes) => {
+                Waiter { key, sizes: vec![*bytes], batch, loading, need, pins: matches!(self, Self::Lodger(..)), since }
+            }
+        }
     }
 }
 
 impl Books {
     /// Queues a request, in place of whatever it had.
-    pub fn ask(&mut self, ticket: Ticket, subject: Subject, since: Instant) -> Answer {
+    pub fn ask(&mut self, guard: &Guard, ticket: Ticket, subject: Subject, since: Instant) -> Answer {
         self.leave(ticket, subject.key());
         let (reply, answer) = oneshot::channel();
-        self.table.waiters.insert(ticket, subject.waiter(since));
+        self.table.waiters.insert(ticket, subject.waiter(guard, &self.table, since));
         self.asked.insert(ticket, (subject, reply));
         answer
     }
@@ -136,7 +156,7 @@ impl Books {
 impl Keeper {
     pub fn start(guard: Guard) -> std::io::Result<Arc<Self>> {
         let (held, asked, unloads, deadline, tidy, is_closed) = Default::default();
-        let table = Table::new(guard.room());
+        let table = Table::new(guard.room(), Memory::Host.bytes(guard.workspace.reply_bytes()));
         let books = Mutex::new(Books { table, held, asked, unloads, deadline, tidy, is_closed });
         let keeper = Arc::new(Self { guard, books, timer: OnceLock::new() });
         for memory in Memory::ALL {
@@ -172,9 +192,12 @@ impl Keeper {
         let now = Instant::now();
         let pressure = Pressure {
             running: Bytes::each(|memory| self.guard.budget(memory).running_bytes()),
+            claimed: Bytes::each(|memory| self.guard.budget(memory).claimed_bytes()),
             shortfall: Bytes::each(|memory| self.guard.budget(memory).shortfall()),
         };
-        for action in books.table.advance(now, pressure) {
+        let actions = books.table.advance(now, pressure);
+        self.guard.set_replies(books.table.reply_bytes()[Memory::Host]);
+        for action in actions {
             match action {
                 Action::Admit(ticket) => books.answer(ticket, |books, subject| Ok(books.held[&subject.key()].clone())),
                 Action::Refuse(ticket) => books.answer(ticket, |books, subject| Err(self.refusal(books, subject))),
@@ -202,15 +225,21 @@ impl Keeper {
         unloads.into_iter().for_each(|unload| drop(unload.join()));
     }
 
+    /// Refuses what could not run even with only the pinned models beside its own, at the smallest batch it can have.
+    pub fn check(&self, books: &Books, served: &Served, want: Want) -> Result<(), MemoryError> {
+        let loaded = books.table.residents.get(&served.key).map(|resident| resident.batch);
+        let batch = loaded.unwrap_or(served.fit.batches().len() - 1);
+        let replies = Memory::Host.bytes(want.replies.saturating_sub(self.guard.workspace.reply_bytes()));
+        let others = [("replies", replies), ("pinned_models", books.table.pinned_beside(served.key))];
+        served.fit.check_beside(&self.guard, batch, want.tokens, &others)
+    }
+
     fn refusal(&self, books: &Books, subject: &Subject) -> ApiError {
-        let pinned = books.table.pinned_beside(subject.key());
         let (name, checked) = match subject {
-            Subject::Model(served, tokens) => {
-                let loaded = books.table.residents.get(&served.key).map(|resident| resident.batch);
-                let batch = loaded.unwrap_or(served.fit.batches().len() - 1);
-                (&*served.name, served.fit.check_beside(&self.guard, batch, *tokens, pinned))
+            Subject::Model(served, want) => (&*served.name, self.check(books, served, *want)),
+            Subject::Guest(key, bytes) | Subject::Lodger(key, bytes) => {
+                ("the job", self.guard.check([("job", *bytes), ("pinned_models", books.table.pinned_beside(*key))]))
             }
-            Subject::Guest(_, bytes) => ("the job", self.guard.check([("job", *bytes), ("pinned_models", pinned)])),
         };
         checked.err().map_or_else(ApiError::internal, |error| ApiError::too_large(name, error))
     }
@@ -221,7 +250,9 @@ impl Keeper {
         let work = move || {
             let load = || match subject {
                 Subject::Model(served, _) => served.load(&keeper.guard, batch),
-                Subject::Guest(_, bytes) => Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() }),
+                Subject::Guest(_, bytes) | Subject::Lodger(_, bytes) => {
+                    Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() })
+                }
             };
             let loaded = panic::catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(ApiError::internal()));
             keeper.update(|books| match (loaded, books.table.residents.get_mut(&key)) {
@@ -229,7 +260,11 @@ impl Keeper {
                     resident.used = Instant::now();
                     resident.stage = Stage::Ready { since: resident.used };
                     match &held {
-                        Held::Model(served, _) | Held::Encoder(served, _) => served.settings().govern(resident),
+                        Held::Model(served, _) | Held::Encoder(served, _) => {
+                            resident.stay = served.settings().stay();
+                            // No list has it, so nobody could unload it.
+                            resident.is_leaving |= served.is_retired();
+                        }
                         Held::Guest { .. } => resident.is_leaving = true,
                     }
                     books.held.insert(key, held);

@@ -1,14 +1,19 @@
 //! A request's hold on a model. While it lasts, the model stays loaded and there is room for the request to end.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use dalsegno_runtime::{Bytes, Encoder, MemoryError, Model, Task};
+use dalsegno_runtime::{Bytes, Encoder, Lender, Loan, Memory, MemoryError, Model, Task};
+use tokio::sync::oneshot::error::TryRecvError;
 
-use super::keeper::{Answer, Held, Keeper, Subject, number};
+use super::keeper::{Answer, Held, Keeper, Subject, Want, number};
 use super::table::{Key, Ticket};
 use super::{Pool, Served};
 use crate::error::ApiError;
+
+/// How often a loan looks for its answer.
+const POLL: Duration = Duration::from_millis(1);
 
 /// A place in the queue for memory, and then the memory. Dropping it gives up either.
 pub struct Claim {
@@ -22,8 +27,8 @@ pub struct Lease<T = Arc<Model>> {
     /// Declared before `claim`, so that a model is never dropped by a request.
     model: T,
     served: Arc<Served>,
-    /// The longest stream that it has room for.
-    tokens: usize,
+    /// What it has room for.
+    want: Want,
     claim: Claim,
 }
 
@@ -41,7 +46,7 @@ pub enum Widened {
 
 pub struct Queued {
     answer: Answer,
-    tokens: usize,
+    want: Want,
     claim: Claim,
 }
 
@@ -51,7 +56,7 @@ impl Pool {
         if served.fit.task != Task::Generate {
             return Err(served.wrong_task());
         }
-        self.queue(Subject::Model(served.clone(), 0)).wait().await
+        self.queue_for(served)?.wait().await
     }
 
     /// The same for an embedding model or a cross-encoder.
@@ -59,41 +64,90 @@ impl Pool {
         if served.fit.task == Task::Generate {
             return Err(served.wrong_task());
         }
-        let Lease { model: Held::Encoder(_, model), served, tokens, claim } = self.hold(served).await? else {
+        let Lease { model: Held::Encoder(_, model), served, want, claim } = self.hold(served).await? else {
             return Err(ApiError::internal());
         };
-        Ok(Lease { model, served, tokens, claim })
+        Ok(Lease { model, served, want, claim })
     }
 
     /// The same for a model of any kind that is only to be loaded.
     pub async fn hold(&self, served: &Arc<Served>) -> Result<Lease<Held>, ApiError> {
-        let mut queued = self.queue(Subject::Model(served.clone(), 0));
+        let mut queued = self.queue_for(served)?;
         let model = (&mut queued.answer).await.map_err(|_| ApiError::internal())??;
-        Ok(Lease { model, served: served.clone(), tokens: 0, claim: queued.claim })
+        Ok(Lease { model, served: served.clone(), want: queued.want, claim: queued.claim })
     }
 
-    /// Waits until `bytes` are free for a child process or an adapter, or all that the pinned models leave if that is less.
+    /// Waits until `bytes` are free for a child process, or all that the pinned models leave if that is less.
     pub async fn reserve(&self, bytes: Bytes) -> Result<Claim, ApiError> {
-        let key = number();
-        let most = self.keeper.read(|books| books.table.room - books.table.pinned_beside(key));
-        let Queued { answer, claim, .. } = self.queue(Subject::Guest(key, bytes.min(most)));
-        answer.await.map_err(|_| ApiError::internal())?.map(|_| claim)
+        self.keeper.queue(Subject::Guest(number(), bytes.min(self.keeper.unpinned()))).granted().await
     }
 
-    fn queue(&self, subject: Subject) -> Queued {
-        Claim { keeper: self.keeper.clone(), ticket: number(), key: subject.key(), since: Instant::now() }.ask(subject)
+    /// Waits until `bytes` are free for an adapter.
+    pub(super) async fn lodge(&self, bytes: Bytes) -> Result<Claim, ApiError> {
+        self.keeper.queue(Subject::Lodger(number(), bytes)).granted().await
+    }
+
+    fn queue_for(&self, served: &Arc<Served>) -> Result<Queued, ApiError> {
+        served.check_recent_failure()?;
+        Ok(self.keeper.queue(Subject::Model(served.clone(), Want::default())))
+    }
+
+    /// The longest stream that a model has memory for beside the pinned ones.
+    pub fn context(&self, served: &Served) -> usize {
+        self.keeper.context(served)
+    }
+
+    /// Refuses a model that could not answer beside the pinned ones.
+    pub fn check(&self, served: &Served) -> Result<(), MemoryError> {
+        self.keeper.read(|books| self.keeper.check(books, served, Want::default()))
+    }
+}
+
+impl Keeper {
+    fn queue(self: &Arc<Self>, subject: Subject) -> Queued {
+        Claim { keeper: self.clone(), ticket: number(), key: subject.key(), since: Instant::now() }.ask(subject)
+    }
+
+    fn unpinned(&self) -> Bytes {
+        self.read(|books| books.table.room - books.table.pinned_beside(number()))
+    }
+
+    fn context(&self, served: &Served) -> usize {
+        self.read(|books| {
+            let loaded = books.table.residents.get(&served.key).map(|resident| resident.batch);
+            served.fit.context_beside(&self.guard, books.table.pinned_beside(served.key), loaded)
+        })
+    }
+}
+
+/// Lends the models' room to work that outgrows the margin.
+pub(super) struct Loans(pub(super) Weak<Keeper>);
+
+impl Lender for Loans {
+    fn most(&self) -> usize {
+        self.0.upgrade().map_or(0, |keeper| keeper.unpinned()[Memory::Host])
+    }
+
+    fn lend(&self, bytes: usize, patience: Duration) -> Option<Loan> {
+        let mut queued = self.0.upgrade()?.queue(Subject::Guest(number(), Memory::Host.bytes(bytes)));
+        loop {
+            match queued.answer.try_recv() {
+                Ok(Ok(_)) => return Some(Box::new(queued.claim)),
+                Err(TryRecvError::Empty) if queued.claim.since.elapsed() < patience => thread::sleep(POLL),
+                _ => return None,
+            }
+        }
     }
 }
 
 impl Claim {
-    /// Says that the memory will not be free soon, so that what needs it is refused rather than left to wait.
-    pub(super) fn pin(&self) {
-        self.keeper.update(|books| books.table.residents.get_mut(&self.key).map(|resident| resident.is_pinned = true));
-    }
-
     fn ask(self, subject: Subject) -> Queued {
-        let tokens = if let Subject::Model(_, tokens) = subject { tokens } else { 0 };
-        Queued { tokens, answer: self.keeper.update(|books| books.ask(self.ticket, subject, self.since)), claim: self }
+        let (want, keeper) = (if let Subject::Model(_, want) = subject { want } else { Want::default() }, &self.keeper);
+        Queued {
+            want,
+            answer: keeper.update(|books| books.ask(&keeper.guard, self.ticket, subject, self.since)),
+            claim: self,
+        }
     }
 }
 
@@ -109,33 +163,52 @@ impl Queued {
         self.into_lease(held?)
     }
 
+    async fn granted(self) -> Result<Claim, ApiError> {
+        self.answer.await.map_err(|_| ApiError::internal())?.map(|_| self.claim)
+    }
+
     fn into_lease(self, held: Held) -> Result<Lease, ApiError> {
         let Held::Model(served, model) = held else { return Err(ApiError::internal()) };
-        Ok(Lease { model, served, tokens: self.tokens, claim: self.claim })
+        Ok(Lease { model, served, want: self.want, claim: self.claim })
     }
 }
 
 impl Lease {
     /// The longest stream that there is memory for beside the pinned models.
     pub fn context(&self) -> usize {
-        let (batch, pinned) = self.surroundings();
-        self.served.fit.context_within(self.claim.keeper.guard.room() - pinned - self.served.fit.fixed(batch))
+        self.claim.keeper.context(&self.served)
+    }
+
+    pub fn host_limit(&self) -> usize {
+        self.claim.keeper.guard.limit()[Memory::Host]
+    }
+
+    /// Refuses what could never fit.
+    pub fn check(&self, want: Want) -> Result<(), MemoryError> {
+        let keeper = &self.claim.keeper;
+        keeper.read(|books| keeper.check(books, &self.served, want))
     }
 
     /// Why a stream of `tokens` has no room, if memory and not the model's own context is the cause.
     pub fn shortage(&self, tokens: usize) -> Option<MemoryError> {
-        let ((batch, pinned), fit) = (self.surroundings(), &self.served.fit);
-        fit.check_beside(&self.claim.keeper.guard, batch, tokens, pinned).err().filter(|_| tokens <= fit.full_context)
+        self.check(Want { tokens, replies: 0 }).err().filter(|_| tokens <= self.served.fit.full_context)
     }
 
-    /// Asks for room for a stream of `tokens`. The request keeps its place in the order of arrival.
-    pub fn widen(self, tokens: usize) -> Result<Widened, ApiError> {
-        if tokens <= self.tokens {
+    /// Blocks until the engines have let go of what the replies were promised.
+    pub fn await_room(&self) {
+        if self.want.replies > 0 {
+            self.claim.keeper.guard.budget(Memory::Host).await_room();
+        }
+    }
+
+    /// Asks for more room. The request keeps its place in the order of arrival.
+    pub fn widen(self, want: Want) -> Result<Widened, ApiError> {
+        if want.tokens <= self.want.tokens && want.replies <= self.want.replies {
             return Ok(Widened::AtOnce(self));
         }
         let Self { model, served, claim, .. } = self;
         drop(model);
-        let mut queued = claim.ask(Subject::Model(served, tokens));
+        let mut queued = claim.ask(Subject::Model(served, want));
         match queued.answer.try_recv() {
             Ok(held) => queued.into_lease(held?).map(Widened::AtOnce),
             Err(_) => Ok(Widened::Later(queued)),
@@ -160,11 +233,5 @@ impl<T> Lease<T> {
         let stay = if is_admin { stay } else { stay.zip(usual).map(|(stay, usual)| stay.max(usual)) };
         let Claim { keeper, key, .. } = &self.claim;
         keeper.update(|books| books.table.residents.get_mut(key).map(|resident| resident.stay = stay));
-    }
-
-    /// The batch that the model was loaded with, and what other pinned models take.
-    fn surroundings(&self) -> (usize, Bytes) {
-        let key = self.claim.key;
-        self.claim.keeper.read(|books| (books.table.residents[&key].batch, books.table.pinned_beside(key)))
     }
 }

@@ -12,6 +12,7 @@ mod served;
 mod settings;
 mod status;
 mod table;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -19,12 +20,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use dalsegno_runtime::{Guard, LoadOptions, Located};
+use dalsegno_runtime::{Abilities, Guard, LoadOptions, Located};
 
 pub use self::adapters::{AdapterSource, Added};
 use self::catalog::Entry;
 pub use self::catalog::Source;
 use self::keeper::Keeper;
+pub use self::keeper::Want;
+use self::lease::Loans;
 pub use self::lease::{KeepAlive, Lease, Queued, Widened};
 pub use self::names::Target;
 pub use self::served::Served;
@@ -32,7 +35,7 @@ pub use self::settings::{Defaults, ModelSettings};
 pub use self::status::Status;
 use crate::ServeError;
 use crate::error::ApiError;
-use crate::support::lock;
+use crate::support::{blocking, lock};
 
 /// Which models to serve, and how.
 pub struct PoolOptions {
@@ -74,6 +77,7 @@ impl Pool {
         let (entries, settings, adapters, adding) = Default::default();
         let pool =
             Arc::new(Self { options, queue, keeper: Keeper::start(guard)?, entries, settings, adapters, adding });
+        pool.guard().workspace.set_lender(Loans(Arc::downgrade(&pool.keeper)));
         for source in &pool.options.adapters {
             let refused = |error: ApiError| ServeError::Models(format!("--lora {}: {}", source.name, error.message));
             pool.add_adapter(source.clone()).await.map_err(refused)?;
@@ -107,7 +111,7 @@ impl Pool {
     async fn preload(&self, entry: &Entry) -> Result<(), String> {
         let served = self.open(entry)?;
         let fit = &served.fit;
-        fit.check(self.guard()).map_err(|error| error.to_string())?;
+        self.check(&served).map_err(|error| error.to_string())?;
         let needed = fit.fixed(0) + fit.loading().max(fit.stream(0));
         if self.keeper.read(|books| books.table.residents.is_empty() || needed.is_within(books.table.free())) {
             self.hold(&served).await.map_err(|error| served.failure().unwrap_or(error.message))?;
@@ -121,16 +125,29 @@ impl Pool {
         &self.keeper.guard
     }
 
+    /// What a model's template allows. It does not load the model.
+    pub async fn abilities(&self, served: Arc<Served>) -> Result<Abilities, ApiError> {
+        let keeper = self.keeper.clone();
+        blocking(move || served.abilities(&keeper.guard)).await?
+    }
+
     /// Frees a model's memory as soon as it is idle, even if it is pinned.
     pub fn dismiss(&self, served: &Served) {
         self.keeper.update(|books| books.table.residents.get_mut(&served.key).map(|it| it.is_leaving = true));
     }
 
-    /// Replaces a model's settings until the server stops. A new context or number of streams waits for its next load.
+    /// Replaces a model's settings until the server stops. A new context or number of streams waits for its next load,
+    /// and a pin for its next request.
     pub fn configure(&self, served: &Served, mut settings: ModelSettings) {
         settings.idle_timeout = settings.idle_timeout.or(self.options.idle_timeout);
         *lock(&self.settings_of(&served.name)) = settings.clone();
-        self.keeper.update(|books| books.table.residents.get_mut(&served.key).map(|it| settings.govern(it)));
+        self.keeper.update(|books| {
+            let waiters = books.table.waiters.values_mut().filter(|waiter| waiter.key == served.key);
+            waiters.for_each(|waiter| waiter.pins &= settings.pin);
+            if let Some(resident) = books.table.residents.get_mut(&served.key) {
+                (resident.is_pinned, resident.stay) = (resident.is_pinned && settings.pin, settings.stay());
+            }
+        });
     }
 
     fn settings_of(&self, name: &str) -> Arc<Mutex<ModelSettings>> {
@@ -145,7 +162,7 @@ impl Pool {
         lock(&self.entries).clone()
     }
 
-    /// Looks at the disk again. A loaded model stays listed as it is, whatever has become of its files.
+    /// Looks at the disk again. A model that is loaded or awaited stays listed as it is, whatever has become of its files.
     fn rescan(&self) -> Vec<Arc<Entry>> {
         let scanned = catalog::scan(&self.options.named, &self.options.folders);
         let mut entries = lock(&self.entries);
@@ -154,10 +171,10 @@ impl Pool {
             let options = lock(&self.settings_of(&found.located.name)).load_options(&self.options.load);
             let shape = [options.context, options.max_streams];
             let known = old.extract_if(.., |entry| entry.found.located.name == found.located.name).next();
-            let known = known.filter(|it| it.found.is_same(&found) && it.shape == shape || self.is_resident(it));
+            let known = known.filter(|it| it.found.is_same(&found) && it.shape == shape || !self.retire(it));
             entries.push(known.unwrap_or_else(|| Arc::new(Entry { found, shape, served: OnceLock::new() })));
         }
-        entries.extend(old.into_iter().filter(|entry| self.is_resident(entry)));
+        entries.extend(old.into_iter().filter(|entry| !self.retire(entry)));
         entries.clone()
     }
 
@@ -170,6 +187,15 @@ impl Pool {
             Served::new(&entry.found, options, settings, self.guard(), self.queue).map(Arc::new)
         };
         entry.served.get_or_init(read).clone()
+    }
+
+    /// Whether an entry may leave the list.
+    fn retire(&self, entry: &Entry) -> bool {
+        let Some(Ok(served)) = entry.served.get() else { return true };
+        self.keeper.read(|books| {
+            let is_free = !books.table.residents.contains_key(&served.key) && !books.table.is_awaited(served.key);
+            is_free.then(|| served.retire()).is_some()
+        })
     }
 
     fn is_resident(&self, entry: &Entry) -> bool {

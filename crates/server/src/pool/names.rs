@@ -20,6 +20,8 @@ pub struct Target {
     /// As lists show it: the alias, or else the adapter's or the model's own name.
     pub name: String,
     pub served: Arc<Served>,
+    /// See [`Pool::context`].
+    pub context: usize,
     adapter: Option<Added>,
     /// The profiles, and then the model's own. The first to have a value gives it.
     defaults: Vec<Defaults>,
@@ -88,7 +90,7 @@ impl Pool {
         let served = self.open(entry).map_err(|cause| super::served::unusable(&entry.found, &cause))?;
         profiles.push(served.settings().defaults);
         let name = alias.or_else(|| Some(adapter.as_ref()?.name.clone())).unwrap_or_else(|| served.name.clone());
-        Ok(Target { name, served, adapter, defaults: profiles })
+        Ok(Target { name, context: self.context(&served), served, adapter, defaults: profiles })
     }
 
     pub(super) fn parse<'a>(&self, name: Option<&str>, entries: &'a [Arc<Entry>]) -> Option<Parts<'a>> {

@@ -1,9 +1,11 @@
 //! What is known of a model whether or not it is loaded.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use dalsegno_runtime::{Abilities, Encoder, Fit, Guard, LoadOptions, Model, Task};
+use dalsegno_runtime::{Abilities, Encoder, Fit, Guard, LoadError, LoadOptions, Located, Model, Task};
 use tokio::sync::Semaphore;
 
 use super::ModelSettings;
@@ -12,6 +14,9 @@ use super::keeper::{Held, number};
 use super::table::Key;
 use crate::error::ApiError;
 use crate::support::lock;
+
+/// How long files that could not be loaded are left alone unless they change. Each try may unload other models.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Served {
     pub name: String,
@@ -26,6 +31,9 @@ pub struct Served {
     settings: Arc<Mutex<ModelSettings>>,
     abilities: OnceLock<Abilities>,
     failure: Mutex<Option<String>>,
+    /// When its files last proved to be at fault, and how.
+    damage: Mutex<Option<(Instant, ApiError)>>,
+    is_retired: AtomicBool,
 }
 
 impl Served {
@@ -48,6 +56,8 @@ impl Served {
             settings,
             abilities: OnceLock::new(),
             failure: Mutex::new(None),
+            damage: Mutex::new(None),
+            is_retired: AtomicBool::new(false),
         })
     }
 
@@ -64,16 +74,32 @@ impl Served {
         *lock(&self.failure) = failure;
     }
 
-    /// It blocks to read the template of a model that has never been loaded, one such model at a time.
-    pub fn abilities(&self) -> Result<Abilities, ApiError> {
-        static READING: Mutex<()> = Mutex::new(());
+    pub(super) fn check_recent_failure(&self) -> Result<(), ApiError> {
+        lock(&self.damage)
+            .clone()
+            .filter(|(time, _)| time.elapsed() < RETRY_AFTER)
+            .map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Notes that the list of models has it no more, though requests that found it there may still ask for it.
+    pub(super) fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.is_retired.load(Ordering::Relaxed)
+    }
+
+    /// It blocks to read the tokenizer and the template of a model that has never been loaded.
+    pub(super) fn abilities(&self, guard: &Guard) -> Result<Abilities, ApiError> {
         if self.fit.task != Task::Generate {
             return Ok(Abilities { has_template: false, can_reason: false });
         }
         if let Some(&known) = self.abilities.get() {
             return Ok(known);
         }
-        let _turn = lock(&READING);
+        let place = guard.workspace.enter(self.fit.parsing(), 0);
+        let _place = place.map_err(|error| ApiError::too_large(&format!("the tokenizer of `{}`", self.name), error))?;
         let read = Abilities::read(&self.found.located).map_err(|error| unusable(&self.found, &error.to_string()))?;
         Ok(*self.abilities.get_or_init(|| read))
     }
@@ -89,14 +115,20 @@ impl Served {
         let announce = |device: &str, context: usize| {
             tracing::info!("loaded {} on {device}, with a context of {context} tokens", self.name);
         };
+        let explain = |error: LoadError| {
+            if matches!(error, LoadError::Checkpoint(_) | LoadError::Family(_) | LoadError::Chat(_)) {
+                *lock(&self.damage) = Some((Instant::now(), unusable(&self.found, &error.to_string())));
+            }
+            error.to_string()
+        };
         let loaded = match self.fit.task {
             _ if !self.found.is_current() => Err("its files have just changed; ask again".into()),
-            Task::Generate => Model::load_in(seat, located, options).map_err(|error| error.to_string()).map(|model| {
+            Task::Generate => Model::load_in(seat, located, options).map_err(explain).map(|model| {
                 announce(model.device(), model.context());
                 self.abilities.get_or_init(|| model.abilities());
                 Held::Model(self.clone(), model.into())
             }),
-            _ => Encoder::load_in(seat, located, options).map_err(|error| error.to_string()).map(|encoder| {
+            _ => Encoder::load_in(seat, located, options).map_err(explain).map(|encoder| {
                 announce(encoder.device(), self.fit.context());
                 Held::Encoder(self.clone(), encoder.into())
             }),
@@ -109,7 +141,11 @@ impl Served {
 
 /// Tells a client why a model cannot be loaded, but not where the server keeps it.
 pub(super) fn unusable(found: &Found, cause: &str) -> ApiError {
-    let name = &found.located.name;
-    let cause = cause.replace(&*found.located.path.to_string_lossy(), name);
+    let Located { name, path } = &found.located;
+    let mut cause = cause.replace(&*path.to_string_lossy(), name);
+    // The other parts of a split file lie beside it.
+    if let Some(folder) = path.parent().filter(|folder| folder.file_name().is_some()) {
+        cause = cause.replace(&*folder.join("").to_string_lossy(), "");
+    }
     ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "model_failed", format!("`{name}` cannot be loaded: {cause}"))
 }

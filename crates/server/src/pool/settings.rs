@@ -8,8 +8,6 @@ use dalsegno_runtime::{LoadOptions, Options, Prompt, Reasoning};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::table::Resident;
-
 /// A `[model.NAME]` table. What is `None` is left to the server's own options.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -64,10 +62,6 @@ impl ModelSettings {
 
     pub(super) fn stay(&self) -> Option<Duration> {
         self.idle_timeout.filter(|&seconds| seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
-    }
-
-    pub(super) fn govern(&self, resident: &mut Resident) {
-        (resident.is_pinned, resident.stay) = (self.pin, self.stay());
     }
 }
 

@@ -63,6 +63,9 @@ impl Pool {
     pub fn status(&self, served: &Served) -> Status {
         let statements =
             self.peek(served, |model| Memory::ALL.map(|memory| model.statement(memory))).unwrap_or_default();
+        let grammars = Memory::Host.bytes(self.peek(served, Model::grammar_bytes).unwrap_or(0));
+        // These are part of the buffers, and stay once they are there.
+        let in_use = |(name, bytes): Term| (name, if name == "buffers" { bytes - grammars } else { bytes });
         let of = |bytes: fn(&Statement) -> usize| Bytes::each(|memory| bytes(&statements[memory as usize]));
         let state = [("state", of(|statement| statement.held)), ("cache", of(|statement| statement.cached))];
         self.keeper.read(|books| {
@@ -86,7 +89,14 @@ impl Pool {
                     _ => None,
                 },
                 rows: served.fit.batches().nth(resident.batch),
-                terms: served.fit.terms(resident.batch).into_iter().chain(state).collect(),
+                terms: served
+                    .fit
+                    .terms(resident.batch)
+                    .into_iter()
+                    .map(in_use)
+                    .chain(state)
+                    .chain([("grammars", grammars)])
+                    .collect(),
                 requests: resident.users.len(),
                 queued,
                 streams: statements[served.fit.memory as usize],
@@ -97,8 +107,9 @@ impl Pool {
     }
 
     /// What is set aside beside the models. Only adapters are pinned.
-    pub fn guest_terms(&self) -> [Term; 2] {
-        [("adapters", self.guest_bytes(true)), ("jobs", self.guest_bytes(false))]
+    pub fn guest_terms(&self) -> [Term; 3] {
+        let replies = self.keeper.read(|books| books.table.reply_bytes());
+        [("adapters", self.guest_bytes(true)), ("jobs", self.guest_bytes(false)), ("replies", replies)]
     }
 
     fn guest_bytes(&self, pinned: bool) -> Bytes {

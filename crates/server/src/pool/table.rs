@@ -1,7 +1,9 @@
 //! Decides which models are loaded and which requests go ahead. It does nothing itself, and reads no clock.
 //!
-//! The rule: the models in use, the pinned ones and the longest stream that any admitted request may come to must fit
-//! together. So the oldest stream can always end once idle models are unloaded and newer streams are paused.
+//! The rule: the oldest stream can always end once idle models are unloaded and newer streams are paused. That is so if
+//! the models in use, the pinned ones, the admitted replies and the longest stream that any of those may come to fit
+//! together. It is also so if the models in use can end one by one, each leaving its memory to the next. A request is
+//! admitted on that second ground only while all streams have room, so one that is stuck soon has the others' memory.
 //!
 //! Requests go in order of arrival. They pass one that has to wait for [`PATIENCE`], and after that only if they do not
 //! delay it. All that waited for a model while it loaded go together, so that a swap serves many.
@@ -10,6 +12,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use dalsegno_runtime::Bytes;
+
+use super::tally::{Line, Tally};
 
 /// How long a request lets later ones keep other models in use.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -24,11 +28,23 @@ pub struct Waiter {
     pub key: Key,
     /// What the model takes once loaded, at each size of batch from the largest.
     pub sizes: Vec<Bytes>,
+    /// The first of those that it may be loaded with.
+    pub batch: usize,
     /// What it takes besides while it loads.
     pub loading: Bytes,
-    /// What the request's longest stream may come to.
-    pub need: Bytes,
+    pub need: Need,
+    /// The model is pinned from this request on.
+    pub pins: bool,
     pub since: Instant,
+}
+
+/// What a request may come to.
+#[derive(Clone, Copy, Default)]
+pub struct Need {
+    /// Its longest stream. Streams can be paused, so they share their room.
+    pub stream: Bytes,
+    /// Its replies' grammars and log-probabilities, which it keeps to its end.
+    pub replies: Bytes,
 }
 
 /// A model that has memory.
@@ -38,7 +54,7 @@ pub struct Resident {
     pub fixed: Bytes,
     loading: Bytes,
     /// The need of each request that it serves.
-    pub users: BTreeMap<Ticket, Bytes>,
+    pub users: BTreeMap<Ticket, Need>,
     pub used: Instant,
     pub is_pinned: bool,
     /// How long it stays once idle. `None` is until its memory is needed.
@@ -59,6 +75,8 @@ pub enum Stage {
 pub struct Pressure {
     /// What running streams need.
     pub running: Bytes,
+    /// The same, with each model's oldest stream even if that is paused.
+    pub claimed: Bytes,
     /// What streams are waiting to get from idle models.
     pub shortfall: Bytes,
 }
@@ -75,27 +93,10 @@ pub enum Action {
 
 pub struct Table {
     pub room: Bytes,
+    /// What replies may take outside the room.
+    reply_margin: Bytes,
     pub residents: BTreeMap<Key, Resident>,
     pub waiters: BTreeMap<Ticket, Waiter>,
-}
-
-/// Models that must be loaded together, and the most that one stream or one load needs beside them.
-#[derive(Clone, Default)]
-struct Tally {
-    models: BTreeMap<Key, Bytes>,
-    need: Bytes,
-}
-
-impl Tally {
-    fn with(&self, key: Key, fixed: Bytes, need: Bytes) -> Self {
-        let mut models = self.models.clone();
-        models.entry(key).or_insert(fixed);
-        Self { models, need: self.need.max(need) }
-    }
-
-    fn fits(&self, room: Bytes) -> bool {
-        (self.models.values().copied().sum::<Bytes>() + self.need).is_within(room)
-    }
 }
 
 impl Resident {
@@ -112,30 +113,31 @@ impl Resident {
         self.stage != Stage::Unloading
     }
 
-    fn need(&self) -> Bytes {
+    fn line(&self) -> Line {
         let loading = if self.stage == Stage::Loading { self.loading } else { Bytes::default() };
-        self.users.values().copied().fold(loading, Bytes::max)
+        let need = self.users.values().map(|need| need.stream).fold(loading, Bytes::max);
+        Line { fixed: self.fixed, need, is_pinned: self.is_pinned }
     }
 }
 
 impl Table {
-    pub fn new(room: Bytes) -> Self {
-        Self { room, residents: BTreeMap::new(), waiters: BTreeMap::new() }
+    pub fn new(room: Bytes, reply_margin: Bytes) -> Self {
+        Self { room, reply_margin, residents: BTreeMap::new(), waiters: BTreeMap::new() }
     }
 
     /// Moves on as far as it can, and returns what it has taken as begun.
     pub fn advance(&mut self, now: Instant, pressure: Pressure) -> Vec<Action> {
         let mut actions = Vec::new();
-        let need = self.residents.values().map(Resident::need).fold(Bytes::default(), Bytes::max);
-        let mut tally = Tally { need, ..self.tally(|resident| resident.is_pinned || !resident.is_idle()) };
+        let mut tally = self.tally(|it| (it.is_pinned || !it.is_idle()).then(|| it.line()));
+        tally.replies = self.replies();
         // What is to be loaded once the first overdue request has its turn.
         let mut ahead: Option<Tally> = None;
-        let mut next_load = None;
+        let (mut next_load, mut lacking) = (None, pressure.shortfall);
         for ticket in self.waiters.keys().copied().collect::<Vec<_>>() {
             let waiter = &self.waiters[&ticket];
             let stage = self.staying(waiter.key).map(|resident| resident.stage);
-            let Some((_, alone)) = self.place(waiter, &self.tally(|resident| resident.is_pinned), Bytes::default())
-            else {
+            let pinned = self.tally(|it| it.is_pinned.then(|| Line { need: Bytes::default(), ..it.line() }));
+            let Some((_, mut alone)) = self.place(waiter, &pinned, Bytes::default()) else {
                 self.waiters.remove(&ticket);
                 actions.push(Action::Refuse(ticket));
                 continue;
@@ -145,17 +147,23 @@ impl Table {
             let may_pass = ahead.as_ref().is_none_or(|ahead| self.place(waiter, ahead, Bytes::default()).is_some());
             // A load pauses running streams only after it has waited for them.
             let spared = if is_overdue { Bytes::default() } else { pressure.running };
-            let Some((batch, wider)) = self.place(waiter, &tally, spared).filter(|_| saw_load || may_pass) else {
+            let placed = self.place(waiter, &tally, spared).or_else(|| self.squeeze(waiter, &tally, pressure.claimed));
+            let Some((batch, wider)) = placed.filter(|_| saw_load || may_pass) else {
+                alone.replies = alone.replies + tally.replies;
                 ahead = ahead.or_else(|| is_overdue.then(|| self.keep_what_fits(alone)));
                 continue;
             };
             tally = wider;
+            ahead.iter_mut().for_each(|ahead| ahead.replies = ahead.replies + waiter.need.replies);
+            let lacks = self.replies() + waiter.need.replies - self.reply_margin - self.reply_bytes() - self.free();
             match (stage, self.residents.get_mut(&waiter.key)) {
-                (Some(Stage::Ready { .. }), Some(resident)) => {
+                (Some(Stage::Ready { .. }), Some(resident)) if lacks.is_zero() => {
                     resident.users.insert(ticket, waiter.need);
+                    resident.is_pinned |= waiter.pins;
                     self.waiters.remove(&ticket);
                     actions.push(Action::Admit(ticket));
                 }
+                (Some(Stage::Ready { .. }), _) => lacking = lacking.max(lacks),
                 (None, _) => next_load = next_load.or(Some((ticket, batch))),
                 _ => {}
             }
@@ -165,7 +173,7 @@ impl Table {
         while let Some((&key, _)) = self.residents.iter().find(|&(&key, it)| is_due(it) && !self.is_awaited(key)) {
             actions.push(self.unload(key));
         }
-        self.evict(pressure.shortfall, &mut actions);
+        self.evict(lacking, &mut actions);
         if let Some((ticket, batch)) = next_load {
             self.load(ticket, batch, now, pressure.running, &mut actions);
         }
@@ -188,16 +196,26 @@ impl Table {
         self.sum(|other, resident| other != key && resident.is_pinned && resident.is_staying())
     }
 
-    /// What the loaded models leave.
+    /// What the loaded models and the replies leave.
     pub fn free(&self) -> Bytes {
-        self.room - self.sum(|_, _| true)
+        let loading = self.residents.values().filter(|it| it.stage == Stage::Loading).map(|it| it.loading).sum();
+        self.room - self.sum(|_, _| true) - loading - self.reply_bytes()
+    }
+
+    /// What the admitted replies take of the room.
+    pub fn reply_bytes(&self) -> Bytes {
+        self.replies() - self.reply_margin
+    }
+
+    fn replies(&self) -> Bytes {
+        self.residents.values().flat_map(|resident| resident.users.values()).map(|need| need.replies).sum()
     }
 
     fn sum(&self, counts: impl Fn(Key, &Resident) -> bool) -> Bytes {
         self.residents.iter().filter(|&(&key, it)| counts(key, it)).map(|(_, resident)| resident.fixed).sum()
     }
 
-    fn is_awaited(&self, key: Key) -> bool {
+    pub fn is_awaited(&self, key: Key) -> bool {
         self.waiters.values().any(|waiter| waiter.key == key)
     }
 
@@ -205,24 +223,35 @@ impl Table {
         self.residents.get(&key).filter(|resident| resident.is_staying())
     }
 
-    fn tally(&self, counts: impl Fn(&Resident) -> bool) -> Tally {
-        let counted = self.residents.iter().filter(|(_, resident)| resident.is_staying() && counts(resident));
-        let models = counted.map(|(&key, resident)| (key, resident.fixed)).collect();
-        Tally { models, need: Bytes::default() }
+    /// The residents that have a line.
+    fn tally(&self, line: impl Fn(&Resident) -> Option<Line>) -> Tally {
+        let staying = self.residents.iter().filter(|(_, resident)| resident.is_staying());
+        Tally::new(self.room, self.reply_margin, staying.filter_map(|(&key, it)| Some((key, line(it)?))).collect())
     }
 
-    /// The tally with a request in it, if it fits. A model that has yet to load gets the largest batch that also leaves
-    /// `spared` to running streams.
+    /// The tally with a request in it, if all fits together. A load must also leave `spared` to running streams.
     fn place(&self, waiter: &Waiter, tally: &Tally, spared: Bytes) -> Option<(usize, Tally)> {
-        let with = |(batch, &fixed), need| (batch, tally.with(waiter.key, fixed, need));
-        match self.staying(waiter.key) {
-            Some(resident) => Some(with((resident.batch, &resident.fixed), waiter.need)),
-            None => {
-                let need = waiter.need.max(waiter.loading + spared);
-                waiter.sizes.iter().enumerate().map(|size| with(size, need)).find(|(_, tally)| tally.fits(self.room))
-            }
-        }
-        .filter(|(_, tally)| tally.fits(self.room))
+        self.placements(waiter, tally, spared).find(|(_, tally)| tally.fits())
+    }
+
+    /// The same, if the models can end one by one and it takes nothing that streams have `claimed`.
+    fn squeeze(&self, waiter: &Waiter, tally: &Tally, claimed: Bytes) -> Option<(usize, Tally)> {
+        let at_once = claimed + self.staying(waiter.key).map_or(waiter.loading, |_| Bytes::default());
+        self.placements(waiter, tally, claimed).find(|(_, tally)| tally.leaves(at_once) && tally.can_end_in_turn())
+    }
+
+    /// The tally with a request in it, at each batch that its model may have, from the largest.
+    fn placements(&self, waiter: &Waiter, tally: &Tally, spared: Bytes) -> impl Iterator<Item = (usize, Tally)> {
+        let (batches, loading) = match self.staying(waiter.key) {
+            Some(resident) => (resident.batch..resident.batch + 1, Bytes::default()),
+            None => (waiter.batch..waiter.sizes.len(), waiter.loading + spared),
+        };
+        let need = waiter.need.stream.max(loading);
+        batches.map(move |batch| {
+            let mut wider = tally.with(waiter.key, Line { fixed: waiter.sizes[batch], need, is_pinned: waiter.pins });
+            wider.replies = wider.replies + waiter.need.replies;
+            (batch, wider)
+        })
     }
 
     /// Adds the models in use that need not make way. The one that was loaded last has had the shortest turn.
@@ -233,15 +262,14 @@ impl Table {
             _ => None,
         });
         for (&key, resident) in busy {
-            tally =
-                Some(tally.with(key, resident.fixed, resident.need())).filter(|it| it.fits(self.room)).unwrap_or(tally);
+            tally = Some(tally.with(key, resident.line())).filter(Tally::fits).unwrap_or(tally);
         }
         tally
     }
 
     /// Starts a load, or else unloads what is in its way. Models load one at a time.
     fn load(&mut self, ticket: Ticket, batch: usize, now: Instant, running: Bytes, actions: &mut Vec<Action>) {
-        let Waiter { key, ref sizes, loading, .. } = self.waiters[&ticket];
+        let Waiter { key, ref sizes, loading, pins: is_pinned, .. } = self.waiters[&ticket];
         let fixed = sizes[batch];
         if self.residents.values().any(|resident| resident.stage == Stage::Loading) {
             return;
@@ -249,7 +277,7 @@ impl Table {
         self.evict(fixed + loading + running - self.free(), actions);
         if self.residents.values().all(Resident::is_staying) && (fixed + loading).is_within(self.free()) {
             let (stage, users) = (Stage::Loading, BTreeMap::new());
-            let (is_pinned, stay, is_leaving) = Default::default();
+            let (stay, is_leaving) = Default::default();
             let resident = Resident { stage, batch, fixed, loading, users, used: now, is_pinned, stay, is_leaving };
             self.residents.insert(key, resident);
             actions.push(Action::Load(ticket));

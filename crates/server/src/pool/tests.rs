@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use dalsegno_runtime::{Bytes, Memory};
 
 use super::table::Action::{Admit, Load, Refuse, Unload};
-use super::table::{Action, Key, PATIENCE, Pressure, Stage, Table, Ticket, Waiter};
+use super::table::{Action, Key, Need, PATIENCE, Pressure, Stage, Table, Ticket, Waiter};
 
-/// Room for 100. A model takes 40, or 30 with a smaller batch.
+/// Room for 100, and 5 more for replies. A model takes 40, or 30 with a smaller batch.
 struct Rig {
     table: Table,
     now: Instant,
@@ -22,8 +22,12 @@ fn host(bytes: usize) -> Bytes {
 impl Rig {
     /// Models 0 and 1 are in use by requests 1 and 2, which need 10 each.
     fn busy() -> Self {
-        let mut rig =
-            Self { table: Table::new(host(100)), now: Instant::now(), tickets: 0, pressure: Pressure::default() };
+        let mut rig = Self {
+            table: Table::new(host(100), host(5)),
+            now: Instant::now(),
+            tickets: 0,
+            pressure: Pressure::default(),
+        };
         for key in 0..2 {
             assert_eq!(rig.ask(key, 10), [Load(key + 1)]);
             assert_eq!(rig.loaded(key), [Admit(key + 1)]);
@@ -34,7 +38,8 @@ impl Rig {
     fn after(&mut self, time: Duration) -> Vec<Action> {
         self.now += time;
         let actions = self.table.advance(self.now, self.pressure);
-        assert!(self.table.residents.values().map(|it| it.fixed).sum::<Bytes>().is_within(self.table.room));
+        let fixed: Bytes = self.table.residents.values().map(|it| it.fixed).sum();
+        assert!((fixed + self.table.reply_bytes()).is_within(self.table.room));
         actions
     }
 
@@ -43,9 +48,14 @@ impl Rig {
     }
 
     fn ask(&mut self, key: Key, need: usize) -> Vec<Action> {
+        self.ask_with(key, need, 0, false)
+    }
+
+    fn ask_with(&mut self, key: Key, stream: usize, replies: usize, pins: bool) -> Vec<Action> {
         self.tickets += 1;
         let (sizes, since) = (vec![host(40), host(30)], self.now + Duration::from_micros(1));
-        self.table.waiters.insert(self.tickets, Waiter { key, sizes, loading: host(5), need: host(need), since });
+        let need = Need { stream: host(stream), replies: host(replies) };
+        self.table.waiters.insert(self.tickets, Waiter { key, sizes, batch: 0, loading: host(5), need, pins, since });
         self.advance()
     }
 
@@ -92,13 +102,35 @@ fn an_overdue_request_drains_one_model_and_leaves_the_other_serving() {
 }
 
 #[test]
-fn a_stream_that_could_not_end_beside_another_busy_model_waits_for_that_to_be_idle() {
+fn a_long_stream_starts_beside_a_model_that_can_end_first_and_has_its_memory_once_it_is_stuck() {
     let mut rig = Rig::busy();
-    assert_eq!(rig.ask(0, 60), []);
-    assert_eq!(rig.end(2), [Admit(3)]);
-    assert_eq!(rig.ask(1, 10), []);
+    assert_eq!([rig.ask(0, 60), rig.ask(1, 10)], [[Admit(3)], [Admit(4)]]);
+    rig.pressure.claimed = host(26);
+    assert_eq!([rig.ask(1, 10), rig.end(2), rig.end(4)], [[], [], []]);
     rig.pressure.shortfall = host(1);
     assert_eq!(rig.advance(), [Unload(1)]);
+    assert_eq!([rig.unloaded(1), rig.after(PATIENCE)], [[], []]);
+}
+
+#[test]
+fn two_streams_that_each_need_the_others_model_gone_take_turns_and_so_does_a_pin() {
+    let mut rig = Rig::busy();
+    assert_eq!(rig.ask(0, 60), [Admit(3)]);
+    assert_eq!([rig.ask(1, 60), rig.ask_with(1, 10, 0, true)], [[], []]);
+    rig.table.waiters.remove(&5);
+    assert_eq!(rig.end(3), [Admit(4)]);
+}
+
+#[test]
+fn replies_add_up_beyond_their_margin_and_an_idle_model_makes_room_for_them() {
+    let mut rig = Rig::busy();
+    assert_eq!([rig.ask_with(0, 10, 5, false), rig.ask_with(0, 10, 10, false)], [[Admit(3)], [Admit(4)]]);
+    assert_eq!([rig.ask_with(0, 10, 30, false), rig.end(2)], [vec![], vec![Unload(1)]]);
+    assert_eq!(rig.unloaded(1), [Admit(5)]);
+    assert_eq!([rig.ask_with(0, 10, 11, false), rig.ask_with(0, 10, 66, false)], [vec![], vec![Refuse(7)]]);
+    // Smaller replies do not keep an overdue one out.
+    assert_eq!([rig.after(PATIENCE), rig.ask_with(0, 10, 1, false)], [[], []]);
+    assert_eq!(rig.end(5), [Admit(6), Admit(8)]);
 }
 
 #[test]
@@ -127,7 +159,7 @@ fn a_pinned_model_stays_and_what_can_never_fit_beside_it_is_refused() {
 fn a_load_that_would_pause_streams_first_waits_for_them() {
     let mut rig = Rig::busy();
     rig.end(2);
-    rig.pressure.running = host(50);
+    (rig.pressure.running, rig.pressure.claimed) = (host(50), host(50));
     assert_eq!(rig.ask(2, 10), []);
     assert_eq!(rig.after(PATIENCE), [Unload(1)]);
     assert_eq!(rig.unloaded(1), [Load(3)]);

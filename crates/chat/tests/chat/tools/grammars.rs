@@ -21,7 +21,7 @@ impl Judge {
         let ids = 0..tokenizer.vocab_size() as u32;
         let tokens = ids.clone().map(|id| tokenizer.token_bytes(id).to_vec()).collect();
         let controls = ids.filter(|&id| chat.is_control(id)).collect();
-        let compiler = Compiler::new(Vocabulary { tokens, controls, stops: vec![STOP] }).unwrap();
+        let compiler = Compiler::new(Vocabulary { tokens, controls, stops: vec![STOP] }, usize::MAX).unwrap();
         let grammar = chat.grammar(&layout, format.as_ref()).map_err(|error| error.to_string())?.unwrap();
         let constraint = compiler.compile(Some(&grammar), layout.thinking(None).as_ref());
         Ok(Self { tokenizer, constraint: constraint.map_err(|error| error.to_string())? })

@@ -34,6 +34,7 @@ impl Fit {
             resident_experts: None,
             room,
             transit: 0,
+            kept_grammars: 0,
             draft: None,
             buffers: 0,
             tokenizer,

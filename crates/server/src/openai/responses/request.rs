@@ -74,7 +74,10 @@ pub fn parse(body: &Field, shelf: Shelf) -> Result<(Ask, Request), ApiError> {
         shelf,
         items: if store { items } else { Vec::new() },
     };
-    Ok((Ask { format_param, ..Ask::one(body, "input", Prompt::Chat(conversation), options)? }, request))
+    Ok((
+        Ask { format_param, keeps_trees: true, ..Ask::one(body, "input", Prompt::Chat(conversation), options)? },
+        request,
+    ))
 }
 
 /// `other` is what the fields of chat completions ask for.

@@ -48,7 +48,7 @@ impl ResponseWriter {
         let mut events = match (event, &mut self.open) {
             (Event::Open(block), open) => open.insert(OpenItem::new(&block, &self.request)).added(),
             (Event::Text(delta), Some(open)) => {
-                let logprobs = generation.model().map(|model| token_logprobs(model, &delta.steps));
+                let logprobs = generation.model().map(|model| token_logprobs(model.clone(), delta.steps).collect());
                 open.delta(&delta.text, logprobs.unwrap_or_default()).into_iter().collect()
             }
             (Event::Reasoning(delta) | Event::Arguments(delta), Some(open)) => {

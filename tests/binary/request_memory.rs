@@ -1,0 +1,69 @@
+//! What requests themselves take under `--memory`: their text, their grammars and their log-probabilities.
+#![cfg(target_os = "linux")]
+
+use std::thread;
+
+use serde_json::{Value, json};
+
+use crate::harness::{CHAT, COMPLETIONS, Server, hi, with};
+use crate::memory::{limit, loaded, request, start};
+
+fn host(server: &Server) -> Value {
+    server.get("/admin/memory", &[]).json()["host"].clone()
+}
+
+fn peak(server: &Server) -> u64 {
+    host(server)["peak"].as_u64().unwrap()
+}
+
+#[test]
+fn a_request_too_large_to_parse_or_tokenize_within_the_limit_is_refused_before_it_passes_it() {
+    let server = start("100M", &["noise"]);
+    for prompt in [json!("word ".repeat(200_000)), json!(vec![1; 1_000_000])] {
+        let error = server.post(COMPLETIONS, &json!({"prompt": prompt})).json()["error"].clone();
+        assert!(error["code"] == "insufficient_memory" && error["memory"]["terms"]["request"].is_u64(), "{error}");
+    }
+    assert!(peak(&server) < 100 << 20 && host(&server)["limit"] == 100 << 20);
+    server.ask(COMPLETIONS, &request("noise", 1, 1));
+}
+
+#[test]
+fn an_idle_model_makes_room_for_a_long_text_to_be_tokenized() {
+    let server = start(&limit(2, 1024), &["noise", "second"]);
+    server.ask("/tokenize", &json!({"model": "noise", "content": "word ".repeat(16_000)}));
+    assert_eq!(loaded(&server), ["noise"]);
+}
+
+#[test]
+fn log_probabilities_are_written_as_they_are_read_and_refused_if_they_could_never_fit() {
+    let server = start("100M", &["noise"]);
+    let scored = json!({"max_tokens": 300, "ignore_eos": true, "logprobs": true, "top_logprobs": 20, "n": 16});
+    let reply = server.ask(CHAT, &hi(scored.clone()));
+    let entries = |choice: &Value| choice["logprobs"]["content"].as_array().unwrap().len();
+    assert_eq!(reply["choices"].as_array().unwrap().iter().map(entries).sum::<usize>(), 16 * 300);
+    let error = server.post(CHAT, &hi(with(scored, json!({"max_tokens": 4000, "n": 128})))).json()["error"].clone();
+    assert!(error["code"] == "insufficient_memory" && error["memory"]["terms"]["replies"].is_u64(), "{error}");
+    assert!(peak(&server) < 100 << 20);
+}
+
+#[test]
+fn a_scored_reply_of_no_set_length_ends_where_its_memory_does() {
+    let server = start("100M", &["noise"]);
+    let reply = server.ask("/v1/responses", &json!({"input": "Hi", "top_logprobs": 20, "ignore_eos": true}));
+    assert_eq!(reply["incomplete_details"]["reason"], "max_output_tokens");
+    assert!(reply["usage"]["output_tokens"].as_u64().unwrap() > 50 && peak(&server) < 100 << 20);
+}
+
+#[test]
+fn large_grammars_take_turns_and_are_not_kept_past_the_limit() {
+    let server = &start("100M", &["noise"]);
+    thread::scope(|scope| {
+        for client in 0..24 {
+            let property = |n: usize| (format!("p{client}_{n}"), json!({"type": "integer", "maximum": 100_000 + n}));
+            let schema = json!({"type": "object", "properties": (0..400).map(property).collect::<Value>()});
+            let format = json!({"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}});
+            scope.spawn(move || server.ask(CHAT, &hi(json!({"max_tokens": 3, "response_format": format}))));
+        }
+    });
+    assert!(peak(server) < 100 << 20 && host(server)["terms"]["grammars"].is_u64(), "{}", host(server));
+}
