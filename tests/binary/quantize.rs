@@ -40,6 +40,20 @@ fn more_bits_diverge_less_and_the_copy_answers_under_its_default_name() {
 }
 
 #[test]
+fn a_snapshot_is_named_after_its_repository_and_its_rope_is_spelled_as_mlx_lm_reads_it() {
+    let home = home();
+    let read = |path: &Path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
+    let folder = models::random(&home.path().join("models--org--tiny/snapshots"), "0abc");
+    let mut config = read(&folder.join("config.json"));
+    config.as_object_mut().unwrap().remove("rope_theta");
+    config["rope_parameters"] = json!({"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0});
+    fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    assert!(quantize(home.path(), &[folder.to_str().unwrap(), "--bits=8"]) < 0.01);
+    let written = read(&home.path().join("tiny-8bit/config.json"));
+    assert_eq!([&written["rope_theta"], &written["rope_scaling"]["factor"]], [500.0, 2.0]);
+}
+
+#[test]
 fn every_kind_of_layer_and_source_survives_eight_bits() {
     let (home, fixtures) = (home(), Path::new(env!("CARGO_MANIFEST_DIR")).join("crates/models/tests/fixtures"));
     // These vocabularies end before the small letters.

@@ -28,7 +28,7 @@ use dalsegno_plan::sampling::{Pick, Picked};
 use dalsegno_plan::{Backend, BackendError, Layout, Limits, PageId, Plan, StateId, Window};
 
 use crate::backend::Loaded;
-pub use crate::backend::streamed::streamed_logits;
+pub use crate::backend::streamed::{streamed_energies, streamed_logits};
 pub use crate::encoder::{CpuEncoder, encoder_footprint, load_encoder};
 pub use crate::footprint::{footprints, resident_experts};
 pub use crate::machine::{available_memory, cores};

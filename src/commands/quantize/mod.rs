@@ -10,8 +10,8 @@ use std::sync::Mutex;
 
 use anyhow::{Context, bail};
 use dalsegno_chat::Chat;
-use dalsegno_checkpoint::{Checkpoint, Quantize, Source, read_json};
-use dalsegno_runtime::Staging;
+use dalsegno_checkpoint::{Checkpoint, Config, Quantize, Source, read_json};
+use dalsegno_runtime::{Located, Staging};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::Value;
 
@@ -21,6 +21,9 @@ use divergence::{Divergence, SAMPLE};
 /// The ends of the names of the files that go with the weights.
 const COMPANIONS: [&str; 5] = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
 const TEMPLATES: &str = "additional_chat_templates";
+/// The text that shows which columns of a matrix matter most. It is not the one that the result is measured on.
+const CALIBRATION: &str = include_str!("calibration.txt");
+const CALIBRATION_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,17 +75,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     dalsegno_runtime::Task::require_generation(&source).context("only models that generate text can be quantized")?;
     let plan = dalsegno_models::plan(&source)?;
     let text = args.text.as_deref().map_or(Ok(SAMPLE.into()), divergence::read_text)?;
-    let tokens = divergence::tokens(&Chat::load(&source)?, &text, &plan)?;
+    let chat = Chat::load(&source)?;
+    let (tokens, mut probe) = (divergence::tokens(&chat, &text, &plan)?, chat.tokenizer().encode(CALIBRATION)?);
+    probe.retain(|&token| (token as usize) < plan.known_tokens());
+    probe.truncate(CALIBRATION_TOKENS.min(plan.context));
+    drop(chat);
 
     let mix = if high_bits == bits { String::new() } else { format!("-{high_bits}") };
-    let bare = located.name.rsplit('/').next().unwrap_or_default();
-    let out = args.out.unwrap_or_else(|| format!("{bare}-{bits}{mix}bit").into());
+    let out = args.out.unwrap_or_else(|| format!("{}-{bits}{mix}bit", bare_name(&located)).into());
     let staging = Staging::begin(&out)?;
     let is_multimodal = read_json(&folder.join("config.json"))?.contains_key("text_config");
     let options =
         Quantize { bits, high_bits, group, is_multimodal, threads: threads.unwrap_or_else(dalsegno_cpu::cores) };
     let _ = writeln!(io::stderr(), "Quantizing {} ({})", located.name, HumanBytes(source.summary().bytes));
-    let settings = options.write(&source, &plan.matrices, &staging.path().join("model.safetensors"), &progress())?;
+    let energies = if probe.is_empty() { Vec::new() } else { dalsegno_cpu::streamed_energies(&plan, &probe, threads)? };
+    let settings =
+        options.write(&source, &plan.matrices, &energies, &staging.path().join("model.safetensors"), &progress())?;
     write_companions(folder, staging.path(), settings).context("cannot write the config and the tokenizer")?;
 
     let _ = writeln!(io::stderr(), "Comparing it with the source on {} tokens", tokens.len());
@@ -94,6 +102,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let mut stdout = io::stdout().lock();
     writeln!(stdout, "{}: {}, {density:.2} bits a weight", out.display(), HumanBytes(summary.bytes))?;
     Ok(writeln!(stdout, "KL divergence {mean:.5}; the likeliest token is the same at {:.1}%", 100.0 * agreement)?)
+}
+
+/// The repository's name without its owner's, also for a folder `models--org--repo/snapshots/COMMIT` of a hub cache.
+fn bare_name(located: &Located) -> &str {
+    let snapshots = located.path.parent().filter(|parent| parent.ends_with("snapshots"));
+    let repository = snapshots.and_then(|it| it.parent()?.file_name()?.to_str()?.strip_prefix("models--"));
+    repository.map_or_else(|| located.name.rsplit('/').next(), |id| id.rsplit("--").next()).unwrap_or_default()
 }
 
 /// Reports each further percent, to a terminal and to a server.
@@ -115,8 +130,19 @@ fn write_companions(from: &Path, to: &Path, settings: Value) -> anyhow::Result<(
         copy_companions(&from.join(TEMPLATES), &to.join(TEMPLATES))?;
     }
     let mut config = read_json(&from.join("config.json"))?;
+    spell_rope_as_before(&mut config);
     config.extend(["quantization", "quantization_config"].map(|key| (key.into(), settings.clone())));
     Ok(fs::write(to.join("config.json"), format!("{:#}\n", Value::Object(config)))?)
+}
+
+/// transformers 5 writes only `rope_parameters`, and mlx-lm reads only the older keys for most families.
+fn spell_rope_as_before(config: &mut Config) {
+    let Some(mut scaling) = config.get("rope_parameters").and_then(Value::as_object).cloned() else { return };
+    let Some(theta) = scaling.shift_remove("rope_theta") else { return };
+    config.entry("rope_theta").or_insert(theta);
+    if scaling.get("rope_type").is_some_and(|kind| kind != "default") {
+        config.entry("rope_scaling").or_insert(scaling.into());
+    }
 }
 
 fn copy_companions(from: &Path, to: &Path) -> io::Result<()> {

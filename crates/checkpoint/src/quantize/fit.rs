@@ -1,10 +1,10 @@
 //! Chooses a group's scale and bias, and its codes.
 //!
 //! Each candidate takes the codes of a spread a little wider or narrower than the group's, and fits a line to them.
-//! Candidates are judged as they will be stored, by a squared error in which large weights count for more.
+//! Candidates are judged as they will be stored, by a squared error in which each column counts as much as it is used.
 //!
-//! A layer's line keeps zero among its levels. That raises the squared error, but lowers the divergence: many weights
-//! are near zero, and their errors would share a sign. The embedding does better with a free line.
+//! Where that is not known, large weights count for more, and a layer's line keeps zero among its levels. That raises the
+//! squared error, but lowers the divergence: many weights are near zero, and their errors would share a sign.
 
 use dalsegno_plan::Float;
 use dalsegno_plan::math::ROUNDER;
@@ -13,7 +13,9 @@ use half::{bf16, f16};
 use crate::unpack::Affine;
 
 /// Levels that a candidate adds to the spread.
-const STRETCHES: [f32; 5] = [-0.6, -0.25, 0.1, 0.45, 0.8];
+const STRETCHES: [f32; 11] = [-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.75, 1.0, 1.4, 2.0];
+/// A column counts as if it had this much more of the mean energy, since other texts may use it more.
+const ENERGY_FLOOR: f32 = 0.1;
 const LANES: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -22,13 +24,32 @@ struct Line {
     bias: f32,
 }
 
-/// Some rows as MLX stores them: codes, scales and biases.
-pub(super) fn quantize(weights: &[f32], affine: Affine, keeps_zero: bool) -> [Vec<u8>; 3] {
+/// Rows of `columns` weights as MLX stores them: codes, scales and biases. `energies` is each column's, or else empty.
+pub(super) fn quantize(
+    weights: &[f32],
+    columns: usize,
+    energies: &[f32],
+    affine: Affine,
+    is_layer: bool,
+) -> [Vec<u8>; 3] {
     let [mut codes, mut scales, mut biases] = [const { Vec::new() }; 3];
     let (bits, mut importance) = (usize::from(affine.bits), vec![0.0; affine.group]);
     let top = ((1u32 << bits) - 1) as f32;
-    for group in weights.chunks_exact(affine.group) {
-        let line = choose(group, &mut importance, top, affine.scales, keeps_zero);
+    let mean = energies.iter().sum::<f32>() / columns as f32;
+    let is_known = energies.len() == columns && mean.is_normal();
+    for (index, group) in weights.chunks_exact(affine.group).enumerate() {
+        if is_known {
+            let energies = &energies[index * affine.group % columns..];
+            importance
+                .iter_mut()
+                .zip(energies)
+                .for_each(|(importance, energy)| *importance = energy / mean + ENERGY_FLOOR);
+        } else {
+            let [squares] = sums(group, group, |x, _| [x * x]);
+            let typical = (squares / group.len() as f32).sqrt();
+            importance.iter_mut().zip(group).for_each(|(importance, x)| *importance = typical + x.abs());
+        }
+        let line = choose(group, &importance, top, affine.scales, is_layer && !is_known);
         for eight in group.as_chunks::<8>().0 {
             let word = eight.iter().rfold(0, |word, &weight| word << bits | line.code(weight, top) as u64);
             codes.extend_from_slice(&word.to_le_bytes()[..bits]);
@@ -47,11 +68,8 @@ pub(super) fn write_float(float: Float, value: f32, out: &mut Vec<u8>) {
     }
 }
 
-fn choose(group: &[f32], importance: &mut [f32], top: f32, float: Float, keeps_zero: bool) -> Line {
+fn choose(group: &[f32], importance: &[f32], top: f32, float: Float, keeps_zero: bool) -> Line {
     let (low, high) = group.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let [squares] = sums(group, group, |x, _| [x * x]);
-    let typical = (squares / group.len() as f32).sqrt();
-    importance.iter_mut().zip(group).for_each(|(importance, x)| *importance = typical + x.abs());
     let [total, total_x] = sums(group, importance, |x, importance| [importance, importance * x]);
     let (mean, middle) = (total_x / total, top / 2.0);
 
@@ -131,13 +149,25 @@ mod tests {
 
     use super::*;
 
-    fn round_trip(weights: &[f32], bits: u8, keeps_zero: bool) -> Vec<f32> {
+    fn round_trip(weights: &[f32], energies: &[f32], bits: u8, keeps_zero: bool) -> Vec<f32> {
         let (affine, mut rows) = (Affine { bits, group: 32, scales: Float::F32 }, Rows::default());
-        let [codes, scales, biases] = quantize(weights, affine, keeps_zero);
+        let [codes, scales, biases] = quantize(weights, 32, energies, affine, keeps_zero);
         affine.unpack_codes(&codes, &mut rows);
         [rows.scales, rows.mins] =
             [scales, biases].map(|bytes| bytes.chunks(4).map(|it| Float::F32.read(it)).collect());
         rows.values(&Encoding::Quantized(affine.scheme()))
+    }
+
+    #[test]
+    fn a_column_that_is_used_most_comes_back_nearest() {
+        let weights: Vec<f32> = (0..2048).map(|index| libm::sinf(index as f32 * 1.7)).collect();
+        let error = |energies: &[f32]| -> f32 {
+            round_trip(&weights, energies, 3, true).iter().zip(&weights).step_by(32).map(|(a, b)| (a - b).abs()).sum()
+        };
+        let mut energies = [1.0; 32];
+        let even = error(&energies);
+        energies[0] = 1000.0;
+        assert!(error(&energies) < even / 4.0);
     }
 
     #[test]
@@ -146,13 +176,13 @@ mod tests {
         for (bits, keeps_zero) in Affine::BITS.into_iter().flat_map(|bits| [(bits, false), (bits, true)]) {
             let step = 2.0 / ((1 << bits) - 1) as f32;
             assert!(
-                round_trip(&weights, bits, keeps_zero)
+                round_trip(&weights, &[], bits, keeps_zero)
                     .iter()
                     .zip(&weights)
                     .all(|(ours, true_)| (ours - true_).abs() < step)
             );
             for value in [0.0, -0.75] {
-                assert_eq!(round_trip(&[value; 32], bits, keeps_zero), [value; 32]);
+                assert_eq!(round_trip(&[value; 32], &[], bits, keeps_zero), [value; 32]);
             }
         }
     }

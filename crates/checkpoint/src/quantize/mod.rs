@@ -6,6 +6,7 @@
 mod contents;
 mod fit;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -45,11 +46,13 @@ impl Quantize {
     pub const GROUPS: [usize; 3] = Affine::GROUPS;
 
     /// Writes the new file `path`, and returns the config's `quantization`. Of `matrices`, which are the model's, it
-    /// quantizes those whose rows are whole groups, but no router. `progress` gets the weights done and their total.
+    /// quantizes those whose rows are whole groups, but no router. `energies` says, for each matrix that has them,
+    /// how much each of its columns is used. `progress` gets the weights done and their total.
     pub fn write(
         &self,
         checkpoint: &Checkpoint,
         matrices: &[Matrix],
+        energies: &[Vec<f32>],
         path: &Path,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Value, Error> {
@@ -60,6 +63,7 @@ impl Quantize {
         let write =
             |bytes: &[u8], offset: usize| file.write_all_at(bytes, (header.len() + offset) as u64).map_err(failed);
 
+        let energies: HashMap<_, _> = matrices.iter().map(|matrix| matrix.name.as_str()).zip(energies).collect();
         let mut pieces = Vec::new();
         for part in &parts {
             let (rows, step) = (part.rows, (PIECE_WEIGHTS / part.columns.max(1)).max(1));
@@ -69,10 +73,11 @@ impl Quantize {
         let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
         let work = || {
             while let Some(&(part, first, count)) = pieces.get(next.fetch_add(1, Relaxed)) {
-                let written = convert(part, first, count).and_then(|outputs| {
-                    let mut places = outputs.iter().zip(&part.offsets);
-                    places.try_for_each(|(bytes, offset)| write(bytes, offset + bytes.len() / count * first))
-                });
+                let written =
+                    convert(part, energies.get(part.name).map_or(&[], |it| it), first, count).and_then(|outputs| {
+                        let mut places = outputs.iter().zip(&part.offsets);
+                        places.try_for_each(|(bytes, offset)| write(bytes, offset + bytes.len() / count * first))
+                    });
                 written.inspect_err(|_| next.store(pieces.len(), Relaxed))?;
                 let weights = (count * part.columns) as u64;
                 progress(done.fetch_add(weights, Relaxed) + weights, total);
@@ -93,7 +98,7 @@ impl Quantize {
 }
 
 /// Some rows' bytes, for each tensor that the part goes to.
-fn convert(part: &Part, first: usize, count: usize) -> Result<Vec<Vec<u8>>, Error> {
+fn convert(part: &Part, energies: &[f32], first: usize, count: usize) -> Result<Vec<Vec<u8>>, Error> {
     let Part { name, tensor, .. } = part;
     if let Treatment::Copy = part.treatment {
         let extent = tensor.data.parts(first..first + count, part.rows);
@@ -106,7 +111,9 @@ fn convert(part: &Part, first: usize, count: usize) -> Result<Vec<Vec<u8>>, Erro
         if !values.iter().all(|value| value.is_finite()) {
             return Err(tensor.data.file.damaged(format!("tensor `{name}` holds a weight that is not finite")));
         }
-        return Ok(fit::quantize(&values, affine, !name.ends_with("embed_tokens.weight")).into());
+        return Ok(
+            fit::quantize(&values, part.columns, energies, affine, !name.ends_with("embed_tokens.weight")).into()
+        );
     }
     let mut bytes = Vec::new();
     let restored = values.into_iter().map(|value| tensor.restore.map_or(value, |how| how.apply(value)));

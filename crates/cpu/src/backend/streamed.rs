@@ -1,7 +1,7 @@
 //! One pass through a model that need not fit in memory: each operation's matrices are read just before it runs.
 
 use dalsegno_plan::scalar::Precision;
-use dalsegno_plan::{BackendError, Holding, Limits, Matrix, MatrixId, Op, Plan, Token};
+use dalsegno_plan::{BackendError, BufferId, Holding, Limits, Matrix, MatrixId, Op, Plan, Token};
 
 use super::Loaded;
 use crate::CpuOptions;
@@ -10,10 +10,25 @@ use crate::weights::Weights;
 
 /// The logits after each of `tokens`, end to end. Every quantized product takes its activations in two terms.
 pub fn streamed_logits(plan: &Plan, tokens: &[Token], threads: Option<usize>) -> Result<Vec<f32>, BackendError> {
-    with_best!(|simd| pass(simd, plan, tokens, threads))
+    with_best!(|simd| pass(simd, plan, tokens, threads, None))
 }
 
-fn pass<S: Simd>(simd: S, plan: &Plan, tokens: &[Token], threads: Option<usize>) -> Result<Vec<f32>, BackendError> {
+/// For each of the plan's matrices, each column's share of its inputs' energy along `tokens`. That is empty for a
+/// matrix whose inputs are not in a buffer of their own, such as an expert's way down.
+pub fn streamed_energies(plan: &Plan, tokens: &[Token], threads: Option<usize>) -> Result<Vec<Vec<f32>>, BackendError> {
+    let mut energies = vec![Vec::new(); plan.matrices.len()];
+    with_best!(|simd| pass(simd, plan, tokens, threads, Some(&mut energies)))?;
+    Ok(energies)
+}
+
+/// With `energies` it stops short of the logits.
+fn pass<S: Simd>(
+    simd: S,
+    plan: &Plan,
+    tokens: &[Token],
+    threads: Option<usize>,
+    mut energies: Option<&mut [Vec<f32>]>,
+) -> Result<Vec<f32>, BackendError> {
     let (layout, rows) = (plan.layout(), tokens.len());
     let limits = Limits { rows, outputs: rows, bytes: layout.page_bytes() * rows + layout.state_bytes() };
     let options = CpuOptions { threads, limits: Some(limits), ..CpuOptions::default() };
@@ -28,6 +43,14 @@ fn pass<S: Simd>(simd: S, plan: &Plan, tokens: &[Token], threads: Option<usize>)
     let state = &mut loaded.state;
     state.turn(plan, &windows);
     for op in plan.trunk.iter().chain(&plan.head) {
+        if let (Some(energies), Some((input, readers))) = (&mut energies, readers_of(op)) {
+            let width = plan[input].width;
+            let energy = shares(&state.buffers[input.0][..rows * width], width);
+            readers.into_iter().for_each(|id| energies[id.0].clone_from(&energy));
+            if op.output() == plan.logits {
+                break;
+            }
+        }
         for matrices in [Vec::new(), matrices_of(op)] {
             // The last operation's are let go of first.
             state.weights = Weights::load_whole(&only(plan, &matrices), &mut state.pool)?;
@@ -42,6 +65,27 @@ fn only(plan: &Plan, kept: &[MatrixId]) -> Vec<Matrix> {
     let mut matrices: Vec<_> = plan.matrices.iter().map(|matrix| Matrix { rows: 0, ..matrix.clone() }).collect();
     kept.iter().for_each(|&id| matrices[id.0].rows = plan[id].rows);
     matrices
+}
+
+/// Rows count alike, since a first token's can be thousands of times the others.
+fn shares(rows: &[f32], width: usize) -> Vec<f32> {
+    let mut sums = vec![0.0; width];
+    for row in rows.chunks_exact(width) {
+        let total = row.iter().map(|x| x * x).sum::<f32>().max(f32::MIN_POSITIVE);
+        sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x / total);
+    }
+    sums
+}
+
+/// An operation's input, and the matrices that it is multiplied with.
+fn readers_of(op: &Op) -> Option<(BufferId, Vec<MatrixId>)> {
+    match op {
+        Op::Linear { input, .. } | Op::Gated { input, .. } => Some((*input, matrices_of(op))),
+        Op::Experts(op) => {
+            Some((op.input, op.routed.iter().chain(&op.shared).flat_map(|it| [it.gate, it.up]).collect()))
+        }
+        _ => None,
+    }
 }
 
 fn matrices_of(op: &Op) -> Vec<MatrixId> {
