@@ -5,8 +5,10 @@ Usage: python tools/encoder_fixtures.py
 It also notes the results of two published models, which the `real_model` test compares with.
 """
 
+import json
 import shutil
 import string
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ TEXTS = [
     "Él café, 蜂蜜 and  a\ttab.",
     "The harbour froze in January, and the ferry stayed in port. " * 50,
     "A hive may hold fifty thousand bees in summer, most of which are workers.",
+    "data:" + "q" * 20_000 + " The report on bees.",
 ]
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
 WORDS = [*SPECIALS, *string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase), *".,?:"]
@@ -43,6 +46,40 @@ ROBERTA = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
 ENDED = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
 
 Json = dict[str, Any]
+
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}go:{% endif %}"
+FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+TEMPLATED = {
+    "modality_config": {"text": FORWARD, "message": {**FORWARD, "format": "flat"}},
+    "module_output_name": "token_embeddings",
+    "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+}
+# Each is a model with more keys in some of its files.
+VARIANTS: dict[str, tuple[str, dict[str, Json]]] = {
+    "templated": (
+        "qwen3",
+        {"tokenizer_config.json": {"chat_template": TEMPLATE}, "sentence_bert_config.json": TEMPLATED},
+    ),
+    "narrow": (
+        "bert",
+        {
+            "config_sentence_transformers.json": {"truncate_dim": 20},
+            "sentence_bert_config.json": {"processing_kwargs": {"text": {"max_length": 30}}},
+            "tokenizer_config.json": {"truncation_side": "left"},
+        },
+    ),
+    "cased": (
+        "mpnet",
+        {
+            "tokenizer_config.json": {
+                "tokenizer_class": "MPNetTokenizer",
+                "do_lower_case": False,
+                "unk_token": "<unk>",
+                "mask_token": "<unk>",
+            }
+        },
+    ),
+}
 
 
 def save(name: str, kind: str, config: Json, processor: processors.PostProcessor) -> Path:
@@ -85,6 +122,15 @@ def scores(model: Path | str) -> list[float]:
     return [round(float(score), 5) for score in loaded.predict([(QUERY, text) for text in TEXTS])]
 
 
+def variant(base: str, changes: dict[str, Json]) -> Json:
+    with tempfile.TemporaryDirectory() as parent:
+        folder = shutil.copytree(FIXTURES / base, Path(parent) / base)
+        for name, keys in changes.items():
+            path = folder / name
+            write_json(path, (json.loads(path.read_text()) if path.exists() else {}) | keys)
+        return {"base": base, "changes": changes, "embeddings": embeddings(folder)}
+
+
 def main() -> None:
     torch.manual_seed(0)
     shutil.rmtree(FIXTURES, ignore_errors=True)
@@ -111,6 +157,7 @@ def main() -> None:
         "query": QUERY,
         "texts": TEXTS,
         "embeddings": {folder.name: embeddings(folder) for folder in embedders} | {minilm: embeddings(minilm)},
+        "variants": {name: variant(*parts) for name, parts in VARIANTS.items()},
         "scores": {folder.name: scores(folder) for folder in rerankers} | {marco: scores(marco)},
     }
     write_json(FIXTURES / "expected.json", expected)

@@ -53,6 +53,9 @@ enum Action {
         /// Bits for each weight: 2, 3, 4, 5, 6 or 8
         #[arg(long, value_name = "N")]
         bits: u8,
+        /// Mix: more bits for the matrices that suffer most
+        #[arg(long, value_name = "N")]
+        high_bits: Option<u8>,
         /// Weights that share a scale: 32, 64 or 128 [default: 64]
         #[arg(long, value_name = "N")]
         group_size: Option<u16>,
@@ -80,8 +83,8 @@ pub fn run(Args { action, json, server }: Args) -> anyhow::Result<()> {
         }
         Action::Cancel { id } => server.find()?.post(&format!("/admin/jobs/{id}/cancel"), &json!({}))?,
         Action::Pull { model } => server.find()?.post("/admin/jobs", &json!({"kind": "pull", "model": model}))?,
-        Action::Quantize { model, bits, group_size, name } => {
-            let job = json!({"kind": "quantize", "model": model, "bits": bits, "group_size": group_size, "name": name});
+        Action::Quantize { model, bits, high_bits, group_size, name } => {
+            let job = json!({"kind": "quantize", "model": model, "bits": bits, "high_bits": high_bits, "group_size": group_size, "name": name});
             server.find()?.post("/admin/jobs", &job)?
         }
         Action::Benchmark { model } => {

@@ -41,7 +41,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     writeln!(out)?;
     for (name, use_of) in memory.as_object().into_iter().flatten() {
         let used = use_of["measured"].as_u64().unwrap_or_else(|| count(use_of, "predicted"));
-        writeln!(out, "{name} memory: {} of {}", HumanBytes(used), HumanBytes(count(use_of, "limit")))?;
+        let jobs =
+            use_of["terms"]["jobs"].as_u64().map(|bytes| format!(", and {} left free for a job", HumanBytes(bytes)));
+        let limit = HumanBytes(count(use_of, "limit"));
+        writeln!(out, "{name} memory: {} of {limit}{}", HumanBytes(used), jobs.unwrap_or_default())?;
     }
     Ok(())
 }

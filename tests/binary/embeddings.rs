@@ -73,6 +73,29 @@ fn every_family_and_pooling_matches_sentence_transformers() {
 }
 
 #[test]
+fn what_sentence_transformers_saves_beside_a_model_is_followed() {
+    let (home, expected) = (home(), expected());
+    let variants = expected["variants"].as_object().unwrap();
+    for (name, variant) in variants {
+        let (from, to) = (fixtures().join(variant["base"].as_str().unwrap()), home.path().join(name));
+        fs::create_dir_all(to.join("1_Pooling")).unwrap();
+        let files = from.read_dir().unwrap().map(|entry| entry.unwrap().file_name()).filter(|file| file != "1_Pooling");
+        for file in files.chain(["1_Pooling/config.json".into()]) {
+            fs::copy(from.join(&file), to.join(&file)).unwrap();
+        }
+        for (file, keys) in variant["changes"].as_object().unwrap() {
+            let before = fs::read(to.join(file)).map_or(json!({}), |bytes| serde_json::from_slice(&bytes).unwrap());
+            fs::write(to.join(file), with(before, keys.clone()).to_string()).unwrap();
+        }
+    }
+    let server = Server::start_in(home, |command| command.args(["--model-dir", "."]));
+    for name in ["templated", "narrow", "cased"] {
+        let theirs: Vec<_> = variants[name]["embeddings"].as_array().unwrap().iter().flat_map(floats).collect();
+        assert_close(name, &embed(&server, name, &expected["texts"]).concat(), &theirs, 2e-3);
+    }
+}
+
+#[test]
 fn a_result_has_the_same_bits_alone_in_a_batch_in_a_crowd_and_on_other_threads() {
     let (one, three) = (serve(&[]), serve(&["--threads", "3"]));
     let texts = expected()["texts"].as_array().unwrap().clone();

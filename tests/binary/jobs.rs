@@ -121,6 +121,9 @@ fn a_body_that_is_no_job_or_a_record_of_another_version_is_refused() {
         (json!({"kind": "benchmark", "model": "./greeter"}), 404),
         (json!({"kind": "quantize", "model": "noise", "bits": 4, "name": "../out"}), 400),
         (json!({"kind": "quantize", "model": "noise", "bits": 4, "out": "/"}), 400),
+        (json!({"kind": "quantize", "model": "noise", "bits": 7}), 400),
+        (json!({"kind": "quantize", "model": "noise", "bits": 4, "high_bits": 3}), 400),
+        (json!({"kind": "quantize", "model": "noise", "bits": 4, "name": "noise"}), 409),
     ];
     for (job, status) in refused {
         assert_eq!(server.post("/admin/jobs", &job).status, status, "{job}");
@@ -138,10 +141,13 @@ fn a_body_that_is_no_job_or_a_record_of_another_version_is_refused() {
 #[test]
 fn a_quantization_ends_in_a_model_that_answers() {
     let server = with_settings("", &[]);
-    let job =
-        wait_for(&server, submit(&server, json!({"kind": "quantize", "model": "greeter", "bits": 4})), "succeeded");
+    let job = wait_for(
+        &server,
+        submit(&server, json!({"kind": "quantize", "model": "greeter", "bits": 4, "high_bits": 6})),
+        "succeeded",
+    );
     assert!(job["progress"]["total"].as_u64() > Some(0) && job.to_string().contains("KL divergence"), "{job}");
-    assert_eq!(content(&server.ask(CHAT, &hi(json!({"model": "greeter-4bit"})))), "Hello, big world!");
+    assert_eq!(content(&server.ask(CHAT, &hi(json!({"model": "greeter-4-6bit"})))), "Hello, big world!");
 }
 
 #[test]
@@ -151,7 +157,7 @@ fn a_quantization_that_does_not_succeed_leaves_no_hidden_folder() {
     // As a process leaves it when it is killed.
     let hidden = shared.path().join("models/.small.partial");
     fs::create_dir_all(hidden.join(".model")).unwrap();
-    let job = json!({"kind": "quantize", "model": "noise", "bits": 7, "name": "small"});
+    let job = json!({"kind": "quantize", "model": "noise", "bits": 4, "group_size": 128, "name": "small"});
     wait_for(&server, submit(&server, job), "failed");
     assert!(!hidden.exists());
 }

@@ -40,6 +40,7 @@ pub use prompt::Prompt;
 pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
 pub use tokenizer::framed::Framer;
+pub use tokenizer::wrapper::Wrapper;
 pub use tool::{Syntax, Tool, ToolChoice, ToolInput};
 
 use control::Controls;

@@ -25,7 +25,7 @@ pub use dalsegno_cache::{Reuse, StateForm, Tier};
 pub use dalsegno_chat::{
     ATTACHMENT, Conversation, Effort, Message, Reasoning, Role, Syntax, Tool, ToolCall, ToolChoice, ToolInput,
 };
-pub use dalsegno_checkpoint::{Summary, files_of};
+pub use dalsegno_checkpoint::{Quantize, Summary, files_of};
 pub use dalsegno_encoder::unit;
 pub use dalsegno_engine::guard::Statement;
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};

@@ -70,7 +70,7 @@ pub fn discover(folder: &Path) -> Vec<Located> {
 fn name_of(path: &Path) -> String {
     let named = path::absolute(path).ok().filter(|path| path.file_name().is_some());
     let named = named.or_else(|| path.canonicalize().ok()).unwrap_or_default();
-    let is_gguf = named.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    let is_gguf = named.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) && !named.is_dir();
     let name = if is_gguf { named.file_stem() } else { named.file_name() };
     name.map_or("model".into(), |name| name.to_string_lossy().into())
 }

@@ -70,13 +70,13 @@ impl Order {
     }
 
     fn prepare(&self, encoder: &Encoder) -> Result<Inputs, ApiError> {
-        if self.dimensions.is_some_and(|asked| asked > encoder.dimensions()) {
+        if self.dimensions.is_some_and(|asked| (1..asked).contains(&encoder.dimensions())) {
             let problem = format!("must be at most {}", encoder.dimensions());
             return Err(ApiError::field("invalid_value", "dimensions", problem));
         }
         let inputs = match &self.work {
             Work::Embed(inputs) => encoder.inputs(inputs, &self.options),
-            Work::Rank { query, documents } => encoder.ranking(query, documents, self.options.truncate),
+            Work::Rank { query, documents } => encoder.ranking(query, documents, &self.options),
         };
         inputs.map_err(|error| {
             let refusal = |code| ApiError::field(code, self.param, format_args!("cannot be used: {error}"));

@@ -12,7 +12,7 @@ use crate::{LoadError, PromptError};
 /// Texts to the tokens that an encoder reads.
 #[derive(Debug)]
 pub struct Framer {
-    tokenizer: Tokenizer,
+    pub(super) tokenizer: Tokenizer,
     /// For one text, and for two.
     frames: [Frame; 2],
 }

@@ -108,13 +108,30 @@ fn read(folder: &Folder, decodes: bool) -> Result<(Tokenizer, Value), LoadError>
              AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
         )
     })?;
-    let outline: Outline = serde_json::from_str(&text).map_err(|error| folder.damaged(FILE, error))?;
+    let mut outline: Outline = serde_json::from_str(&text).map_err(|error| folder.damaged(FILE, error))?;
+    follow_config(&mut outline.normalizer, &folder.config);
     let affixes = [&outline.model.continuing_subword_prefix, &outline.model.end_of_word_suffix];
     if (decodes || outline.model.is_byte_pair()) && affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
         return Err(invalid("word prefixes and suffixes are not supported; byte-level and SentencePiece tokens are"));
     }
     let tokenizer = build(text, &outline, &folder.config).map_err(|error| folder.damaged(FILE, error))?;
     Ok((tokenizer, outline.post_processor))
+}
+
+/// In transformers, these settings of a BERT tokenizer win over the file's.
+fn follow_config(normalizer: &mut Value, config: &Map<String, Value>) {
+    let names = [
+        ("do_lower_case", "lowercase"),
+        ("strip_accents", "strip_accents"),
+        ("tokenize_chinese_chars", "handle_chinese_chars"),
+    ];
+    for (setting, field) in names {
+        if let Some(flag) =
+            config.get(setting).filter(|flag| flag.is_boolean() && normalizer["type"] == "BertNormalizer")
+        {
+            normalizer[field] = flag.clone();
+        }
+    }
 }
 
 fn build(text: String, outline: &Outline, config: &Map<String, Value>) -> tokenizers::Result<Tokenizer> {

@@ -9,6 +9,7 @@ pub(crate) mod framed;
 pub(crate) mod gguf;
 pub(crate) mod json;
 mod splits;
+pub(crate) mod wrapper;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -34,6 +34,12 @@ pub struct Recipe {
     pub lowercases: bool,
     /// The most tokens in a text, if the files say.
     pub context: Option<usize>,
+    /// A text that is too long loses its start, not its end.
+    pub cuts_start: bool,
+    /// The values that are kept of a vector, if not all.
+    pub dimensions: Option<usize>,
+    /// If present, a text is a user's message in the chat template, which gets these variables.
+    pub template_variables: Option<Config>,
     /// What may go before a text, by name.
     pub prompts: BTreeMap<String, String>,
     /// The one that does unless another is asked for.
@@ -65,21 +71,48 @@ impl Recipe {
         let mut recipe = Self::default();
         let (own, transformer) = (file(folder, "config_sentence_transformers")?, file(folder, "sentence_bert_config")?);
         recipe.read_prompts(&own)?;
-        recipe.read_modules(folder)?;
-        recipe.lowercases = transformer.is_on("do_lower_case")?;
-        let stated = file(folder, "tokenizer_config")?.get("model_max_length").and_then(Value::as_f64);
-        let stated = stated.filter(|&length| length >= 1.0).map(|length| length as usize);
-        recipe.context = transformer.count("max_seq_length", 1..=usize::MAX)?.or(stated);
+        if !recipe.read_modules(folder)? {
+            return Ok(None);
+        }
+        recipe.dimensions = own.count("truncate_dim", 1..=usize::MAX)?;
+        recipe.read_tokenizing(&transformer, &file(folder, "tokenizer_config")?)?;
         if !recipe.pooling.is_empty() {
             return Ok(Some(recipe));
         }
         let architecture = config.get("architectures").and_then(|names| names[0].as_str());
         if architecture.is_some_and(|name| name.ends_with("ForSequenceClassification")) {
+            transformer.require_neutral("modality_config", |_| recipe.template_variables.is_none())?;
             recipe.squashes = squashes(&own, &config)?;
         } else {
             recipe.pooling.push(Pooling::Mean);
         }
         Ok(is_bert.then_some(recipe))
+    }
+
+    fn read_tokenizing(&mut self, transformer: &Settings, tokenizer: &Settings) -> Result<(), Error> {
+        self.lowercases = transformer.is_on("do_lower_case")?;
+        self.cuts_start = tokenizer.text("truncation_side")? == Some("left");
+        let stated = tokenizer.get("model_max_length").and_then(Value::as_f64);
+        let stated = stated.filter(|&length| length >= 1.0).map(|length| length as usize);
+        self.context = transformer.count("max_seq_length", 1..=usize::MAX)?.or(stated);
+
+        let processing = transformer.section("processing_kwargs")?.unwrap_or_default();
+        for name in ["common", "text"] {
+            let arguments = processing.section(name)?.unwrap_or_default();
+            self.context = arguments.count("max_length", 1..=usize::MAX)?.or(self.context);
+            arguments.require_neutral("truncation", |how| how == true || how == "longest_first")?;
+            // Padding never shows in a result.
+            let is_known = |key: &&str| ["max_length", "truncation"].contains(key) || key.starts_with("pad");
+            if let Some(key) = arguments.keys().find(|key| !is_known(key)) {
+                return Err(arguments.unknown(key));
+            }
+        }
+        if transformer.get("modality_config").is_some_and(|modalities| modalities.get("message").is_some()) {
+            transformer.require_neutral("modality_config", |all| all["message"]["format"] != "structured")?;
+            let variables = processing.get("chat_template").and_then(Value::as_object);
+            self.template_variables = Some(variables.cloned().unwrap_or_default());
+        }
+        Ok(())
     }
 
     fn read_prompts(&mut self, own: &Settings) -> Result<(), Error> {
@@ -96,7 +129,8 @@ impl Recipe {
         }
     }
 
-    fn read_modules(&mut self, folder: &Path) -> Result<(), Error> {
+    /// False for a decoder that scores by its logits, which generates text.
+    fn read_modules(&mut self, folder: &Path) -> Result<bool, Error> {
         let path = folder.join("modules.json");
         for module in if path.exists() { read_json_list(&path)? } else { Vec::new() } {
             let [kind, place] = ["type", "path"].map(|key| module[key].as_str().unwrap_or_default());
@@ -106,6 +140,7 @@ impl Recipe {
                 Some("Pooling") if stays_inside => {
                     self.read_pooling(&Settings::new(&read_json(&folder.join(place).join("config.json"))?))?;
                 }
+                Some("LogitScore") => return Ok(false),
                 Some("Normalize") => self.normalizes = true,
                 _ => {
                     let known = "Transformer, Pooling and Normalize are";
@@ -113,7 +148,7 @@ impl Recipe {
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn read_pooling(&mut self, settings: &Settings) -> Result<(), Error> {

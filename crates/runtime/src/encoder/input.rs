@@ -1,4 +1,4 @@
-//! From a request's texts to what an encoder reads. Long texts lose their ends, as in sentence-transformers.
+//! From a request's texts to what an encoder reads. Long texts are cut as in sentence-transformers.
 
 use std::borrow::Cow;
 
@@ -9,8 +9,9 @@ use super::Encoder;
 use crate::MemoryError;
 use crate::request::TOKENIZING_BYTES;
 
-/// No more of a text is tokenized than this for each token of the context.
+/// Of a text, this much is tokenized for each token of the context. If that does not fill it, more is, up to a limit.
 const BYTES_PER_TOKEN: usize = 128;
+const MOST_BYTES: usize = 1 << 20;
 
 /// A text to embed.
 #[derive(Clone, Debug)]
@@ -63,7 +64,7 @@ pub enum InputError {
     Prompt(Vec<String>),
 }
 
-/// A text's own tokens, and whether bytes at its end were passed over.
+/// A text's own tokens, and whether some of its bytes were passed over.
 type Bare = (Vec<Token>, bool);
 
 impl Encoder {
@@ -85,11 +86,11 @@ impl Encoder {
 
     /// Prepares a query and its documents. For a cross-encoder these are pairs. For an embedding model they are the
     /// documents and then the query, each with the model's prompt for its kind.
-    pub fn ranking(&self, query: &str, documents: &[String], truncate: bool) -> Result<Inputs, InputError> {
-        let (usual, mut all) = (self.prompt(None)?, Inputs::default());
+    pub fn ranking(&self, query: &str, documents: &[String], options: &InputOptions) -> Result<Inputs, InputError> {
+        let (usual, truncate, mut all) = (self.prompt(options.prompt.as_ref())?, options.truncate, Inputs::default());
         let named = |name: &str| self.recipe.prompts.get(name).map_or(usual, String::as_str);
         let is_pair = self.recipe.pooling.is_empty();
-        let query = self.bare(0, if is_pair { usual } else { named("query") }, query)?;
+        let query = self.bare(0, if is_pair || options.prompt.is_some() { usual } else { named("query") }, query)?;
         for (index, document) in documents.iter().enumerate() {
             let document = self.bare(index, if is_pair { "" } else { named("document") }, document)?;
             self.add(&mut all, &[&query, &document][usize::from(!is_pair)..], truncate)?;
@@ -107,16 +108,50 @@ impl Encoder {
     }
 
     fn bare(&self, index: usize, prompt: &str, text: &str) -> Result<Bare, InputError> {
-        let read = &text[..text.floor_char_boundary(self.context * BYTES_PER_TOKEN)];
-        let whole = if prompt.is_empty() { Cow::from(read) } else { [prompt, read].concat().into() };
+        let mut bytes = self.context * BYTES_PER_TOKEN;
+        loop {
+            let read = match self.recipe.cuts_start {
+                true => &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..],
+                false => &text[..text.floor_char_boundary(bytes)],
+            };
+            let tokens = self.tokenize(index, prompt, read)?;
+            if read.len() == text.len() || tokens.len() > 2 * self.context || bytes >= MOST_BYTES {
+                return Ok((tokens, read.len() < text.len()));
+            }
+            bytes = MOST_BYTES.min(4 * bytes);
+        }
+    }
+
+    fn tokenize(&self, index: usize, prompt: &str, text: &str) -> Result<Vec<Token>, InputError> {
+        let unreadable = |error| InputError::Text(index, format!("cannot be read: {error}"));
+        let whole = match &self.wrapper {
+            Some(wrapper) => wrapper.wrap(prompt, text).map_err(unreadable)?.into(),
+            None if prompt.is_empty() => Cow::from(text),
+            None => [prompt, text].concat().into(),
+        };
         let whole = if self.recipe.lowercases { whole.to_lowercase().into() } else { whole };
         let _place = self.seat.enter(whole.len() * TOKENIZING_BYTES)?;
-        let unreadable = |error| InputError::Text(index, format!("cannot be read: {error}"));
-        Ok((self.framer.encode(&whole).map_err(unreadable)?, read.len() < text.len()))
+        self.framer.encode(&whole).map_err(unreadable)
+    }
+
+    fn cut<'a>(&self, tokens: &'a [Token], most: usize) -> &'a [Token] {
+        if self.recipe.cuts_start {
+            &tokens[tokens.len().saturating_sub(most)..]
+        } else {
+            &tokens[..tokens.len().min(most)]
+        }
     }
 
     /// Adds one text or a pair. Of a pair, the longer text is cut first.
     fn add(&self, all: &mut Inputs, parts: &[&Bare], truncate: bool) -> Result<(), InputError> {
+        let length_of = |read: usize| if parts.iter().any(|part| part.1) { read.max(self.context + 1) } else { read };
+        if let (Some(wrapper), [(whole, _)]) = (&self.wrapper, parts) {
+            let mut tokens = self.cut(whole, self.context).to_vec();
+            if whole.len() > self.context {
+                tokens.iter_mut().rev().zip(wrapper.tail().iter().rev()).for_each(|(token, tail)| *token = *tail);
+            }
+            return self.admit(all, Text { segments: vec![0; tokens.len()], tokens }, length_of(whole.len()), truncate);
+        }
         let overhead = self.framer.overhead(parts.len());
         let (room, mut kept) =
             (self.context.saturating_sub(overhead), Vec::from_iter(parts.iter().map(|it| &it.0[..])));
@@ -124,13 +159,12 @@ impl Encoder {
         let mut left = room;
         if let [first, second] = &mut kept[..] {
             let shorter = if first.len() > second.len() { second } else { first };
-            *shorter = &shorter[..shorter.len().min(room / 2)];
+            *shorter = self.cut(shorter, room / 2);
             left -= shorter.len();
         }
-        kept.iter_mut().for_each(|tokens| *tokens = &tokens[..tokens.len().min(left)]);
+        kept.iter_mut().for_each(|tokens| *tokens = self.cut(tokens, left));
         let (tokens, segments) = self.framer.frame(&kept);
-        let length = if parts.iter().any(|part| part.1) { length.max(self.context + 1) } else { length };
-        self.admit(all, Text { tokens, segments }, length, truncate)
+        self.admit(all, Text { tokens, segments }, length_of(length), truncate)
     }
 
     /// `length` is what the text had before it was cut.

@@ -7,7 +7,7 @@ mod input;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use dalsegno_chat::Framer;
+use dalsegno_chat::{Framer, Wrapper};
 use dalsegno_checkpoint::Checkpoint;
 use dalsegno_cpu::CpuEncoder;
 use dalsegno_encoder::{Pooled, Text, unit};
@@ -25,6 +25,7 @@ pub use input::{Input, InputError, InputOptions, Inputs};
 pub struct Encoder {
     recipe: Recipe,
     framer: Framer,
+    wrapper: Option<Wrapper>,
     vocabulary: usize,
     width: usize,
     context: usize,
@@ -49,6 +50,9 @@ impl Encoder {
         seat.confine(&mut options);
         let Design { recipe, network } = Design::read(&checkpoint, &options)?.ok_or(LoadError::Task(Task::Generate))?;
         let framer = Framer::load(&checkpoint)?;
+        let wrapper =
+            recipe.template_variables.as_ref().map(|variables| Wrapper::load(&checkpoint, &framer, variables));
+        let wrapper = wrapper.transpose()?;
         let (runner, device, rows) = match &network {
             Network::Bert(bert) => {
                 let loaded = dalsegno_cpu::load_encoder(bert, options.device.threads).map_err(DeviceError::from)?;
@@ -63,7 +67,7 @@ impl Encoder {
         };
         let (vocabulary, width, context) = (network.vocabulary(), network.width(), network.context());
         let (runner, turns) = (Mutex::new(runner), seat.move_in(0).turns);
-        Ok(Self { recipe, framer, vocabulary, width, context, rows, device, runner, turns, seat })
+        Ok(Self { recipe, framer, wrapper, vocabulary, width, context, rows, device, runner, turns, seat })
     }
 
     /// The device that it runs on, for people.
@@ -73,7 +77,7 @@ impl Encoder {
 
     /// Values in an embedding.
     pub fn dimensions(&self) -> usize {
-        self.width * self.recipe.pooling.len()
+        (self.width * self.recipe.pooling.len()).min(self.recipe.dimensions.unwrap_or(usize::MAX))
     }
 
     /// Runs the first of `texts`, as many as make a batch, and gives a result for each of those: an embedding of at
@@ -100,7 +104,7 @@ impl Encoder {
             return Err(BackendError::Device("the model's result is not finite; its weights may be damaged".into()));
         }
         for result in &mut results {
-            result.truncate(dimensions);
+            result.truncate(dimensions.min(self.recipe.dimensions.unwrap_or(usize::MAX)));
             if self.recipe.normalizes {
                 unit(result);
             }

@@ -48,6 +48,8 @@ pub struct Fit {
     /// The limits of its draft model, and all that this takes.
     pub(super) draft: Option<(Limits, Bytes)>,
     buffers: usize,
+    /// About the bytes of the largest operation's matrices, as the files have them.
+    largest_operation: usize,
     tokenizer: usize,
     vocabulary: usize,
     capacity: Capacity,
@@ -119,6 +121,8 @@ impl Fit {
         let room = available.saturating_sub(footprint.bytes()).min(addressable);
         let capacity = Capacity::planned(&options.engine(plan), footprint.limits(room), layout);
         let (summary, full_context) = (checkpoint.summary(), plan.context);
+        let largest = (vocabulary * plan[plan.hidden].width).max(summary.parameters as usize / plan.layers().max(1));
+        let largest_operation = largest * (summary.bytes / summary.parameters.max(1)).clamp(2, 4) as usize;
         Self {
             summary,
             task: Task::Generate,
@@ -131,6 +135,7 @@ impl Fit {
             kept_grammars,
             draft,
             buffers,
+            largest_operation,
             tokenizer: vocabulary * TOKENIZER_BYTES,
             vocabulary,
             capacity,
@@ -194,6 +199,11 @@ impl Fit {
     /// What it takes to read its tokenizer alone.
     pub fn parsing(&self) -> usize {
         self.tokenizer + self.vocabulary * PARSING_BYTES
+    }
+
+    /// What a pass over a text takes that holds its tokenizer and one operation's matrices at a time.
+    pub fn streaming(&self) -> usize {
+        self.parsing() + self.largest_operation
     }
 
     /// What one stream takes on its way to `tokens` positions. Every stream takes a page.

@@ -68,7 +68,9 @@ pub fn run(id: JobId, arguments: &[OsString], process: &Mutex<Process>, store: &
 }
 
 fn spawn(arguments: &[OsString]) -> io::Result<Child> {
-    let mut command = Command::new(env::current_exe()?);
+    // After an upgrade, only Linux's link still leads to this program.
+    let program = env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+    let mut command = Command::new(program);
     command.args(arguments).env(JOB_VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // In a group of its own, it does not take the server's Ctrl-C for a crash.
     command.process_group(0).spawn()

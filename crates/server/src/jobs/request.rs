@@ -3,22 +3,22 @@
 //! A body names a hub id or one of the server's models, and never a path. What it gives is never read as an option.
 
 use std::ffi::OsString;
+use std::fmt::Debug;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use dalsegno_hub::ModelId;
-use dalsegno_runtime::{Bytes, Home, Memory};
+use dalsegno_runtime::{Bytes, Home, Memory, Quantize, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::database::StoreError;
 use crate::error::ApiError;
-use crate::pool::{Pool, Served};
+use crate::pool::{Pool, Served, Source};
 
 /// Tokens of state that a benchmark's streams come to by default, on the CPU and on a GPU.
 const BENCHMARK_TOKENS: [usize; 2] = [8 * 640, 32 * 640];
-/// The most that quantizing takes, which reads one tensor at a time.
-const QUANTIZE_BYTES: usize = 1536 << 20;
 /// The logits of the source and of the copy while they are compared, which do not shrink with the model.
 const LOGITS_BYTES: usize = 256 << 20;
 /// Bytes in the name of a quantized model.
@@ -27,9 +27,23 @@ const MAX_NAME: usize = 200;
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
 pub enum Request {
-    Pull { model: String },
-    Quantize { model: String, bits: u8, group_size: Option<u16>, name: Option<String> },
-    Benchmark { model: String, prefill: Option<NonZeroU32>, generate: Option<NonZeroU32>, repeats: Option<NonZeroU32> },
+    Pull {
+        model: String,
+    },
+    Quantize {
+        model: String,
+        bits: u8,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        high_bits: Option<u8>,
+        group_size: Option<u16>,
+        name: Option<String>,
+    },
+    Benchmark {
+        model: String,
+        prefill: Option<NonZeroU32>,
+        generate: Option<NonZeroU32>,
+        repeats: Option<NonZeroU32>,
+    },
 }
 
 /// What to run.
@@ -50,15 +64,28 @@ impl Request {
                 let id: ModelId = model.parse().map_err(|_| ApiError::field("invalid_value", "model", problem))?;
                 Ok(Work { arguments: command(["pull".into()], id.to_string().into()), memory: None, output: None })
             }
-            Self::Quantize { model, bits, group_size, name } => {
+            Self::Quantize { model, bits, high_bits, group_size, name } => {
                 let served = base(pool, model).await?;
+                one_of("bits", Some(*bits), &Quantize::BITS)?;
+                one_of(
+                    "high_bits",
+                    *high_bits,
+                    &Vec::from_iter(Quantize::BITS.into_iter().filter(|high| high >= bits)),
+                )?;
+                one_of("group_size", group_size.map(usize::from), &Quantize::GROUPS)?;
                 let bare = served.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
-                let output = folder(name.clone().unwrap_or_else(|| format!("{bare}-{bits}bit")))?;
+                let mix = high_bits.filter(|high| high != bits).map(|high| format!("-{high}")).unwrap_or_default();
+                let name = name.clone().unwrap_or_else(|| format!("{bare}-{bits}{mix}bit"));
+                let output = folder(&name)?;
+                if pool.resolve(Some(&name)).await.is_ok() {
+                    let message = format!("a model, an alias or an adapter is named `{name}` already");
+                    return Err(ApiError::new(StatusCode::CONFLICT, "name_taken", message).with_param("name"));
+                }
                 let out = OsString::from_iter(["--out=".as_ref(), output.as_os_str()]);
                 let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(bits)));
-                let options = options.chain(option("group-size", *group_size));
+                let options = options.chain(option("high-bits", *high_bits)).chain(option("group-size", *group_size));
                 let options = options.chain(option("threads", pool.options.load.device.threads));
-                let memory = Memory::Host.bytes(QUANTIZE_BYTES.min(served.fit.summary.bytes as usize + LOGITS_BYTES));
+                let memory = Memory::Host.bytes(served.fit.streaming() + LOGITS_BYTES);
                 Ok(Work {
                     arguments: command(options, operand(&served)),
                     memory: Some(memory + program),
@@ -90,7 +117,19 @@ async fn base(pool: &Arc<Pool>, model: &str) -> Result<Arc<Served>, ApiError> {
     if target.own_name() != target.served.name {
         return Err(ApiError::field("invalid_value", "model", "names an adapter; name its base"));
     }
+    if target.served.fit.task != Task::Generate {
+        return Err(target.served.wrong_task());
+    }
     Ok(target.served)
+}
+
+fn one_of<T: PartialEq + Debug>(field: &str, value: Option<T>, allowed: &[T]) -> Result<(), ApiError> {
+    match value {
+        Some(value) if !allowed.contains(&value) => {
+            Err(ApiError::field("invalid_value", field, format!("must be one of {allowed:?}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn command(words: impl IntoIterator<Item = OsString>, operand: OsString) -> Vec<OsString> {
@@ -103,11 +142,12 @@ fn option(name: &str, value: Option<impl ToString>) -> Option<OsString> {
 
 /// A model from the hub goes by its id, since its folder is named after a commit.
 fn operand(served: &Served) -> OsString {
-    if served.name.contains('/') { served.name.clone().into() } else { served.found.located.path.clone().into() }
+    let is_id = served.found.source != Source::Folder && served.name.contains('/');
+    if is_id { served.name.clone().into() } else { served.found.located.path.clone().into() }
 }
 
 /// Where a new model of this name goes, so that the server finds it.
-fn folder(name: String) -> Result<PathBuf, ApiError> {
+fn folder(name: &str) -> Result<PathBuf, ApiError> {
     if name.is_empty() || name.len() > MAX_NAME || name.starts_with('.') || name.contains(['/', '\\', '\0']) {
         let problem = format!("must be a folder's name of 1 to {MAX_NAME} bytes, with no slash and no dot in front");
         return Err(ApiError::field("invalid_value", "name", problem));

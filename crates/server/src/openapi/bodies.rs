@@ -125,6 +125,7 @@ pub const JOB: &[Field] = &[
     ("kind!", "string", "`pull`, `quantize` or `benchmark`."),
     ("model!", "string", "A hub id to pull, or else one of the server's models."),
     ("bits", "integer", "For `quantize`, which needs it: bits for each weight."),
+    ("high_bits", "integer", "For `quantize`: bits for the matrices that suffer most."),
     ("group_size", "integer", "For `quantize`: weights that share a scale."),
     ("name", "string", "For `quantize`: the new model's name."),
     ("prefill", "integer", "For `benchmark`: tokens of prompt."),

@@ -104,18 +104,19 @@ impl Pool {
             let problem = format!("must have 1 to {MAX_NAME_BYTES} bytes and no control character");
             return Err(ApiError::field("invalid_value", "name", problem));
         }
-        let is_model = entries.iter().any(|entry| entry.found.located.name == name);
-        if is_model || self.options.aliases.contains_key(name) || self.adapter(name).is_some() {
+        if self.parse(Some(name), entries).is_some()
+            || self.options.aliases.contains_key(name)
+            || self.adapter(name).is_some()
+        {
             let message = format!("a model, an alias or an adapter is named `{name}` already");
             return Err(ApiError::new(StatusCode::CONFLICT, "name_taken", message).with_param("name"));
         }
         Ok(())
     }
 
-    /// The first that it fits of the models that were named at the start, and then of the others that its config names.
-    /// Among the former too, those that its config names come first.
+    /// The first that it fits of the models that its config names, and then of those that were named at the start.
     fn base_of(&self, folder: &LoraFolder, entries: &[Arc<Entry>]) -> Result<Arc<Served>, ApiError> {
-        let order = |entry: &Entry| [entry.found.source != Source::Named, !folder.names(&entry.found.located.name)];
+        let order = |entry: &Entry| [!folder.names(&entry.found.located.name), entry.found.source != Source::Named];
         let mut candidates: Vec<_> = entries.iter().filter(|it| order(it) != [true; 2] || entries.len() == 1).collect();
         candidates.sort_by_key(|entry| order(entry));
         let mut first_refusal = None;

@@ -37,6 +37,7 @@ impl Fit {
             kept_grammars: 0,
             draft: None,
             buffers: 0,
+            largest_operation: 0,
             tokenizer,
             vocabulary,
             capacity: Capacity::planned(&Options::sized(vocabulary, context), footprint.limits(0), Layout::default()),
