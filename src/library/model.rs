@@ -89,7 +89,7 @@ impl Model {
 
     /// Starts the conversation's next turn.
     pub fn chat(&self, chat: &Chat) -> Result<Reply, Error> {
-        let job = self.0.prepare(&Prompt::Chat(chat.conversation.clone()), &chat.options).map_err(Error::refused)?;
+        let job = self.0.prepare(&Prompt::Chat(chat.conversation.clone()), &chat.options, 0).map_err(Error::refused)?;
         let events = self.0.start(&job, 0).map_err(Error::refused)?;
         Ok(Reply { events, seed: job.seed(), model: self.clone() })
     }

@@ -35,6 +35,31 @@ fn an_idle_model_makes_room_for_a_long_text_to_be_tokenized() {
 }
 
 #[test]
+fn long_texts_for_two_models_take_turns_at_the_memory() {
+    let server = &start(&limit(2, 1024), &["noise", "second"]);
+    thread::scope(|scope| {
+        for name in ["noise", "second"].repeat(5) {
+            scope.spawn(move || server.ask("/tokenize", &json!({"model": name, "content": "word ".repeat(16_000)})));
+        }
+    });
+}
+
+#[test]
+fn a_format_counts_for_each_prompt_and_for_each_character_that_it_counts() {
+    let server = start("100M", &["noise"]);
+    let format = |schema| json!({"type": "json_schema", "json_schema": {"name": "large", "schema": schema}});
+    let wide = json!({"enum": Vec::from_iter((0..2000).map(|n| format!("value {}", n * 7919)))});
+    let long = json!({"type": "string", "minLength": 50_000});
+    for ask in [
+        json!({"prompt": vec!["a"; 128], "response_format": format(wide)}),
+        json!({"prompt": "a", "max_tokens": 20_000, "response_format": format(long)}),
+    ] {
+        assert_eq!(server.post(COMPLETIONS, &ask).json()["error"]["code"], "insufficient_memory");
+    }
+    assert!(peak(&server) < 100 << 20);
+}
+
+#[test]
 fn log_probabilities_are_written_as_they_are_read_and_refused_if_they_could_never_fit() {
     let server = start("100M", &["noise"]);
     let scored = json!({"max_tokens": 300, "ignore_eos": true, "logprobs": true, "top_logprobs": 20, "n": 16});

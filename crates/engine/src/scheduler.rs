@@ -251,7 +251,8 @@ impl<'a> Scheduler<'a> {
                 let tokens = newest.lease.position();
                 self.vacate(&mut newest);
                 self.crowded = !self.running.is_empty();
-                if self.crowded {
+                // A shared budget's grant may have been for an older stream, which has been cancelled since.
+                if self.crowded || self.capacity.bytes(newest.known_rows()) > self.capacity.limits.bytes {
                     paused += usize::from(tokens > 0);
                     self.waiting.push_front(newest);
                 } else {

@@ -3,7 +3,7 @@
 //! Every limit counts work and not time, so a grammar that is taken once is always taken.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 
 use dalsegno_engine::Constraint;
@@ -36,6 +36,8 @@ pub struct Compiler {
     factory: ParserFactory,
     recent: Mutex<Recent>,
     most_kept_bytes: usize,
+    /// The latest that was too large to keep, for as long as a request has it.
+    oversized: Mutex<(String, Weak<Compiled>)>,
 }
 
 impl Compiler {
@@ -54,7 +56,7 @@ impl Compiler {
             verbose_errors: false,
             ..ParserLimits::default()
         };
-        Ok(Self { trie, factory, recent: Mutex::default(), most_kept_bytes })
+        Ok(Self { trie, factory, recent: Mutex::default(), most_kept_bytes, oversized: Mutex::default() })
     }
 
     /// What the grammars that it keeps take, by [`Grammar::compiled_bytes`].
@@ -72,7 +74,9 @@ impl Compiler {
             let index = recent.iter().position(|(other, ..)| *other == key);
             index.and_then(|index| recent.remove(index)).inspect(|entry| recent.push_back(entry.clone()))
         };
-        if let Some((_, compiled, _)) = kept {
+        let oversized = || self.oversized.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = || Some(oversized()).filter(|latest| latest.0 == key)?.1.upgrade();
+        if let Some(compiled) = kept.map(|entry| entry.1).or_else(shared) {
             return Ok(compiled);
         }
         let matcher = answer.map(|answer| on_large_stack(|| self.matcher(answer, thinking))).transpose()?;
@@ -81,6 +85,8 @@ impl Compiler {
         let (mut recent, bytes) = (self.recent(), answer.map_or(0, Grammar::compiled_bytes));
         if bytes <= self.most_kept_bytes {
             recent.push_back((key, Arc::clone(&compiled), bytes));
+        } else {
+            *oversized() = (key, Arc::downgrade(&compiled));
         }
         while recent.len() > KEPT || total_bytes(&recent) > self.most_kept_bytes {
             recent.pop_front();

@@ -82,6 +82,16 @@ impl Grammar {
         BASE_BYTES + texts.sum::<usize>() * SOURCE_BYTES + parts.sum::<usize>()
     }
 
+    /// The sum of its bounds on lengths and repetitions. The lexer takes a new state for each character that it counts.
+    pub fn counted_characters(&self) -> usize {
+        let counted = self.parts.iter().map(|part| match &part.format {
+            Format::JsonSchema(schema) => schema_counts(schema),
+            Format::Regex(text) | Format::Lark(text) => repetitions(text),
+            Format::JsonObject | Format::Choice(_) => 0,
+        });
+        counted.fold(0, usize::saturating_add)
+    }
+
     fn add(&mut self, rule: Rule) -> String {
         self.rules.push(rule);
         rule_name(self.rules.len() - 1)
@@ -98,6 +108,23 @@ fn schema_bytes(schema: &Value) -> usize {
         _ => 0,
     };
     VALUE_BYTES + inside
+}
+
+fn schema_counts(schema: &Value) -> usize {
+    let inside: Vec<_> = match schema {
+        Value::Object(members) => members.values().collect(),
+        Value::Array(items) => items.iter().collect(),
+        _ => return 0,
+    };
+    let length = ["minLength", "maxLength"].iter().filter_map(|key| schema[key].as_u64()).max().unwrap_or(0) as usize;
+    let own = length.saturating_add(schema["pattern"].as_str().map_or(0, repetitions));
+    inside.into_iter().map(schema_counts).fold(own, usize::saturating_add)
+}
+
+/// The sum of the upper bounds in `{m,n}`.
+fn repetitions(pattern: &str) -> usize {
+    let bound = |rest: &str| rest.split_once('}')?.0.split(',').filter_map(|count| count.trim().parse().ok()).max();
+    pattern.split('{').skip(1).filter_map(bound).fold(0, usize::saturating_add)
 }
 
 pub(crate) fn rule_name(index: usize) -> String {

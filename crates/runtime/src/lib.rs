@@ -39,7 +39,7 @@ pub use home::Home;
 pub use locate::{LocateError, Located, discover, locate};
 pub use lora::{Lora, LoraFit, LoraFolder};
 pub use memory::{
-    Bytes, Fit, Guard, Lender, Loan, Memory, MemoryError, MemoryOptions, Place, Reservation, Seat, Term, Workspace,
+    Bytes, Fit, Guard, Memory, MemoryError, MemoryOptions, NeedsLoan, Place, Reservation, Seat, Term, Workspace,
 };
 pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};

@@ -12,7 +12,7 @@ use dalsegno_engine::{Drafts, EngineError, Filters, Penalties, Request, SubmitEr
 use dalsegno_grammar::Grammar;
 
 use crate::assembler::Assembler;
-use crate::{CacheUse, Delta, Format, Lora, MemoryError, Model, Reply, Step};
+use crate::{CacheUse, Delta, Format, Lora, Model, NeedsLoan, Place, Reply, Step};
 
 /// Stop strings in one request.
 const MAX_STOPS: usize = 64;
@@ -107,9 +107,9 @@ pub enum RequestError {
     /// The prompt is empty, holds an unknown token, or was refused by the template or the tokenizer.
     #[error("{0}")]
     Prompt(String),
-    /// The text is too long to tokenize, or the grammar too large to compile, within the limit on memory.
+    /// The text is too long to tokenize, or the grammar too large to compile, with the loan that was given.
     #[error(transparent)]
-    Memory(MemoryError),
+    Memory(#[from] NeedsLoan),
     /// The model had failed before.
     #[error(transparent)]
     Engine(EngineError),
@@ -142,6 +142,7 @@ pub struct Job {
     layout: Arc<Layout>,
     echo: Option<Delta>,
     grammar_bytes: usize,
+    counted: usize,
 }
 
 impl Job {
@@ -158,6 +159,11 @@ impl Job {
     /// What its grammar takes, once for the job and once for each choice.
     pub fn grammar_bytes(&self) -> usize {
         self.grammar_bytes
+    }
+
+    /// The characters that its format counts one by one.
+    pub fn counted_characters(&self) -> usize {
+        self.counted
     }
 
     /// Ends the reply after `most` tokens at the latest.
@@ -199,14 +205,15 @@ pub fn draw_seed() -> u64 {
 }
 
 impl Model {
-    /// Renders and tokenizes a prompt, which takes long enough to belong on a thread that may block.
-    pub fn prepare(&self, prompt: &Prompt, options: &Options) -> Result<Job, RequestError> {
+    /// Renders and tokenizes a prompt, which takes long enough to belong on a thread that may block. A model with a
+    /// seat may take a `loan` of bytes for that beyond the margin.
+    pub fn prepare(&self, prompt: &Prompt, options: &Options, loan: usize) -> Result<Job, RequestError> {
         if options.stop.len() > MAX_STOPS || options.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             let message = format!("`stop` may hold at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes");
             return Err(RequestError::Option { name: "stop", message });
         }
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
-        let (tokens, layout) = self.encode(prompt)?;
+        let (tokens, layout) = self.encode(prompt, loan)?;
         let layout = layout.with_verbatim_answer(options.format.is_some());
         check_length(tokens.len(), max_tokens, self.context())?;
         let echo = options.echo.then(|| self.echo(prompt, &tokens));
@@ -222,9 +229,9 @@ impl Model {
         let grammar = self.chat.grammar(&layout, options.format.as_ref())?;
         let never_stops = options.ignore_eos && grammar.is_none();
         let grammar_bytes = grammar.as_ref().map_or(0, Grammar::compiled_bytes);
+        let counted = grammar.as_ref().filter(|_| options.format.is_some()).map_or(0, Grammar::counted_characters);
         let constraint = {
-            let place = self.seat.as_ref().map(|seat| seat.enter(grammar_bytes));
-            let _place = place.transpose().map_err(RequestError::Memory)?;
+            let _place = self.place(grammar_bytes, loan)?;
             self.constraint(grammar, layout.thinking(budget))?
         };
         let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
@@ -261,6 +268,7 @@ impl Model {
             layout: Arc::new(layout),
             echo,
             grammar_bytes,
+            counted,
         })
     }
 
@@ -278,12 +286,16 @@ impl Model {
     }
 
     /// A prompt's tokens. They may exceed the context, but text that is far too long for it is refused.
-    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<Token>, RequestError> {
-        Ok(self.encode(prompt)?.0)
+    pub fn tokenize(&self, prompt: &Prompt, loan: usize) -> Result<Vec<Token>, RequestError> {
+        Ok(self.encode(prompt, loan)?.0)
+    }
+
+    fn place(&self, bytes: usize, loan: usize) -> Result<Option<Place<'_>>, NeedsLoan> {
+        self.seat.as_ref().map_or(Ok(None), |seat| seat.workspace.enter(bytes, loan))
     }
 
     /// A prompt's tokens, and what its reply may hold.
-    fn encode(&self, prompt: &Prompt) -> Result<(Vec<Token>, Layout), RequestError> {
+    fn encode(&self, prompt: &Prompt, loan: usize) -> Result<(Vec<Token>, Layout), RequestError> {
         // Tokenizing takes time and memory, so text that could not fit even as the longest tokens is refused unread.
         let may_fit = |bytes: usize| match bytes.div_ceil(self.longest_token.max(1)) {
             fewest if fewest <= self.context() || bytes <= ALWAYS_TOKENIZED => Ok(()),
@@ -291,8 +303,7 @@ impl Model {
         };
         let place = |text: &str| {
             may_fit(text.len())?;
-            let place = self.seat.as_ref().map(|seat| seat.enter(text.len() * TOKENIZING_BYTES));
-            place.transpose().map_err(RequestError::Memory)
+            self.place(text.len() * TOKENIZING_BYTES, loan).map_err(RequestError::Memory)
         };
         match prompt {
             Prompt::Chat(conversation) => {

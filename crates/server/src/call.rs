@@ -18,6 +18,9 @@ use crate::log::RequestLog;
 use crate::state::State;
 use crate::support::blocking;
 
+/// A body of up to this many bytes is sized up on an async thread.
+const SCANNED_AT_ONCE: usize = 16 << 10;
+
 /// A handler's first argument.
 #[derive(Clone)]
 pub struct Call {
@@ -56,10 +59,10 @@ impl Call {
     ) -> Result<T, ApiError> {
         check_length(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
         // A body does not wait for the first models to load: its stream must be kept alive meanwhile.
-        let workspace = self.state.pool.get().map(|pool| pool.guard().workspace.clone());
+        let pool = self.state.pool.get();
         let too_large = |error| ApiError::too_large("the body", error);
         let (started, patience) = (Instant::now(), self.state.limits.client_timeout);
-        let (mut bytes, mut room, mut loans) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut bytes, mut room) = (Vec::new(), Vec::new());
         let mut chunks = body.into_data_stream();
         loop {
             // A pause is too long after the time-out, and a trickle once it falls that far behind the lowest rate.
@@ -74,21 +77,23 @@ impl Call {
             check_length(bytes.len() + chunk.len())?;
             bytes.extend_from_slice(&chunk);
             while bytes.len() > SMALL_BODY * (1 + room.len()) {
-                if let Some(workspace) = workspace.clone() {
-                    loans.extend(blocking(move || workspace.make_room(2 * SMALL_BODY)).await?.map_err(too_large)?);
-                }
+                pool.iter().try_for_each(|pool| pool.guard().workspace.check(2 * SMALL_BODY)).map_err(too_large)?;
                 room.push(self.state.body_bytes.try_acquire_many(SMALL_BODY as u32).map_err(|_| {
                     let message = "too many large bodies are being read; try again shortly";
                     ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
                 })?);
             }
         }
-        blocking(move || {
-            let cost = json::cost(&bytes)?;
-            let _place = workspace.as_ref().map(|workspace| workspace.enter(cost, 0)).transpose().map_err(too_large)?;
-            parse(&Field::root(&json::parse(&bytes)?))
-        })
-        .await?
+        let (cost, bytes) = if bytes.len() <= SCANNED_AT_ONCE {
+            (json::cost(&bytes), bytes)
+        } else {
+            blocking(move || (json::cost(&bytes), bytes)).await?
+        };
+        let (cost, work) = (cost?, move || parse(&Field::root(&json::parse(&bytes)?)));
+        match pool {
+            Some(pool) => pool.work(cost, work).await?,
+            None => blocking(work).await?,
+        }
     }
 }
 

@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use axum::response::Response;
-use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, MemoryError, Task, Workspace};
+use dalsegno_runtime::{Encoder, Input, InputError, InputOptions, Inputs, Task};
 use serde_json::Value;
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
 use crate::json::Field;
 use crate::options;
-use crate::pool::KeepAlive;
+use crate::pool::{KeepAlive, Pool};
 use crate::support::blocking;
 
 /// Texts in one request, as at OpenAI.
@@ -51,7 +51,7 @@ pub struct Encoded {
 
 /// The memory that writing the results takes.
 pub struct Room {
-    workspace: Arc<Workspace>,
+    pool: Arc<Pool>,
     bytes: usize,
 }
 
@@ -63,20 +63,21 @@ impl Order {
             model: body.get("model")?.string()?.map(String::from),
             param,
             work,
-            options: InputOptions { truncate, prompt: body.get("prompt_name")?.string()?.map(String::from) },
+            options: InputOptions { truncate, prompt: body.get("prompt_name")?.string()?.map(String::from), loan: 0 },
             dimensions: body.get("dimensions")?.count(1, usize::MAX)?,
             keep_alive: None,
         })
     }
 
-    fn prepare(&self, encoder: &Encoder) -> Result<Inputs, ApiError> {
+    fn prepare(&self, encoder: &Encoder, loan: usize) -> Result<Inputs, ApiError> {
+        let options = InputOptions { loan, ..self.options.clone() };
         if self.dimensions.is_some_and(|asked| (1..asked).contains(&encoder.dimensions())) {
             let problem = format!("must be at most {}", encoder.dimensions());
             return Err(ApiError::field("invalid_value", "dimensions", problem));
         }
         let inputs = match &self.work {
-            Work::Embed(inputs) => encoder.inputs(inputs, &self.options),
-            Work::Rank { query, documents } => encoder.ranking(query, documents, &self.options),
+            Work::Embed(inputs) => encoder.inputs(inputs, &options),
+            Work::Rank { query, documents } => encoder.ranking(query, documents, &options),
         };
         inputs.map_err(|error| {
             let refusal = |code| ApiError::field(code, self.param, format_args!("cannot be used: {error}"));
@@ -86,7 +87,7 @@ impl Order {
                     ..refusal("context_length_exceeded")
                 },
                 InputError::Text(..) => refusal("invalid_value"),
-                InputError::Memory(error) => ApiError::too_large("a text", error),
+                InputError::Memory(error) => error.into(),
                 InputError::Prompt(_) => ApiError::field("invalid_value", "prompt_name", error),
             }
         })
@@ -126,16 +127,20 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     let _place = served.queue.try_acquire().map_err(|_| {
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "this model's queue is full; try again shortly")
     })?;
-    let lease = Arc::new(call.state.pool.wait().await.lease_encoder(served).await?);
+    let pool = call.state.pool.wait().await.clone();
+    let lease = pool.lease_encoder(served).await?;
     order.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, call.caller.check_admin().is_ok()));
 
-    let (dimensions, own) = (order.dimensions.unwrap_or(usize::MAX), lease.clone());
-    let Inputs { texts, truncated } = blocking(move || order.prepare(own.model())).await??;
+    let dimensions = order.dimensions.unwrap_or(usize::MAX);
+    let prepared = lease.work(
+        move |lease, loan| order.prepare(lease.model(), loan),
+        |lease, inputs| (Arc::new(lease.repaid()), inputs),
+    );
+    let (lease, Inputs { texts, truncated }) = prepared.await?;
     let (tokens, texts) = (texts.iter().map(|text| text.tokens.len()).sum(), Arc::new(texts));
     let values = if task == Task::Rerank { 1 } else { dimensions.min(lease.model().dimensions()) };
-    let (workspace, bytes) =
-        (call.state.pool.wait().await.guard().workspace.clone(), texts.len() * values * VALUE_BYTES);
-    workspace.foresee(bytes).map_err(reply_too_large)?;
+    let bytes = texts.len() * values * VALUE_BYTES;
+    pool.foresee(bytes)?;
     let mut results = Vec::new();
     while results.len() < texts.len() {
         if call.state.stopping.initialized() {
@@ -149,16 +154,12 @@ pub async fn run(call: &Call, order: Order) -> Result<Encoded, ApiError> {
     }
     call.state.monitor.count_encoded(&call.log, &served.name, tokens, arrived.elapsed().as_secs_f64());
     call.log.outcome(format!("model={} texts={} prompt={tokens}", served.name, texts.len()));
-    Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens, room: Room { workspace, bytes } })
+    Ok(Encoded { model: target.name.clone(), task, results, truncated, tokens, room: Room { pool, bytes } })
 }
 
 impl Room {
     /// Writes a reply off the async threads, once it is this one's turn at the memory.
     pub async fn write(self, reply: impl FnOnce() -> Response + Send + 'static) -> Result<Response, ApiError> {
-        blocking(move || self.workspace.enter(self.bytes, 0).map(|_place| reply())).await?.map_err(reply_too_large)
+        self.pool.work(self.bytes, reply).await
     }
-}
-
-fn reply_too_large(error: MemoryError) -> ApiError {
-    ApiError::too_large("the reply", error)
 }

@@ -5,7 +5,7 @@
 use axum::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use dalsegno_runtime::{EngineError, MemoryError, RequestError};
+use dalsegno_runtime::{EngineError, MemoryError, NeedsLoan, RequestError};
 
 /// A refusal or a failure, as the client should hear of it.
 #[derive(Clone, Debug)]
@@ -21,6 +21,8 @@ pub struct ApiError {
     pub overflow: Option<Overflow>,
     /// Set if the limit on memory is the cause.
     pub memory: Option<Box<MemoryError>>,
+    /// Set if the work is to be tried again with a loan of so many bytes. No client sees such an error.
+    pub loan: Option<usize>,
 }
 
 /// Lengths in tokens.
@@ -44,7 +46,7 @@ impl ApiError {
     }
 
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into(), overflow: None, memory: None }
+        Self { status, code, param: None, message: message.into(), overflow: None, memory: None, loan: None }
     }
 
     /// A fault of the server's own.
@@ -52,12 +54,8 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the server failed; see its log")
     }
 
-    /// `what` has no room. Clients retry the status only if that can help.
+    /// `what` has no room. The status is one that clients do not retry.
     pub fn too_large(what: &str, error: MemoryError) -> Self {
-        if error.is_passing {
-            let message = format!("{what} does not fit beside the models that are in use; try again shortly");
-            return Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message);
-        }
         Self::new(StatusCode::BAD_REQUEST, "insufficient_memory", format!("{what} does not fit")).with_memory(error)
     }
 
@@ -85,9 +83,15 @@ impl ApiError {
                 Self { overflow: Some(Overflow { prompt: tokens, context }), ..bad_prompt("context_length_exceeded") }
             }
             RequestError::Prompt(_) => bad_prompt("invalid_value"),
-            RequestError::Memory(error) => Self::too_large("the prompt", error).with_param(prompt_param),
+            RequestError::Memory(error) => Self::from(error).with_param(prompt_param),
             RequestError::Engine(error) => error.into(),
         }
+    }
+}
+
+impl From<NeedsLoan> for ApiError {
+    fn from(NeedsLoan(bytes): NeedsLoan) -> Self {
+        Self { loan: Some(bytes), ..Self::internal() }
     }
 }
 

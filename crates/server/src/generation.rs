@@ -111,8 +111,8 @@ impl Generation {
         ask.options.max_tokens = ask.options.max_tokens.or(ask.default_max_tokens);
         ask.prompts.iter_mut().for_each(|(_, prompt)| target.fill_prompt(prompt));
         let choices_per_prompt = ask.choices;
-        let starting =
-            async { start::all(call.state.lease(&target).await?, ask, call.caller.check_admin().is_ok()).await };
+        let is_admin = call.caller.check_admin().is_ok();
+        let starting = async { start::all(call.state.pool.wait().await, &target.served, ask, is_admin).await };
         let (lease, events, prompt_tokens) = tokio::select! {
             () = ticket.cancelled() => (None, stream::select_all((0..choices).map(unstarted)), 0),
             started = starting => {

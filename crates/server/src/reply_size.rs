@@ -13,16 +13,25 @@ const STEP_BYTES: usize = 256;
 const ENTRY_BYTES: usize = 8;
 const TEXT_BYTES: usize = 96;
 const TREE_BYTES: usize = 6 << 10;
+/// The state that a grammar takes for each character that it counts, and the characters in a usual token.
+const COUNTING_BYTES: usize = 2 << 10;
+const TOKEN_CHARACTERS: usize = 4;
 
 /// What the jobs of `ask` need if no reply is longer than `most` tokens.
 pub fn want(ask: &Ask, jobs: &[Job], most: usize) -> Want {
-    let grammars: usize = jobs.iter().map(|job| job.grammar_bytes() * (1 + ask.choices)).sum();
+    // All prompts of a request have one grammar.
+    let grammars = jobs.first().map_or(0, Job::grammar_bytes) * (1 + jobs.len() * ask.choices);
     let tokens = jobs.iter().map(|job| job.prompt_tokens() + job.max_tokens().min(most)).max().unwrap_or(0);
-    Want { tokens, replies: grammars + step_bytes(ask, jobs, most) }
+    Want { tokens, replies: grammars + growing_bytes(ask, jobs, most), loan: 0 }
 }
 
 /// The part of that which grows with their length.
-pub fn step_bytes(ask: &Ask, jobs: &[Job], most: usize) -> usize {
+pub fn growing_bytes(ask: &Ask, jobs: &[Job], most: usize) -> usize {
+    let counted = |job: &Job| job.counted_characters().min(job.max_tokens().min(most) * TOKEN_CHARACTERS);
+    jobs.iter().map(counted).sum::<usize>() * COUNTING_BYTES * ask.choices + step_bytes(ask, jobs, most)
+}
+
+fn step_bytes(ask: &Ask, jobs: &[Job], most: usize) -> usize {
     let entries = ask.options.logprobs.map_or(0, |alternatives| 1 + alternatives);
     if entries == 0 && jobs.len() * ask.choices == 1 {
         return 0;

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use dalsegno_runtime::{Job, RequestError};
+use dalsegno_runtime::{Job, MemoryError, RequestError};
 
 use crate::error::ApiError;
 use crate::generation::Ask;
-use crate::pool::{Lease, Queued, Widened};
+use crate::pool::{Lease, Pool, Queued, Served, Widened};
 use crate::reply_size;
 use crate::running::SharedReply;
-use crate::support::blocking;
 
 /// Replies of no set length may have this part of the host's limit, since all that they could come to is set aside.
 const OPEN_SHARE: usize = 8;
+/// How often a request is sized again, when a model that was pinned while it waited has left it too little.
+const RESIZES: usize = 3;
 
 pub struct Started {
     pub lease: Lease,
@@ -28,29 +29,39 @@ enum Attempt {
 }
 
 /// Starts every choice, or none if any prompt is refused.
-pub async fn all(mut lease: Lease, ask: Ask, is_admin: bool) -> Result<Started, ApiError> {
-    let ask = Arc::new(ask);
+pub async fn all(pool: &Pool, served: &Arc<Served>, ask: Ask, is_admin: bool) -> Result<Started, ApiError> {
+    let (ask, mut lease, mut resizes) = (Arc::new(ask), pool.lease(served).await?, 0..RESIZES);
     loop {
         ask.keep_alive.inspect(|&keep_alive| lease.keep_alive(keep_alive, is_admin));
-        let ask = ask.clone();
-        match blocking(move || attempt(lease, &ask)).await?? {
+        let (first, second) = (ask.clone(), ask.clone());
+        let attempted = lease
+            .work(move |lease, loan| prepare(lease, &first, loan), move |lease, jobs| attempt(lease, &second, jobs));
+        lease = match attempted.await?? {
             Attempt::Started(started) => return Ok(started),
-            Attempt::Queued(queued) => lease = queued.wait().await?,
-        }
+            Attempt::Queued(queued) => match queued.wait().await {
+                Err(error) if error.memory.is_some() && resizes.next().is_some() => pool.lease(served).await?,
+                lease => lease?,
+            },
+        };
     }
 }
 
-fn attempt(lease: Lease, ask: &Ask) -> Result<Attempt, ApiError> {
+fn prepare(lease: &Lease, ask: &Ask, loan: usize) -> Result<Vec<Job>, ApiError> {
     let (mut jobs, context) = (Vec::new(), lease.context());
     for (param, prompt) in &ask.prompts {
-        let refused = |error| refusal(error, param, ask, &lease);
-        let mut job = lease.model().prepare(prompt, &ask.options).map_err(refused)?;
+        let refused = |error| refusal(error, param, ask, lease);
+        let mut job = lease.model().prepare(prompt, &ask.options, loan).map_err(refused)?;
         job.confine(context).map_err(refused)?;
         jobs.push(job);
+        lease.check(reply_size::want(ask, &jobs, 0)).map_err(too_large)?;
     }
+    Ok(jobs)
+}
+
+fn attempt(lease: Lease, ask: &Ask, mut jobs: Vec<Job>) -> Result<Attempt, ApiError> {
     let most = longest_reply(&lease, ask, &jobs);
     let want = reply_size::want(ask, &jobs, most);
-    lease.check(want).map_err(|error| ApiError::too_large("the reply", error))?;
+    lease.check(want).map_err(too_large)?;
     jobs.iter_mut().for_each(|job| job.shorten(most));
     let lease = match lease.widen(want)? {
         Widened::AtOnce(lease) => lease,
@@ -71,7 +82,7 @@ fn attempt(lease: Lease, ask: &Ask) -> Result<Attempt, ApiError> {
 fn longest_reply(lease: &Lease, ask: &Ask, jobs: &[Job]) -> usize {
     let asked = jobs.iter().map(Job::max_tokens).max().unwrap_or(0);
     let fits = |most| {
-        reply_size::step_bytes(ask, jobs, most) - reply_size::step_bytes(ask, jobs, 0)
+        reply_size::growing_bytes(ask, jobs, most) - reply_size::growing_bytes(ask, jobs, 0)
             <= lease.host_limit() / OPEN_SHARE
             && lease.check(reply_size::want(ask, jobs, most)).is_ok()
     };
@@ -80,6 +91,10 @@ fn longest_reply(lease: &Lease, ask: &Ask, jobs: &[Job]) -> usize {
     }
     let longer = |most: usize, bit: u32| Some(most + (1 << bit)).filter(|&longer| longer < asked && fits(longer));
     (0..=asked.ilog2()).rev().fold(1, |most, bit| longer(most, bit).unwrap_or(most))
+}
+
+fn too_large(error: MemoryError) -> ApiError {
+    ApiError::too_large("the reply", error)
 }
 
 fn refusal(error: RequestError, param: &str, ask: &Ask, lease: &Lease) -> ApiError {

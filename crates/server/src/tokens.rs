@@ -30,11 +30,10 @@ pub async fn of_prompt(
     let target = call.state.model(model).await?;
     target.fill_prompt(&mut prompt);
     let lease = call.state.lease(&target).await?;
-    blocking(move || {
-        let tokens = lease.model().tokenize(&prompt).map_err(|error| ApiError::refused(error, &param))?;
-        Ok((lease, tokens))
-    })
-    .await?
+    let tokenize = move |lease: &Lease, loan| {
+        lease.model().tokenize(&prompt, loan).map_err(|error| ApiError::refused(error, &param))
+    };
+    lease.work(tokenize, |lease, tokens| (lease.repaid(), tokens)).await
 }
 
 struct Tokenize {
@@ -89,7 +88,7 @@ async fn tokenize(call: Call, body: Body) -> Result<Response, ApiError> {
 
 /// How many tokens the tokenizer put before `text`: those of an empty prompt, unless the text spells them itself.
 fn added_prefix(model: &Model, text: &str) -> usize {
-    let prefix = model.tokenize(&Prompt::Text(String::new())).unwrap_or_default();
+    let prefix = model.tokenize(&Prompt::Text(String::new()), 0).unwrap_or_default();
     let spelled: Vec<u8> = prefix.iter().flat_map(|&token| model.token_bytes(token)).copied().collect();
     if text.as_bytes().starts_with(&spelled) { 0 } else { prefix.len() }
 }

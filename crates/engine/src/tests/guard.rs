@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use dalsegno_plan::{Layout, Limits};
 
 use super::fake::{Fake, Ledger, PAGE_BYTES, expected, layouts, untimed};
 use super::{CONTEXT, ROOMY, options, request};
-use crate::guard::{Account, Budget, Tenancy, Tiers, Turns};
+use crate::guard::{Account, Budget, Place, Tenancy, Tiers, Turns};
 use crate::{Caching, Engine, Request};
 
 /// One stream of these tests fits, in every layout, but two of full length do not.
@@ -21,6 +22,7 @@ struct Device {
     turns: Arc<Turns>,
     ledgers: Arc<Mutex<Vec<Arc<Mutex<Ledger>>>>>,
     is_running: Arc<AtomicBool>,
+    rows: usize,
 }
 
 fn taken(ledgers: &Mutex<Vec<Arc<Mutex<Ledger>>>>) -> usize {
@@ -32,7 +34,14 @@ fn taken(ledgers: &Mutex<Vec<Arc<Mutex<Ledger>>>>) -> usize {
 impl Device {
     fn new() -> Self {
         let (turns, ledgers, is_running) = Default::default();
-        Self { budget: Budget::new(PAGES * PAGE_BYTES), host: Budget::new(4 * PAGE_BYTES), turns, ledgers, is_running }
+        Self {
+            budget: Budget::new(PAGES * PAGE_BYTES),
+            host: Budget::new(4 * PAGE_BYTES),
+            turns,
+            ledgers,
+            is_running,
+            rows: 32,
+        }
     }
 
     /// An engine, with its accounts on the device and on the host.
@@ -44,7 +53,8 @@ impl Device {
             is_running.store(false, Ordering::SeqCst);
             Ok(())
         });
-        let fake = Fake { layout, before_batch, ..Fake::new(Limits { rows: 32, bytes: PAGES * PAGE_BYTES, ..ROOMY }) };
+        let fake =
+            Fake { layout, before_batch, ..Fake::new(Limits { rows: self.rows, bytes: PAGES * PAGE_BYTES, ..ROOMY }) };
         self.ledgers.lock().unwrap().push(fake.ledger.clone());
         let accounts = [&self.budget, &self.host].map(|budget| Arc::new(budget.open(0)));
         let tiers = Tiers { host: Some((accounts[1].clone(), usize::MAX)), transit: 0 };
@@ -78,4 +88,26 @@ fn a_new_account_gets_its_bytes_from_a_sleeping_engines_cache() {
     assert_eq!(taken(&device.ledgers), 12);
     let _weights = device.budget.open((PAGES - 5) * PAGE_BYTES);
     assert_eq!(taken(&device.ledgers), 5);
+}
+
+#[test]
+fn a_stream_waits_for_its_own_grant_if_the_one_ahead_of_it_is_cancelled() {
+    let device = Device { rows: 128, ..Device::new() };
+    let (engine, [account, _]) = device.start(layouts()[0].clone());
+    // From this it learns to take more than a page at a step.
+    assert_eq!(engine.submit(request(0, 200, 1)).unwrap().count(), 2);
+    let weights = device.budget.open(PAGES * PAGE_BYTES);
+    let mut other = Place::new(device.turns.clone(), Duration::from_secs(1));
+    other.take_turn();
+    let (short, long) = (engine.submit(request(1, 5, 5)).unwrap(), engine.submit(request(2, 200, 5)).unwrap());
+    while account.statement().waiting < 2 {
+        thread::yield_now();
+    }
+    // The engine gets a page for the short stream, and waits for its turn.
+    weights.release(PAGE_BYTES);
+    thread::sleep(Duration::from_millis(100));
+    drop((short, other));
+    thread::sleep(Duration::from_millis(100));
+    drop(weights);
+    assert_eq!(untimed(long), Ok(expected(&request(2, 200, 5), CONTEXT)));
 }

@@ -6,7 +6,7 @@ use dalsegno_encoder::Text;
 use dalsegno_plan::Token;
 
 use super::Encoder;
-use crate::MemoryError;
+use crate::NeedsLoan;
 use crate::request::TOKENIZING_BYTES;
 
 /// Of a text, this much is tokenized for each token of the context. If that does not fill it, more is, up to a limit.
@@ -29,6 +29,8 @@ pub struct InputOptions {
     pub truncate: bool,
     /// One of the model's named prompts, in place of its default.
     pub prompt: Option<String>,
+    /// Bytes that tokenizing may take beyond the margin.
+    pub loan: usize,
 }
 
 /// Texts that are ready to run.
@@ -56,9 +58,9 @@ pub enum InputError {
     /// One cannot be used for another reason.
     #[error("text {0} {1}")]
     Text(usize, String),
-    /// One is too long to tokenize within the limit on memory.
+    /// One is too long to tokenize with the loan that was given.
     #[error(transparent)]
-    Memory(#[from] MemoryError),
+    Memory(#[from] NeedsLoan),
     /// The model has no prompt of the name that was asked for. It has these.
     #[error("must be one of the model's prompts: {0:?}")]
     Prompt(Vec<String>),
@@ -73,7 +75,9 @@ impl Encoder {
         let (prompt, mut all) = (self.prompt(options.prompt.as_ref())?, Inputs::default());
         for (index, input) in inputs.iter().enumerate() {
             match input {
-                Input::Text(text) => self.add(&mut all, &[&self.bare(index, prompt, text)?], options.truncate)?,
+                Input::Text(text) => {
+                    self.add(&mut all, &[&self.bare(index, prompt, text, options.loan)?], options.truncate)?
+                }
                 Input::Tokens(given) => {
                     let tokens = given[..given.len().min(self.context)].to_vec();
                     let text = Text { segments: vec![0; tokens.len()], tokens };
@@ -90,9 +94,14 @@ impl Encoder {
         let (usual, truncate, mut all) = (self.prompt(options.prompt.as_ref())?, options.truncate, Inputs::default());
         let named = |name: &str| self.recipe.prompts.get(name).map_or(usual, String::as_str);
         let is_pair = self.recipe.pooling.is_empty();
-        let query = self.bare(0, if is_pair || options.prompt.is_some() { usual } else { named("query") }, query)?;
+        let query = self.bare(
+            0,
+            if is_pair || options.prompt.is_some() { usual } else { named("query") },
+            query,
+            options.loan,
+        )?;
         for (index, document) in documents.iter().enumerate() {
-            let document = self.bare(index, if is_pair { "" } else { named("document") }, document)?;
+            let document = self.bare(index, if is_pair { "" } else { named("document") }, document, options.loan)?;
             self.add(&mut all, &[&query, &document][usize::from(!is_pair)..], truncate)?;
         }
         if !is_pair {
@@ -107,14 +116,14 @@ impl Encoder {
         prompts.get(name).map(String::as_str).ok_or_else(|| InputError::Prompt(prompts.keys().cloned().collect()))
     }
 
-    fn bare(&self, index: usize, prompt: &str, text: &str) -> Result<Bare, InputError> {
+    fn bare(&self, index: usize, prompt: &str, text: &str, loan: usize) -> Result<Bare, InputError> {
         let mut bytes = self.context * BYTES_PER_TOKEN;
         loop {
             let read = match self.recipe.cuts_start {
                 true => &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..],
                 false => &text[..text.floor_char_boundary(bytes)],
             };
-            let tokens = self.tokenize(index, prompt, read)?;
+            let tokens = self.tokenize(index, prompt, read, loan)?;
             if read.len() == text.len() || tokens.len() > 2 * self.context || bytes >= MOST_BYTES {
                 return Ok((tokens, read.len() < text.len()));
             }
@@ -122,7 +131,7 @@ impl Encoder {
         }
     }
 
-    fn tokenize(&self, index: usize, prompt: &str, text: &str) -> Result<Vec<Token>, InputError> {
+    fn tokenize(&self, index: usize, prompt: &str, text: &str, loan: usize) -> Result<Vec<Token>, InputError> {
         let unreadable = |error| InputError::Text(index, format!("cannot be read: {error}"));
         let whole = match &self.wrapper {
             Some(wrapper) => wrapper.wrap(prompt, text).map_err(unreadable)?.into(),
@@ -130,7 +139,7 @@ impl Encoder {
             None => [prompt, text].concat().into(),
         };
         let whole = if self.recipe.lowercases { whole.to_lowercase().into() } else { whole };
-        let _place = self.seat.enter(whole.len() * TOKENIZING_BYTES)?;
+        let _place = self.seat.workspace.enter(whole.len() * TOKENIZING_BYTES, loan)?;
         self.framer.encode(&whole).map_err(unreadable)
     }
 

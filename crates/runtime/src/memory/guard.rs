@@ -38,8 +38,8 @@ pub struct Guard {
     base: [Term; 2],
     /// By [`Memory`].
     budgets: [Arc<Budget>; 2],
-    /// What replies take of the host's budget.
-    replies: Account,
+    /// What requests take of the host's budget.
+    requests: Account,
     pub(super) turns: [Arc<Turns>; 2],
     pub(super) device: Device,
     /// With the bytes that were free at the start.
@@ -75,8 +75,8 @@ impl Guard {
         let room = limit - program - margin;
         let budgets = Memory::ALL.map(|memory| Budget::new(room[memory]));
         let base = [("program", program), ("margin", margin)];
-        let replies = budgets[Memory::Host as usize].open(0);
-        Ok(Self { workspace, limit, base, budgets, replies, turns: Default::default(), device, card })
+        let requests = budgets[Memory::Host as usize].open(0);
+        Ok(Self { workspace, limit, base, budgets, requests, turns: Default::default(), device, card })
     }
 
     /// The kinds of memory that this machine has.
@@ -109,9 +109,9 @@ impl Guard {
         &self.budgets[memory as usize]
     }
 
-    /// Sets aside what replies take beyond their part of the margin. Caches and streams give way at their next step.
-    pub fn set_replies(&self, bytes: usize) {
-        self.replies.resize(bytes);
+    /// Sets aside what requests take beyond the margin. Caches and streams give way at their next step.
+    pub fn set_requests(&self, bytes: usize) {
+        self.requests.resize(bytes);
     }
 
     /// Refuses terms that could not fit even with nothing else loaded.

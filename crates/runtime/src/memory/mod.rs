@@ -11,4 +11,4 @@ pub use fit::Fit;
 pub use guard::{Guard, MemoryOptions};
 pub use seat::{Reservation, Seat};
 pub use terms::{Bytes, Memory, MemoryError, Term};
-pub use workspace::{Lender, Loan, Place, Workspace};
+pub use workspace::{NeedsLoan, Place, Workspace};

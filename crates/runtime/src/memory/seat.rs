@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dalsegno_engine::guard::{Account, Statement, Tenancy, Tiers, Turns};
 use dalsegno_plan::Limits;
 
-use super::{Bytes, Fit, Guard, Memory, MemoryError, Place, Workspace};
+use super::{Bytes, Fit, Guard, Memory, Workspace};
 use crate::{Device, LoadOptions};
 
 /// Fixed bytes in each budget.
@@ -13,9 +13,7 @@ pub struct Reservation([Arc<Account>; 2]);
 
 /// The memory for one model, and its place in the queue for its device.
 pub struct Seat {
-    workspace: Arc<Workspace>,
-    /// What the model takes of the host.
-    host_bytes: usize,
+    pub(crate) workspace: Arc<Workspace>,
     /// What its compiled grammars may take while they are kept.
     pub(crate) grammar_bytes: usize,
     reservation: Reservation,
@@ -40,7 +38,6 @@ impl Guard {
         Seat {
             reservation: self.reserve(fit.fixed(batch) + fit.loading()),
             workspace: self.workspace.clone(),
-            host_bytes: fit.fixed(batch)[Memory::Host],
             grammar_bytes: fit.kept_grammars,
             memory: fit.memory,
             limits: fit.footprints[batch].limits(fit.room),
@@ -57,11 +54,6 @@ impl Guard {
 impl Seat {
     fn account(&self, memory: Memory) -> &Arc<Account> {
         &self.reservation.0[memory as usize]
-    }
-
-    /// A place in the [`Workspace`], for work that needs the model.
-    pub(crate) fn enter(&self, bytes: usize) -> Result<Option<Place<'_>>, MemoryError> {
-        self.workspace.enter(bytes, self.host_bytes)
     }
 
     /// Narrows the options to what was planned.

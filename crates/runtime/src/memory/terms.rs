@@ -101,8 +101,6 @@ pub struct MemoryError {
     pub terms: Vec<(&'static str, usize)>,
     /// Its limit.
     pub limit: usize,
-    /// It would fit if other requests ended. Otherwise it never will, however long it waits.
-    pub is_passing: bool,
 }
 
 impl MemoryError {
@@ -111,7 +109,7 @@ impl MemoryError {
         let total: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let Some(memory) = Memory::ALL.into_iter().find(|&memory| total[memory] > limit[memory]) else { return Ok(()) };
         let terms = terms.iter().map(|&(name, bytes)| (name, bytes[memory])).filter(|&(_, bytes)| bytes > 0);
-        Err(Self { memory, terms: terms.collect(), limit: limit[memory], is_passing: false })
+        Err(Self { memory, terms: terms.collect(), limit: limit[memory] })
     }
 
     /// The sum of the terms.

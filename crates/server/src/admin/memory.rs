@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::call::Admin;
 
 /// Terms that are kept free for a moment's use, and so are not expected to be resident.
-const HEADROOM: [&str; 4] = ["margin", "buffers", "jobs", "replies"];
+const HEADROOM: [&str; 4] = ["margin", "buffers", "jobs", "requests"];
 
 pub async fn status(Admin(call): Admin) -> Json<Value> {
     let pool = call.state.pool.wait().await;

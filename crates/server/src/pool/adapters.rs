@@ -11,6 +11,7 @@ use axum::http::StatusCode;
 use dalsegno_runtime::{Bytes, LoadError, Lora, LoraFolder};
 
 use super::catalog::{Entry, Source};
+use super::keeper::Guest;
 use super::{Pool, Served};
 use crate::error::ApiError;
 use crate::support::{blocking, lock};
@@ -82,7 +83,7 @@ impl Pool {
         let beside = [("adapter", bytes), ("state", fit.stream(0).max(fit.loading())), ("pinned_models", pinned)];
         let terms = fit.terms(fit.batches().len() - 1).into_iter().chain(beside);
         self.guard().check(terms).map_err(|error| ApiError::too_large(&format!("`{name}` with its base"), error))?;
-        let claim = self.lodge(bytes).await?;
+        let claim = self.claim(bytes, Guest::Adapter).await?;
         let located = base.found.located.clone();
         let lora = blocking(move || folder.fit(&located)?.read(claim)).await?.map_err(refusal)?;
         tracing::info!("added {name}, an adapter of rank {} for {}", lora.rank, base.name);

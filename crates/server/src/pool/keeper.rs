@@ -22,10 +22,18 @@ const TIDY_AFTER: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub enum Subject {
     Model(Arc<Served>, Want),
-    /// A child process, or work that outgrows the margin.
-    Guest(Key, Bytes),
-    /// An adapter, whose memory will not be free soon. What needs it is refused rather than left to wait.
-    Lodger(Key, Bytes),
+    Guest(Key, Bytes, Guest),
+}
+
+/// What has memory without being a model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guest {
+    /// A child process.
+    Job,
+    /// Its memory will not be free soon, so what needs it is refused rather than left to wait.
+    Adapter,
+    /// Work that outgrows the margin, and needs no model.
+    Loan,
 }
 
 /// What a request wants beside its model.
@@ -35,6 +43,8 @@ pub struct Want {
     pub tokens: usize,
     /// Bytes of the host for its replies.
     pub replies: usize,
+    /// And for tokenizing and compiling, before those start.
+    pub loan: usize,
 }
 
 /// What a resident's memory holds.
@@ -75,7 +85,7 @@ impl Subject {
     pub fn key(&self) -> Key {
         match self {
             Self::Model(served, _) => served.key,
-            Self::Guest(key, _) | Self::Lodger(key, _) => *key,
+            Self::Guest(key, ..) => *key,
         }
     }
 
@@ -89,13 +99,19 @@ impl Subject {
                     sizes: (0..fit.batches().len()).map(|batch| fit.fixed(batch)).collect(),
                     batch: fit.batch_beside(guard, table.pinned_beside(key)),
                     loading: fit.loading(),
-                    need: Need { stream: fit.stream(want.tokens), replies: Memory::Host.bytes(want.replies) },
+                    need: Need {
+                        stream: fit.stream(want.tokens),
+                        replies: Memory::Host.bytes(want.replies),
+                        loan: Memory::Host.bytes(want.loan),
+                    },
                     pins: served.settings().pin && !served.is_retired(),
+                    is_job: false,
                     since,
                 }
             }
-            Self::Guest(_, bytes) | Self::Lodger(_, bytes) => {
-                Waiter { key, sizes: vec![*bytes], batch, loading, need, pins: matches!(self, Self::Lodger(..)), since }
+            Self::Guest(_, bytes, guest) => {
+                let (pins, is_job) = (*guest == Guest::Adapter, *guest == Guest::Job);
+                Waiter { key, sizes: vec![*bytes], batch, loading, need, pins, is_job, since }
             }
         }
     }
@@ -196,7 +212,7 @@ impl Keeper {
             shortfall: Bytes::each(|memory| self.guard.budget(memory).shortfall()),
         };
         let actions = books.table.advance(now, pressure);
-        self.guard.set_replies(books.table.reply_bytes()[Memory::Host]);
+        self.guard.set_requests(books.table.request_bytes()[Memory::Host]);
         for action in actions {
             match action {
                 Action::Admit(ticket) => books.answer(ticket, |books, subject| Ok(books.held[&subject.key()].clone())),
@@ -225,23 +241,38 @@ impl Keeper {
         unloads.into_iter().for_each(|unload| drop(unload.join()));
     }
 
-    /// Refuses what could not run even with only the pinned models beside its own, at the smallest batch it can have.
+    /// Refuses what could not run even with only the pinned models beside its own. Like a model's context, that does not
+    /// depend on whether it was loaded with a smaller batch than it prefers.
     pub fn check(&self, books: &Books, served: &Served, want: Want) -> Result<(), MemoryError> {
+        let (fit, pinned) = (&served.fit, books.table.pinned_beside(served.key));
         let loaded = books.table.residents.get(&served.key).map(|resident| resident.batch);
-        let batch = loaded.unwrap_or(served.fit.batches().len() - 1);
+        let batch = loaded.map_or(fit.batches().len() - 1, |loaded| loaded.min(fit.batch_beside(&self.guard, pinned)));
         let replies = Memory::Host.bytes(want.replies.saturating_sub(self.guard.workspace.reply_bytes()));
-        let others = [("replies", replies), ("pinned_models", books.table.pinned_beside(served.key))];
-        served.fit.check_beside(&self.guard, batch, want.tokens, &others)
+        let others = [("replies", replies), ("pinned_models", pinned)];
+        fit.check_beside(&self.guard, batch, want.tokens, &others)?;
+        self.guard.check(fit.terms(batch).into_iter().chain([("request", Memory::Host.bytes(want.loan))]).chain(others))
+    }
+
+    /// The same for a guest.
+    pub fn check_guest(&self, books: &Books, bytes: Bytes, guest: Guest) -> Result<(), ApiError> {
+        let term = match guest {
+            Guest::Job => "job",
+            Guest::Adapter => "adapter",
+            Guest::Loan => "request",
+        };
+        let checked = self.guard.check([(term, bytes), ("pinned_models", books.table.pinned_beside(number()))]);
+        checked.map_err(|error| ApiError::too_large(&format!("the {term}"), error))
     }
 
     fn refusal(&self, books: &Books, subject: &Subject) -> ApiError {
-        let (name, checked) = match subject {
-            Subject::Model(served, want) => (&*served.name, self.check(books, served, *want)),
-            Subject::Guest(key, bytes) | Subject::Lodger(key, bytes) => {
-                ("the job", self.guard.check([("job", *bytes), ("pinned_models", books.table.pinned_beside(*key))]))
+        let checked = match subject {
+            Subject::Model(served, want) => {
+                let what = if want.loan > 0 { "the request" } else { &served.name };
+                self.check(books, served, *want).map_err(|error| ApiError::too_large(what, error))
             }
+            Subject::Guest(_, bytes, guest) => self.check_guest(books, *bytes, *guest),
         };
-        checked.err().map_or_else(ApiError::internal, |error| ApiError::too_large(name, error))
+        checked.err().unwrap_or_else(ApiError::internal)
     }
 
     fn load(self: &Arc<Self>, books: &mut Books, subject: Subject) {
@@ -250,9 +281,7 @@ impl Keeper {
         let work = move || {
             let load = || match subject {
                 Subject::Model(served, _) => served.load(&keeper.guard, batch),
-                Subject::Guest(_, bytes) | Subject::Lodger(_, bytes) => {
-                    Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() })
-                }
+                Subject::Guest(_, bytes, _) => Ok(Held::Guest { _memory: keeper.guard.reserve(bytes).into() }),
             };
             let loaded = panic::catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(ApiError::internal()));
             keeper.update(|books| match (loaded, books.table.residents.get_mut(&key)) {

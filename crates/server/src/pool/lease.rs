@@ -1,19 +1,16 @@
 //! A request's hold on a model. While it lasts, the model stays loaded and there is room for the request to end.
 
-use std::sync::{Arc, Weak};
-use std::thread;
+use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dalsegno_runtime::{Bytes, Encoder, Lender, Loan, Memory, MemoryError, Model, Task};
-use tokio::sync::oneshot::error::TryRecvError;
+use dalsegno_runtime::{Bytes, Encoder, Memory, MemoryError, Model, Task};
 
 use super::keeper::{Answer, Held, Keeper, Subject, Want, number};
 use super::table::{Key, Ticket};
 use super::{Pool, Served};
 use crate::error::ApiError;
-
-/// How often a loan looks for its answer.
-const POLL: Duration = Duration::from_millis(1);
+use crate::support::blocking;
 
 /// A place in the queue for memory, and then the memory. Dropping it gives up either.
 pub struct Claim {
@@ -64,27 +61,12 @@ impl Pool {
         if served.fit.task == Task::Generate {
             return Err(served.wrong_task());
         }
-        let Lease { model: Held::Encoder(_, model), served, want, claim } = self.hold(served).await? else {
-            return Err(ApiError::internal());
-        };
-        Ok(Lease { model, served, want, claim })
+        self.queue_for(served)?.wait().await
     }
 
     /// The same for a model of any kind that is only to be loaded.
     pub async fn hold(&self, served: &Arc<Served>) -> Result<Lease<Held>, ApiError> {
-        let mut queued = self.queue_for(served)?;
-        let model = (&mut queued.answer).await.map_err(|_| ApiError::internal())??;
-        Ok(Lease { model, served: served.clone(), want: queued.want, claim: queued.claim })
-    }
-
-    /// Waits until `bytes` are free for a child process, or all that the pinned models leave if that is less.
-    pub async fn reserve(&self, bytes: Bytes) -> Result<Claim, ApiError> {
-        self.keeper.queue(Subject::Guest(number(), bytes.min(self.keeper.unpinned()))).granted().await
-    }
-
-    /// Waits until `bytes` are free for an adapter.
-    pub(super) async fn lodge(&self, bytes: Bytes) -> Result<Claim, ApiError> {
-        self.keeper.queue(Subject::Lodger(number(), bytes)).granted().await
+        self.queue_for(served)?.wait().await
     }
 
     fn queue_for(&self, served: &Arc<Served>) -> Result<Queued, ApiError> {
@@ -104,12 +86,8 @@ impl Pool {
 }
 
 impl Keeper {
-    fn queue(self: &Arc<Self>, subject: Subject) -> Queued {
+    pub(super) fn queue(self: &Arc<Self>, subject: Subject) -> Queued {
         Claim { keeper: self.clone(), ticket: number(), key: subject.key(), since: Instant::now() }.ask(subject)
-    }
-
-    fn unpinned(&self) -> Bytes {
-        self.read(|books| books.table.room - books.table.pinned_beside(number()))
     }
 
     fn context(&self, served: &Served) -> usize {
@@ -120,23 +98,26 @@ impl Keeper {
     }
 }
 
-/// Lends the models' room to work that outgrows the margin.
-pub(super) struct Loans(pub(super) Weak<Keeper>);
+/// What a lease can be on.
+pub trait Kind: Sized + Send + 'static {
+    fn of(held: Held) -> Option<Self>;
+}
 
-impl Lender for Loans {
-    fn most(&self) -> usize {
-        self.0.upgrade().map_or(0, |keeper| keeper.unpinned()[Memory::Host])
+impl Kind for Held {
+    fn of(held: Held) -> Option<Self> {
+        Some(held)
     }
+}
 
-    fn lend(&self, bytes: usize, patience: Duration) -> Option<Loan> {
-        let mut queued = self.0.upgrade()?.queue(Subject::Guest(number(), Memory::Host.bytes(bytes)));
-        loop {
-            match queued.answer.try_recv() {
-                Ok(Ok(_)) => return Some(Box::new(queued.claim)),
-                Err(TryRecvError::Empty) if queued.claim.since.elapsed() < patience => thread::sleep(POLL),
-                _ => return None,
-            }
-        }
+impl Kind for Arc<Model> {
+    fn of(held: Held) -> Option<Self> {
+        if let Held::Model(_, model) = held { Some(model) } else { None }
+    }
+}
+
+impl Kind for Arc<Encoder> {
+    fn of(held: Held) -> Option<Self> {
+        if let Held::Encoder(_, encoder) = held { Some(encoder) } else { None }
     }
 }
 
@@ -158,17 +139,18 @@ impl Drop for Claim {
 }
 
 impl Queued {
-    pub async fn wait(mut self) -> Result<Lease, ApiError> {
+    pub async fn wait<T: Kind>(mut self) -> Result<Lease<T>, ApiError> {
         let held = (&mut self.answer).await.map_err(|_| ApiError::internal())?;
         self.into_lease(held?)
     }
 
-    async fn granted(self) -> Result<Claim, ApiError> {
+    pub(super) async fn granted(self) -> Result<Claim, ApiError> {
         self.answer.await.map_err(|_| ApiError::internal())?.map(|_| self.claim)
     }
 
-    fn into_lease(self, held: Held) -> Result<Lease, ApiError> {
-        let Held::Model(served, model) = held else { return Err(ApiError::internal()) };
+    fn into_lease<T: Kind>(self, held: Held) -> Result<Lease<T>, ApiError> {
+        let (Held::Model(served, _) | Held::Encoder(served, _)) = &held else { return Err(ApiError::internal()) };
+        let (served, model) = (served.clone(), T::of(held).ok_or_else(ApiError::internal)?);
         Ok(Lease { model, served, want: self.want, claim: self.claim })
     }
 }
@@ -183,36 +165,86 @@ impl Lease {
         self.claim.keeper.guard.limit()[Memory::Host]
     }
 
+    /// Why a stream of `tokens` has no room, if memory and not the model's own context is the cause.
+    pub fn shortage(&self, tokens: usize) -> Option<MemoryError> {
+        self.check(Want { tokens, ..Want::default() }).err().filter(|_| tokens <= self.served.fit.full_context)
+    }
+
+    /// Asks for room to generate. The request keeps its place in the order of arrival. It keeps its loan only if it has
+    /// to wait, since it then prepares again.
+    pub fn widen(self, want: Want) -> Result<Widened, ApiError> {
+        if want.tokens <= self.want.tokens && want.replies <= self.want.replies {
+            return Ok(Widened::AtOnce(self.repaid()));
+        }
+        let loan = self.want.loan;
+        let mut queued = self.ask(Want { loan, ..want });
+        match queued.answer.try_recv() {
+            Ok(held) => queued.into_lease(held?).map(|lease| Widened::AtOnce(lease.repaid())),
+            Err(_) => Ok(Widened::Later(queued)),
+        }
+    }
+}
+
+impl<T: Kind> Lease<T> {
+    /// Does `work` off the async threads, and `then` on the same thread. `work` gets the bytes of its loan, and is done
+    /// again if it fails for want of more.
+    pub async fn work<R, U: Send + 'static>(
+        mut self,
+        work: impl Fn(&Self, usize) -> Result<R, ApiError> + Send + Sync + 'static,
+        then: impl Fn(Self, R) -> U + Send + Sync + 'static,
+    ) -> Result<U, ApiError> {
+        let steps = Arc::new((work, then));
+        loop {
+            let steps = steps.clone();
+            let attempt = move || {
+                self.await_room();
+                match steps.0(&self, self.want.loan) {
+                    Err(ApiError { loan: Some(least), .. }) => ControlFlow::Continue(self.borrow(least)),
+                    result => ControlFlow::Break(result.map(|done| steps.1(self, done))),
+                }
+            };
+            self = match blocking(attempt).await? {
+                ControlFlow::Continue(queued) => queued.wait().await?,
+                ControlFlow::Break(result) => return result,
+            };
+        }
+    }
+
+    /// Doubling the loan bounds the tries of work that has many parts.
+    fn borrow(self, least: usize) -> Queued {
+        let doubled = Want { loan: least.max(2 * self.want.loan), ..Want::default() };
+        let want = if self.check(doubled).is_ok() { doubled } else { Want { loan: least, ..doubled } };
+        self.ask(want)
+    }
+
+    /// Gives back the loan of its work.
+    pub fn repaid(mut self) -> Self {
+        let Claim { keeper, key, ticket, .. } = &self.claim;
+        if std::mem::take(&mut self.want.loan) > 0 {
+            keeper.update(|books| {
+                books.table.residents.get_mut(key)?.users.get_mut(ticket).map(|need| need.loan = Bytes::default())
+            });
+        }
+        self
+    }
+
     /// Refuses what could never fit.
     pub fn check(&self, want: Want) -> Result<(), MemoryError> {
         let keeper = &self.claim.keeper;
         keeper.read(|books| keeper.check(books, &self.served, want))
     }
 
-    /// Why a stream of `tokens` has no room, if memory and not the model's own context is the cause.
-    pub fn shortage(&self, tokens: usize) -> Option<MemoryError> {
-        self.check(Want { tokens, replies: 0 }).err().filter(|_| tokens <= self.served.fit.full_context)
-    }
-
-    /// Blocks until the engines have let go of what the replies were promised.
+    /// Blocks until the engines have let go of what the request was promised.
     pub fn await_room(&self) {
-        if self.want.replies > 0 {
+        if self.want.replies + self.want.loan > 0 {
             self.claim.keeper.guard.budget(Memory::Host).await_room();
         }
     }
 
-    /// Asks for more room. The request keeps its place in the order of arrival.
-    pub fn widen(self, want: Want) -> Result<Widened, ApiError> {
-        if want.tokens <= self.want.tokens && want.replies <= self.want.replies {
-            return Ok(Widened::AtOnce(self));
-        }
+    fn ask(self, want: Want) -> Queued {
         let Self { model, served, claim, .. } = self;
         drop(model);
-        let mut queued = claim.ask(Subject::Model(served, want));
-        match queued.answer.try_recv() {
-            Ok(held) => queued.into_lease(held?).map(Widened::AtOnce),
-            Err(_) => Ok(Widened::Later(queued)),
-        }
+        claim.ask(Subject::Model(served, want))
     }
 }
 

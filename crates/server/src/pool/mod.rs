@@ -5,6 +5,7 @@
 
 mod adapters;
 mod catalog;
+mod guests;
 mod keeper;
 mod lease;
 mod names;
@@ -27,7 +28,6 @@ use self::catalog::Entry;
 pub use self::catalog::Source;
 use self::keeper::Keeper;
 pub use self::keeper::Want;
-use self::lease::Loans;
 pub use self::lease::{KeepAlive, Lease, Queued, Widened};
 pub use self::names::Target;
 pub use self::served::Served;
@@ -35,7 +35,7 @@ pub use self::settings::{Defaults, ModelSettings};
 pub use self::status::Status;
 use crate::ServeError;
 use crate::error::ApiError;
-use crate::support::{blocking, lock};
+use crate::support::lock;
 
 /// Which models to serve, and how.
 pub struct PoolOptions {
@@ -77,7 +77,6 @@ impl Pool {
         let (entries, settings, adapters, adding) = Default::default();
         let pool =
             Arc::new(Self { options, queue, keeper: Keeper::start(guard)?, entries, settings, adapters, adding });
-        pool.guard().workspace.set_lender(Loans(Arc::downgrade(&pool.keeper)));
         for source in &pool.options.adapters {
             let refused = |error: ApiError| ServeError::Models(format!("--lora {}: {}", source.name, error.message));
             pool.add_adapter(source.clone()).await.map_err(refused)?;
@@ -127,8 +126,10 @@ impl Pool {
 
     /// What a model's template allows. It does not load the model.
     pub async fn abilities(&self, served: Arc<Served>) -> Result<Abilities, ApiError> {
-        let keeper = self.keeper.clone();
-        blocking(move || served.abilities(&keeper.guard)).await?
+        match served.known_abilities() {
+            Some(known) => Ok(known),
+            None => self.work(served.fit.parsing(), move || served.read_abilities()).await?,
+        }
     }
 
     /// Frees a model's memory as soon as it is idle, even if it is pinned.

@@ -90,16 +90,13 @@ impl Served {
         self.is_retired.load(Ordering::Relaxed)
     }
 
-    /// It blocks to read the tokenizer and the template of a model that has never been loaded.
-    pub(super) fn abilities(&self, guard: &Guard) -> Result<Abilities, ApiError> {
-        if self.fit.task != Task::Generate {
-            return Ok(Abilities { has_template: false, can_reason: false });
-        }
-        if let Some(&known) = self.abilities.get() {
-            return Ok(known);
-        }
-        let place = guard.workspace.enter(self.fit.parsing(), 0);
-        let _place = place.map_err(|error| ApiError::too_large(&format!("the tokenizer of `{}`", self.name), error))?;
+    pub(super) fn known_abilities(&self) -> Option<Abilities> {
+        let none = Abilities { has_template: false, can_reason: false };
+        if self.fit.task == Task::Generate { self.abilities.get().copied() } else { Some(none) }
+    }
+
+    /// Blocks to read its tokenizer and its template.
+    pub(super) fn read_abilities(&self) -> Result<Abilities, ApiError> {
         let read = Abilities::read(&self.found.located).map_err(|error| unusable(&self.found, &error.to_string()))?;
         Ok(*self.abilities.get_or_init(|| read))
     }

@@ -108,8 +108,8 @@ impl Pool {
 
     /// What is set aside beside the models. Only adapters are pinned.
     pub fn guest_terms(&self) -> [Term; 3] {
-        let replies = self.keeper.read(|books| books.table.reply_bytes());
-        [("adapters", self.guest_bytes(true)), ("jobs", self.guest_bytes(false)), ("replies", replies)]
+        let requests = self.keeper.read(|books| books.table.request_bytes());
+        [("adapters", self.guest_bytes(true)), ("jobs", self.guest_bytes(false)), ("requests", requests)]
     }
 
     fn guest_bytes(&self, pinned: bool) -> Bytes {

@@ -35,6 +35,8 @@ pub struct Waiter {
     pub need: Need,
     /// The model is pinned from this request on.
     pub pins: bool,
+    /// It may take hours, so no admitted stream is made to wait for its end.
+    pub is_job: bool,
     pub since: Instant,
 }
 
@@ -45,6 +47,8 @@ pub struct Need {
     pub stream: Bytes,
     /// Its replies' grammars and log-probabilities, which it keeps to its end.
     pub replies: Bytes,
+    /// Tokenizing and compiling beyond the margin. Such work takes turns, so it shares its room too.
+    pub loan: Bytes,
 }
 
 /// A model that has memory.
@@ -115,7 +119,7 @@ impl Resident {
 
     fn line(&self) -> Line {
         let loading = if self.stage == Stage::Loading { self.loading } else { Bytes::default() };
-        let need = self.users.values().map(|need| need.stream).fold(loading, Bytes::max);
+        let need = self.users.values().map(|need| need.stream.max(need.loan)).fold(loading, Bytes::max);
         Line { fixed: self.fixed, need, is_pinned: self.is_pinned }
     }
 }
@@ -155,7 +159,7 @@ impl Table {
             };
             tally = wider;
             ahead.iter_mut().for_each(|ahead| ahead.replies = ahead.replies + waiter.need.replies);
-            let lacks = self.replies() + waiter.need.replies - self.reply_margin - self.reply_bytes() - self.free();
+            let lacks = self.request_bytes_with(waiter.need) - self.request_bytes() - self.free();
             match (stage, self.residents.get_mut(&waiter.key)) {
                 (Some(Stage::Ready { .. }), Some(resident)) if lacks.is_zero() => {
                     resident.users.insert(ticket, waiter.need);
@@ -196,15 +200,20 @@ impl Table {
         self.sum(|other, resident| other != key && resident.is_pinned && resident.is_staying())
     }
 
-    /// What the loaded models and the replies leave.
+    /// What the loaded models and the requests leave.
     pub fn free(&self) -> Bytes {
         let loading = self.residents.values().filter(|it| it.stage == Stage::Loading).map(|it| it.loading).sum();
-        self.room - self.sum(|_, _| true) - loading - self.reply_bytes()
+        self.room - self.sum(|_, _| true) - loading - self.request_bytes()
     }
 
-    /// What the admitted replies take of the room.
-    pub fn reply_bytes(&self) -> Bytes {
-        self.replies() - self.reply_margin
+    /// What the admitted requests' replies and loans take of the room.
+    pub fn request_bytes(&self) -> Bytes {
+        self.request_bytes_with(Need::default())
+    }
+
+    fn request_bytes_with(&self, more: Need) -> Bytes {
+        let loans = self.residents.values().flat_map(|resident| resident.users.values()).map(|need| need.loan);
+        self.replies() + more.replies - self.reply_margin + loans.fold(more.loan, Bytes::max)
     }
 
     fn replies(&self) -> Bytes {
@@ -229,15 +238,17 @@ impl Table {
         Tally::new(self.room, self.reply_margin, staying.filter_map(|(&key, it)| Some((key, line(it)?))).collect())
     }
 
-    /// The tally with a request in it, if all fits together. A load must also leave `spared` to running streams.
+    /// The tally with a request in it, if all fits together. A load or a loan must also leave `spared` to running streams.
     fn place(&self, waiter: &Waiter, tally: &Tally, spared: Bytes) -> Option<(usize, Tally)> {
         self.placements(waiter, tally, spared).find(|(_, tally)| tally.fits())
     }
 
     /// The same, if the models can end one by one and it takes nothing that streams have `claimed`.
     fn squeeze(&self, waiter: &Waiter, tally: &Tally, claimed: Bytes) -> Option<(usize, Tally)> {
-        let at_once = claimed + self.staying(waiter.key).map_or(waiter.loading, |_| Bytes::default());
-        self.placements(waiter, tally, claimed).find(|(_, tally)| tally.leaves(at_once) && tally.can_end_in_turn())
+        let at_once =
+            claimed + self.staying(waiter.key).map_or(waiter.loading, |_| Bytes::default()).max(waiter.need.loan);
+        self.placements(waiter, tally, claimed)
+            .find(|(_, tally)| !waiter.is_job && tally.leaves(at_once) && tally.can_end_in_turn())
     }
 
     /// The tally with a request in it, at each batch that its model may have, from the largest.
@@ -246,7 +257,8 @@ impl Table {
             Some(resident) => (resident.batch..resident.batch + 1, Bytes::default()),
             None => (waiter.batch..waiter.sizes.len(), waiter.loading + spared),
         };
-        let need = waiter.need.stream.max(loading);
+        let loan = if waiter.need.loan.is_zero() { Bytes::default() } else { waiter.need.loan + spared };
+        let need = waiter.need.stream.max(loading).max(loan);
         batches.map(move |batch| {
             let mut wider = tally.with(waiter.key, Line { fixed: waiter.sizes[batch], need, is_pinned: waiter.pins });
             wider.replies = wider.replies + waiter.need.replies;

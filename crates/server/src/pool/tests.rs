@@ -7,6 +7,8 @@ use dalsegno_runtime::{Bytes, Memory};
 use super::table::Action::{Admit, Load, Refuse, Unload};
 use super::table::{Action, Key, Need, PATIENCE, Pressure, Stage, Table, Ticket, Waiter};
 
+const JOB: Key = 9;
+
 /// Room for 100, and 5 more for replies. A model takes 40, or 30 with a smaller batch.
 struct Rig {
     table: Table,
@@ -39,7 +41,7 @@ impl Rig {
         self.now += time;
         let actions = self.table.advance(self.now, self.pressure);
         let fixed: Bytes = self.table.residents.values().map(|it| it.fixed).sum();
-        assert!((fixed + self.table.reply_bytes()).is_within(self.table.room));
+        assert!((fixed + self.table.request_bytes()).is_within(self.table.room));
         actions
     }
 
@@ -54,8 +56,11 @@ impl Rig {
     fn ask_with(&mut self, key: Key, stream: usize, replies: usize, pins: bool) -> Vec<Action> {
         self.tickets += 1;
         let (sizes, since) = (vec![host(40), host(30)], self.now + Duration::from_micros(1));
-        let need = Need { stream: host(stream), replies: host(replies) };
-        self.table.waiters.insert(self.tickets, Waiter { key, sizes, batch: 0, loading: host(5), need, pins, since });
+        let need = Need { stream: host(stream), replies: host(replies), loan: host(0) };
+        self.table.waiters.insert(
+            self.tickets,
+            Waiter { key, sizes, batch: 0, loading: host(5), need, pins, is_job: key == JOB, since },
+        );
         self.advance()
     }
 
@@ -119,6 +124,13 @@ fn two_streams_that_each_need_the_others_model_gone_take_turns_and_so_does_a_pin
     assert_eq!([rig.ask(1, 60), rig.ask_with(1, 10, 0, true)], [[], []]);
     rig.table.waiters.remove(&5);
     assert_eq!(rig.end(3), [Admit(4)]);
+}
+
+#[test]
+fn a_job_waits_for_a_stream_that_may_need_its_memory() {
+    let mut rig = Rig::busy();
+    assert_eq!([rig.end(2), rig.ask(0, 60), rig.ask(JOB, 0)], [vec![], vec![Admit(3)], vec![]]);
+    assert_eq!(rig.end(3), [Unload(1)]);
 }
 
 #[test]
