@@ -80,6 +80,16 @@ fn a_scored_reply_of_no_set_length_ends_where_its_memory_does() {
 }
 
 #[test]
+fn a_large_grammar_shortens_a_reply_as_the_context_does() {
+    let server = start(&limit(1, 4096), &["noise"]);
+    let context = server.get("/v1/models/noise", &[]).json()["max_model_len"].as_u64().unwrap();
+    let choices = Vec::from_iter((0..1100).map(|n| format!("value {n}")));
+    let format = json!({"type": "json_schema", "json_schema": {"name": "wide", "schema": {"enum": choices}}});
+    let reply = server.ask(COMPLETIONS, &json!({"prompt": [1], "max_tokens": context - 1, "response_format": format}));
+    assert!(reply["choices"][0]["text"].as_str().unwrap().contains("value"), "{reply}");
+}
+
+#[test]
 fn large_grammars_take_turns_and_are_not_kept_past_the_limit() {
     let server = &start("100M", &["noise"]);
     thread::scope(|scope| {

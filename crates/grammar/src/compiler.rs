@@ -67,18 +67,10 @@ impl Compiler {
     /// The constraint of a reply that reasons as `thinking` says and then gives an `answer`. Without one, the answer
     /// is free. This may take a second, so it belongs on a thread that may block.
     pub fn compile(&self, answer: Option<&Grammar>, thinking: Option<&Thinking>) -> Result<Arc<dyn Constraint>, Error> {
-        // Unlike equality of JSON values, this text tells apart schemas whose properties differ only in order.
-        let key = format!("{answer:?} {thinking:?}");
-        let kept = {
-            let mut recent = self.recent();
-            let index = recent.iter().position(|(other, ..)| *other == key);
-            index.and_then(|index| recent.remove(index)).inspect(|entry| recent.push_back(entry.clone()))
-        };
-        let oversized = || self.oversized.lock().unwrap_or_else(PoisonError::into_inner);
-        let shared = || Some(oversized()).filter(|latest| latest.0 == key)?.1.upgrade();
-        if let Some(compiled) = kept.map(|entry| entry.1).or_else(shared) {
+        if let Some(compiled) = self.kept(answer, thinking) {
             return Ok(compiled);
         }
+        let key = key(answer, thinking);
         let matcher = answer.map(|answer| on_large_stack(|| self.matcher(answer, thinking))).transpose()?;
         let budget = thinking.and_then(|thinking| Budget::new(thinking, &self.trie));
         let compiled = Arc::new(Compiled { trie: Arc::clone(&self.trie), matcher: matcher.map(Mutex::new), budget });
@@ -86,12 +78,25 @@ impl Compiler {
         if bytes <= self.most_kept_bytes {
             recent.push_back((key, Arc::clone(&compiled), bytes));
         } else {
-            *oversized() = (key, Arc::downgrade(&compiled));
+            *self.oversized() = (key, Arc::downgrade(&compiled));
         }
         while recent.len() > KEPT || total_bytes(&recent) > self.most_kept_bytes {
             recent.pop_front();
         }
         Ok(compiled)
+    }
+
+    /// The same, if it is compiled already.
+    pub fn kept(&self, answer: Option<&Grammar>, thinking: Option<&Thinking>) -> Option<Arc<dyn Constraint>> {
+        let (key, mut recent) = (key(answer, thinking), self.recent());
+        let index = recent.iter().position(|(other, ..)| *other == key);
+        let entry = index.and_then(|index| recent.remove(index)).inspect(|entry| recent.push_back(entry.clone()));
+        let shared = || Some(self.oversized()).filter(|latest| latest.0 == key)?.1.upgrade();
+        Some(entry.map(|entry| entry.1).or_else(shared)?)
+    }
+
+    fn oversized(&self) -> MutexGuard<'_, (String, Weak<Compiled>)> {
+        self.oversized.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn recent(&self) -> MutexGuard<'_, Recent> {
@@ -125,6 +130,11 @@ impl Compiler {
         matcher.compute_mask_or_eos().map_err(|error| format!("no reply can begin under it ({})", brief(error)))?;
         Ok(matcher)
     }
+}
+
+/// Unlike equality of JSON values, this text tells apart schemas whose properties differ only in order.
+fn key(answer: Option<&Grammar>, thinking: Option<&Thinking>) -> String {
+    format!("{answer:?} {thinking:?}")
 }
 
 fn total_bytes(recent: &Recent) -> usize {

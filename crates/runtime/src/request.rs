@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use dalsegno_chat::{Conversation, Decoder, Layout, Parser, PromptError, Start, StopMatcher};
 use dalsegno_engine::{Drafts, EngineError, Filters, Penalties, Request, SubmitError, Token};
-
 use dalsegno_grammar::Grammar;
 
 use crate::assembler::Assembler;
@@ -230,10 +229,7 @@ impl Model {
         let never_stops = options.ignore_eos && grammar.is_none();
         let grammar_bytes = grammar.as_ref().map_or(0, Grammar::compiled_bytes);
         let counted = grammar.as_ref().filter(|_| options.format.is_some()).map_or(0, Grammar::counted_characters);
-        let constraint = {
-            let _place = self.place(grammar_bytes, loan)?;
-            self.constraint(grammar, layout.thinking(budget))?
-        };
+        let constraint = self.constraint(grammar, layout.thinking(budget), loan)?;
         let ban = layout.banned().filter(|&token| (token as usize) < self.engine.vocabulary());
         let ban = ban.map(|token| (token, f32::NEG_INFINITY));
         let drafts = if options.undrafted { Drafts::Off } else { self.drafts };
@@ -290,7 +286,7 @@ impl Model {
         Ok(self.encode(prompt, loan)?.0)
     }
 
-    fn place(&self, bytes: usize, loan: usize) -> Result<Option<Place<'_>>, NeedsLoan> {
+    pub(crate) fn place(&self, bytes: usize, loan: usize) -> Result<Option<Place<'_>>, NeedsLoan> {
         self.seat.as_ref().map_or(Ok(None), |seat| seat.workspace.enter(bytes, loan))
     }
 

@@ -78,15 +78,14 @@ fn attempt(lease: Lease, ask: &Ask, mut jobs: Vec<Job>) -> Result<Attempt, ApiEr
     Ok(Attempt::Started(Started { lease, replies, prompt_tokens: jobs.iter().map(Job::prompt_tokens).sum() }))
 }
 
-/// A reply that only the context would end is ended by the memory too. Any other gets its `max_tokens`, or is refused.
+/// The memory ends a reply as the context does. But one whose own bytes grow gets the `max_tokens` that it set, or is refused.
 fn longest_reply(lease: &Lease, ask: &Ask, jobs: &[Job]) -> usize {
     let asked = jobs.iter().map(Job::max_tokens).max().unwrap_or(0);
+    let growth = |most| reply_size::growing_bytes(ask, jobs, most) - reply_size::growing_bytes(ask, jobs, 0);
     let fits = |most| {
-        reply_size::growing_bytes(ask, jobs, most) - reply_size::growing_bytes(ask, jobs, 0)
-            <= lease.host_limit() / OPEN_SHARE
-            && lease.check(reply_size::want(ask, jobs, most)).is_ok()
+        growth(most) <= lease.host_limit() / OPEN_SHARE && lease.check(reply_size::want(ask, jobs, most)).is_ok()
     };
-    if ask.options.max_tokens == Some(asked) || asked <= 1 || fits(asked) {
+    if (ask.options.max_tokens == Some(asked) && growth(asked) > 0) || asked <= 1 || fits(asked) {
         return asked;
     }
     let longer = |most: usize, bit: u32| Some(most + (1 << bit)).filter(|&longer| longer < asked && fits(longer));

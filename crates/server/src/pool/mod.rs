@@ -128,7 +128,12 @@ impl Pool {
     pub async fn abilities(&self, served: Arc<Served>) -> Result<Abilities, ApiError> {
         match served.known_abilities() {
             Some(known) => Ok(known),
-            None => self.work(served.fit.parsing(), move || served.read_abilities()).await?,
+            None => {
+                self.work(served.fit.parsing(), move || {
+                    served.known_abilities().map_or_else(|| served.read_abilities(), Ok)
+                })
+                .await?
+            }
         }
     }
 
