@@ -16,6 +16,7 @@ struct Embed {
 extern "C" __global__ void __launch_bounds__(1024) embed(const __grid_constant__ Embed p) {
   using Format = FORMAT;
   admit_next_kernel();
+  stage_codebook<Format>();
   await_inputs();
   if (blockIdx.x >= *p.rows) return;
   if (KEEPS_GIVEN && (*p.row)[blockIdx.x].has_embedding) return;

@@ -54,9 +54,18 @@ INLINE void load_words(u32 (&words)[WORDS], const u8* from, int index, int strid
   }
 }
 
+// Brings a format's codebook, if it has one, into shared memory. The whole block calls this before it loads a unit.
+template <class Format>
+INLINE void stage_codebook() {
+  if constexpr (Format::HAS_CODEBOOK) {
+    Format::copy_codebook();
+    __syncthreads();
+  }
+}
+
 template <bool IS_BF16>
 struct Dense {
-  static constexpr bool BF16 = IS_BF16;
+  static constexpr bool BF16 = IS_BF16, HAS_CODEBOOK = false;
   static constexpr int BYTES = TILE_ROWS * UNIT_COLUMNS * 2;
   alignas(16) u32 words[32];
 
@@ -71,7 +80,7 @@ struct Dense {
 // Levels are the code minus ZERO or, if TABLE is not zero, byte `code` of (TABLE, TABLE_HIGH) minus ZERO.
 template <int BITS, int GROUP, int ZERO, bool NESTED, bool MINS, u64 TABLE = 0, u64 TABLE_HIGH = 0>
 struct Quantized {
-  static constexpr bool BF16 = false;
+  static constexpr bool BF16 = false, HAS_CODEBOOK = false;
   static constexpr int LOW_BITS = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2;
   static constexpr int HIGH_BITS = BITS - LOW_BITS;
   static constexpr int GROUPS = UNIT_COLUMNS / GROUP;

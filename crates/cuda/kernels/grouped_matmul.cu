@@ -1,10 +1,11 @@
-// A block takes one tile of one group, and 8 * OCTETS rows. It has a warp for each of the K_SPLITS of K.
+// A block takes one tile of one group, and 8 * OCTETS rows. It has a warp for each of the K splits.
 #include "grouped.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * K_SPLITS) grouped_matmul(const __grid_constant__ Grouped p) {
   using Format = FORMAT;
   __shared__ float4 of_k_split[K_SPLITS][OCTETS][32];
   admit_next_kernel();
+  stage_codebook<Format>();
   await_inputs();
   int lane = threadIdx.x % 32, k_split = threadIdx.x / 32, rows = *p.rows, first_row = blockIdx.y * 8 * OCTETS;
   int tiles = gridDim.x / p.groups, group = blockIdx.x / tiles, tile = group * p.outputs / TILE_ROWS + blockIdx.x % tiles;

@@ -35,9 +35,21 @@ struct Indexed {
   alignas(16) u32 signs[2];
   alignas(16) u32 record[RECORD_WORDS];
 
+  // Scattered reads are far quicker from shared memory than through L1.
+  static constexpr bool HAS_CODEBOOK = INDEX_BITS > 0;
+  static INLINE u32* codebook() {
+    __shared__ __align__(16) u32 entries[1 << INDEX_BITS];
+    return entries;
+  }
+
+  static INLINE void copy_codebook() {
+    for (int first = 4 * threadIdx.x; first < 1 << INDEX_BITS; first += 4 * blockDim.x)
+      *(uint4*)(codebook() + first) = __ldg((const uint4*)(ENTRIES + first));
+  }
+
   // All lanes that have not exited must call this together, and so whole fours of them.
   INLINE void load(const u8* unit, int lane) {
-    if constexpr (INDEX_BITS > 0) look_up(unit, lane);
+    if constexpr (HAS_CODEBOOK) look_up(unit, lane);
     if constexpr (SIGNED) load_words(signs, unit + SIGNS, lane, 32);
     load_words(record, unit + RECORDS, lane / 4, 8);
   }
@@ -46,7 +58,7 @@ struct Indexed {
     u32 scale = factor(step * 16 / GROUP);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      u32 four = INDEX_BITS > 0 ? codes[step] >> 16 * half : 0;
+      u32 four = HAS_CODEBOOK ? codes[step] >> 16 * half : 0;
       u32 low = pick_bytes((u32)LOW_BYTES, (u32)(LOW_BYTES >> 32), four);
       u32 high = pick_bytes((u32)HIGH_BYTES, (u32)(HIGH_BYTES >> 32), four);
       if constexpr (SIGNED) high = mask_or(signs[step / 4] << (step % 4 * 2 + half), 0x80808080u, high);
@@ -69,7 +81,7 @@ struct Indexed {
         // Two bits too few are shifted out, which leaves the entry's offset in bytes.
         int bit = (step * INDICES + i) * INDEX_BITS - 2;
         u32 moved = bit < 0 ? words[0] << 2 : __funnelshift_r(word(bit / 32), word(bit / 32 + 1), bit % 32);
-        found += __ldg((const u32*)((const u8*)ENTRIES + (moved & ((1u << INDEX_BITS) - 1) << 2))) << 16 * i;
+        found += *(const u32*)((const u8*)codebook() + (moved & ((1u << INDEX_BITS) - 1) << 2)) << 16 * i;
       }
       if constexpr (WIDTH == 4) {
         codes[step] = trade(found, 1, lane & 1 ? 0x3175 : 0x6420);

@@ -31,7 +31,7 @@ struct Part {
   int unused;
 };
 
-// Where blocks that each take one K split of K meet.
+// Where blocks that each take one K split meet.
 struct SplitK {
   float4* sums;
   u32* arrivals;  // By patch and warp. Each is zero between launches.
@@ -161,3 +161,10 @@ struct Outputs {
  private:
   INLINE float* place(const Matmul& p, int i) const { return at + i % 2 * p.output.stride + i / 2 * 8; }
 };
+
+INLINE void stage_codebooks() {
+  stage_codebook<FORMAT>();
+#ifdef SECOND_FORMAT
+  stage_codebook<SECOND_FORMAT>();
+#endif
+}

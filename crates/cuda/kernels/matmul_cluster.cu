@@ -1,5 +1,5 @@
-// Hopper's matmul for some dozens of rows. A cluster takes one patch, with a block for each of the K_SPLITS of
-// K, and the blocks then add each other's sums out of shared memory.
+// Hopper's matmul for some dozens of rows. A cluster takes one patch, with a block for each of the K splits,
+// and the blocks then add each other's sums out of shared memory.
 #include "warpgroup.cuh"
 
 constexpr int FRAGMENTS_PER_PATCH = PATCH_TILES * OCTETS;
@@ -23,6 +23,7 @@ extern "C" __global__ void __cluster_dims__(K_SPLITS, 1, 1) __launch_bounds__(28
   int k_split = blockIdx.x % K_SPLITS, first = p.k_split_start(k_split), units = p.k_split_start(k_split + 1) - first;
   Patch patch(p, blockIdx.x / K_SPLITS, blockIdx.y);
   if (patch.share.empty()) return;
+  stage_codebooks();
   Units::start(1, PATCH_TILES);
 
   float sum[OCTETS][4] = {};

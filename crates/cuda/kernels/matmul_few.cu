@@ -1,4 +1,4 @@
-// A matmul that spreads the K splits of K over warps: for few rows.
+// A matmul that spreads the K splits over warps: for few rows.
 //
 // A team of K_SPLITS warps takes TILES tiles and 8 * OCTETS rows, and a block is TEAMS teams. A warp streams its
 // weights through its own ring of STAGES units, which it starts to fill before the previous kernel has ended.
@@ -167,6 +167,7 @@ INLINE void multiply(const Matmul& p, int part, int first_tile, int team, int k_
 extern "C" __global__ void BOUNDS matmul_few(const __grid_constant__ Matmul p) {
   int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), team = TEAMS == 1 ? 0 : warp / K_SPLITS, k_split = warp % K_SPLITS;
   int tile = (blockIdx.x * TEAMS + team) * TILES;
+  stage_codebooks();
   if (tile < p.parts[0].tiles) return multiply<FORMAT>(p, 0, tile, team, k_split);
 #ifdef SECOND_FORMAT
   if ((tile -= p.parts[0].tiles) < p.parts[1].tiles) multiply<SECOND_FORMAT>(p, 1, tile, team, k_split);

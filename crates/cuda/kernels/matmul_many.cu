@@ -1,5 +1,4 @@
-// Hopper's matmul for many rows. A block takes one patch after another, and folds the K splits of K in
-// registers.
+// Hopper's matmul for many rows. A block takes one patch after another, and adds the K splits in registers.
 #include "warpgroup.cuh"
 
 template <class Visit>
@@ -45,6 +44,7 @@ INLINE void consume(const Matmul& p, const Patches& patches, int warp, int lane)
 
 extern "C" __global__ void __launch_bounds__(384, 1) matmul_many(const __grid_constant__ Matmul p) {
   int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  stage_codebooks();
   Units::start(1, PATCH_TILES);
   await_inputs();
   admit_next_kernel();

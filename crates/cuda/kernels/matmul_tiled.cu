@@ -3,7 +3,7 @@
 // in SHARED bytes. A warp unpacks its next step's operands while the tensor core multiplies those of this one, and the
 // next patch's first stages arrive while this one's results are stored.
 //
-// A block folds the K splits of K in registers. With SPLIT_K it takes one K split of one patch and leaves the sums in
+// A block adds the K splits in registers. With SPLIT_K it takes one K split of one patch and leaves the sums in
 // memory, and the warp that finishes last adds them up. `matmul.cuh` gives the order of arithmetic, which is the same.
 constexpr int PATCH_TILES = TILES * ACROSS;
 constexpr int PATCH_ROWS = 8 * OCTETS * DOWN;
@@ -217,6 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_WARPS / WARPS) ma
   int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   int index = SPLIT_K ? blockIdx.x / K_SPLITS : blockIdx.x;
   int first = SPLIT_K ? blockIdx.x % K_SPLITS : 0, end = SPLIT_K ? first + 1 : K_SPLITS;
+  stage_codebooks();
   await_inputs();
   admit_next_kernel();
   Patches patches(p);

@@ -1,5 +1,7 @@
 //! Packs weights that index a codebook into the units that `kernels/indexed.cuh` describes and reads.
 
+use std::collections::HashSet;
+
 use bytemuck::cast_slice_mut;
 use dalsegno_plan::{Codebook, Geometry, Octet};
 
@@ -75,6 +77,13 @@ impl IndexedUnit {
             }
         }
     }
+}
+
+/// The shared memory that a block keeps these codebooks in, up to where a launch's own can start.
+pub fn shared_bytes(codebooks: impl Iterator<Item = Codebook>) -> usize {
+    const ALIGNMENT: usize = 1 << 10;
+    let distinct: HashSet<_> = codebooks.collect();
+    distinct.iter().map(|codebook| size_of_val(codebook.entries())).sum::<usize>().next_multiple_of(ALIGNMENT)
 }
 
 /// The type that reads such units in a kernel that has the codebook's [`declaration`].

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
-use dalsegno_plan::{BackendError, Codebook, Encoding};
+use dalsegno_plan::{BackendError, Codebook};
 
 use crate::driver::{Context, Function};
 use crate::layout::Format;
@@ -108,12 +108,18 @@ impl Kernel {
 
     /// Defines a macro as the type that reads a format.
     pub fn format(mut self, name: &str, format: Format) -> Self {
-        if let Encoding::Indexed(codebook) = format.0
+        if let Some(codebook) = format.codebook()
             && !self.codebooks.contains(&codebook)
         {
             self.codebooks.push(codebook);
         }
         self.define(name, format.reader())
+    }
+
+    /// The shared memory that it declares for its codebooks, beside that of its launch.
+    #[cfg(test)]
+    pub fn codebook_bytes(&self) -> usize {
+        indexed::shared_bytes(self.codebooks.iter().copied())
     }
 
     /// Defines a macro that the source tests with `#ifdef`, if `on`.

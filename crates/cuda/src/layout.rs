@@ -1,6 +1,6 @@
 //! Packs weights into the units that `kernels/format.cuh` describes and reads.
 
-use dalsegno_plan::{Encoding, FP8_AS_F16, Float, Levels, NESTED_BLOCK, Rows, Scales, Scheme};
+use dalsegno_plan::{Codebook, Encoding, FP8_AS_F16, Float, Levels, NESTED_BLOCK, Rows, Scales, Scheme};
 use half::f16;
 
 use crate::indexed::{self, IndexedUnit};
@@ -51,6 +51,10 @@ impl Format {
             (_, None) => TILE_ROWS * UNIT_COLUMNS * 2,
             (_, Some(scheme)) => usize::from(scheme.bits) * 256 + record_words(scheme) * 32,
         }
+    }
+
+    pub fn codebook(&self) -> Option<Codebook> {
+        if let Encoding::Indexed(codebook) = self.0 { Some(codebook) } else { None }
     }
 
     /// The type that reads it in a kernel.

@@ -10,6 +10,7 @@ use crate::adapter::{Addend, ReduceStep};
 use crate::driver::{Address, Grid};
 use crate::experts::{Assignment, Grouping};
 use crate::gpu::Chip;
+use crate::indexed;
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
 use crate::layout::{Format, UNIT_COLUMNS};
@@ -20,7 +21,7 @@ const PATCH_TILES: usize = 8;
 /// Warps of small blocks whose rings should fit on one multiprocessor.
 const RESIDENT_WARPS: usize = 24;
 
-/// What becomes of a finished product.
+/// What becomes of a finished sum.
 #[derive(Clone, Copy, Debug)]
 pub enum Finish {
     Store,
@@ -60,7 +61,7 @@ impl Finish {
     }
 }
 
-/// Where blocks that each take one K split of K meet.
+/// Where blocks that each take one K split meet.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct SplitK {
@@ -122,6 +123,10 @@ impl MatmulStep {
         self.parts.iter().map(|(format, _)| format.unit_bytes()).max().unwrap_or_default()
     }
 
+    fn codebook_bytes(&self) -> usize {
+        indexed::shared_bytes(self.parts.iter().filter_map(|(format, _)| format.codebook()))
+    }
+
     pub fn launch(&self, bucket: Bucket, chip: &Chip) -> Launch {
         let (input, output, rows, split) = (self.input.laid_out(bucket), self.output, self.rows, self.split);
         let locations = self.offloaded.map_or(0, |(_, locations)| locations);
@@ -155,7 +160,8 @@ impl MatmulStep {
 
     fn problem(&self, rows: usize) -> Problem {
         let formats = self.parts.iter().map(|&(format, _)| format).collect();
-        Problem { formats, tiles: self.tiles(), units: self.units(), k_splits: self.k_splits(), rows }
+        let codebook_bytes = self.codebook_bytes();
+        Problem { formats, codebook_bytes, tiles: self.tiles(), units: self.units(), k_splits: self.k_splits(), rows }
     }
 
     fn grouped(&self, grouping: &Grouping, bucket: Bucket, chip: &Chip, parameters: &mut Matmul) -> (Kernel, Grid) {
@@ -216,7 +222,7 @@ impl MatmulStep {
     fn staged(&self, name: &'static str, octets: usize, shared: usize, most: usize) -> (Kernel, usize) {
         const BARRIER_BYTES: usize = 16;
         let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + PATCH_TILES * self.unit_bytes()).next_multiple_of(1024);
-        let stages = (shared / (stage_bytes + BARRIER_BYTES)).min(most).max(2);
+        let stages = ((shared - self.codebook_bytes()) / (stage_bytes + BARRIER_BYTES)).min(most).max(2);
         let kernel = Kernel::new(name).define("OCTETS", octets).define("STAGES", stages);
         (kernel.define("STAGE_BYTES", stage_bytes), stages * (stage_bytes + BARRIER_BYTES))
     }

@@ -17,6 +17,8 @@ const RESIDENT_WARPS: usize = 8;
 /// A matmul's sizes.
 pub struct Problem {
     pub formats: Vec<Format>,
+    /// What their codebooks take of a block's shared memory.
+    pub codebook_bytes: usize,
     pub tiles: usize,
     pub units: usize,
     pub k_splits: usize,
@@ -83,7 +85,7 @@ impl Tiling {
     fn fits(self, problem: &Problem, chip: &Chip) -> bool {
         let sums = self.items(problem) * self.patch_tiles() * TILE_ROWS * self.patch_rows() * size_of::<f32>();
         let may_split = problem.k_splits > 1 && self.down == 1 && sums <= SPLIT_SUM_BYTES;
-        2 * self.stage_bytes(problem) <= chip.shared && (may_split || !self.split_k)
+        2 * self.stage_bytes(problem) + problem.codebook_bytes <= chip.shared && (may_split || !self.split_k)
     }
 
     /// The time of the busiest multiprocessor, in a unit of its own. The constants were fitted to timings of the kernel.
@@ -104,12 +106,12 @@ impl Tiling {
 
     pub fn launch(self, problem: &Problem, chip: &Chip) -> (Kernel, Grid) {
         let (stage, warps) = (self.stage_bytes(problem), self.across * self.down);
-        let whole = chip.shared + RESERVED_SHARED;
+        let (whole, beside_ring) = (chip.shared + RESERVED_SHARED, RESERVED_SHARED + problem.codebook_bytes);
         // A K split is short, and gains more from a deep ring than from one more block beside it.
         let most_warps =
             if self.tiles * self.octets <= 4 && !self.split_k { 2 * RESIDENT_WARPS } else { RESIDENT_WARPS };
-        let resident = (whole / (2 * stage + RESERVED_SHARED)).min(most_warps / warps);
-        let shared = (whole / resident - RESERVED_SHARED).min(MOST_STAGES * stage);
+        let resident = (whole / (2 * stage + beside_ring)).min(most_warps / warps);
+        let shared = (whole / resident - beside_ring).min(MOST_STAGES * stage);
         let kernel = Kernel::new("matmul_tiled")
             .define("TILES", self.tiles)
             .define("OCTETS", self.octets)

@@ -36,7 +36,7 @@ fn extremes(kernels: HashSet<Kernel>) -> Vec<Kernel> {
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large =
-        ["q4_k_m", "q8_0", "mlx8-g32", "bf16"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
+        ["q4_k_m", "q8_0", "mlx8-g32", "bf16", "iq1_s"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
     for (name, plan) in plans::odd()
         .iter()
         .chain(&plans::hybrids())
@@ -45,10 +45,11 @@ fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
         .chain(&plans::variants())
         .chain(&latent::all())
         .chain(&large)
+        .chain(&[("experts in IQ1_M".to_owned(), plans::shape("qwen3-30b-a3b", "iq1_m"))])
     {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
-                assert!(shared <= chip.shared, "{name}: {kernel:?} on {chip:?}");
+                assert!(shared + kernel.codebook_bytes() <= chip.shared, "{name}: {kernel:?} on {chip:?}");
             }
         }
     }
