@@ -103,8 +103,18 @@ impl<'a> Cache<'a> {
         let keep = !matches!(kind, EntryKind::Page(pool) if self.layout.pools[pool].window.is_some());
         let Some(slot) = self.allocate(kind)? else { return Ok(None) };
         let (location, bytes) = (Location::Device(slot), kind.bytes(&self.layout));
-        let entry =
-            Entry { kind, address: None, location, bytes, ref_count: 1, growing: false, keep, used, saved: None };
+        let entry = Entry {
+            kind,
+            address: None,
+            location,
+            bytes,
+            ref_count: 1,
+            growing: false,
+            keep,
+            transient: false,
+            used,
+            saved: None,
+        };
         Ok(Some(self.tree.insert(entry)))
     }
 
@@ -176,12 +186,13 @@ impl<'a> Cache<'a> {
             (false, true) => Some((other, id, false)),
         });
         for (winner, loser, equal) in pairs.collect::<Vec<_>>() {
-            let (keep, used, saved) = self.tree.update(loser, |entry| {
+            let (keep, transient, used, saved) = self.tree.update(loser, |entry| {
                 entry.address = None;
-                (entry.keep, entry.used, entry.saved.filter(|_| equal))
+                (entry.keep, entry.transient, entry.used, entry.saved.filter(|_| equal))
             });
             self.tree.update(winner, |entry| {
                 entry.keep |= keep;
+                entry.transient &= transient;
                 entry.used = entry.used.max(used);
                 entry.saved = entry.saved.or(saved);
             });

@@ -60,13 +60,21 @@ impl Cache<'_> {
 
     /// Takes an idle entry off the device, into host memory if that has room for it.
     pub(crate) fn evict(&mut self, id: EntryId) -> Result<(), BackendError> {
-        if self.tree[id].bytes > self.host_bytes {
+        if self.tree[id].bytes > self.host_bytes || self.tree[id].transient {
             return self.drop_from_memory(id);
         }
         let state = self.contents(id)?;
         let on_device = self.tree.update(id, |entry| std::mem::replace(&mut entry.location, Location::Host(state)));
         free(self.backend(), on_device);
         self.trim_host()
+    }
+
+    /// Frees what earlier keystrokes computed past their cursors. The next one then has room without evicting anything.
+    pub(crate) fn drop_transient(&mut self) {
+        while let Some(id) = self.tree.first_idle_transient() {
+            let location = self.tree.remove(id);
+            free(self.backend(), location);
+        }
     }
 
     fn trim_host(&mut self) -> Result<(), BackendError> {
@@ -80,7 +88,7 @@ impl Cache<'_> {
 
     /// An entry that the disk lacks is written first, if the writer has room.
     fn drop_from_memory(&mut self, id: EntryId) -> Result<(), BackendError> {
-        if self.tree[id].saved.is_none() {
+        if self.tree[id].lacks_copy_on_disk() {
             self.save(id)?;
         }
         let location = self.tree.remove(id);

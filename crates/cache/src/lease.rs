@@ -29,6 +29,8 @@ pub struct KvLease {
     pub(crate) lookup: Option<PrefixLookup>,
     /// The resume points that lie ahead.
     pub(crate) points: BTreeSet<usize>,
+    /// Where an editor's cursor is in the prompt. The next keystroke changes all that follows it.
+    pub cursor: Option<usize>,
     /// By pool and depth. `pages` says the same in the back end's terms.
     entries: Vec<Vec<Option<EntryId>>>,
     pages: Vec<Vec<Option<PageId>>>,
@@ -70,6 +72,11 @@ impl KvLease {
 
     pub(crate) fn stamp(&self) -> SystemTime {
         self.used.unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    /// Whether an entry that ends at a position is transient.
+    fn is_past_cursor(&self, end: usize) -> bool {
+        self.cursor.is_some_and(|cursor| end > cursor)
     }
 
     /// Takes over a hold on an entry on the device. Pages come in the order of their depth.
@@ -136,7 +143,10 @@ impl Cache<'_> {
                 let block_end = (depth + 1) * PAGE_TOKENS;
                 let address = lease.address(EntryKind::Page(pool), &tokens[..end.min(block_end)]);
                 if let (Some(id), Some(_)) = (lease.entries[pool][depth], &address) {
-                    self.tree.update(id, |entry| (entry.address, entry.growing) = (address, true));
+                    let transient = lease.is_past_cursor(block_end);
+                    self.tree.update(id, |entry| {
+                        (entry.address, entry.growing, entry.transient) = (address, true, transient);
+                    });
                     if block_end <= end {
                         self.finish_entry(id);
                     }
@@ -193,6 +203,17 @@ impl Cache<'_> {
         }
     }
 
+    /// Makes the transient pages that a lease has found last like any others, unless they lie past its own cursor too.
+    pub(crate) fn keep_found_pages(&mut self, lease: &KvLease) {
+        for (depth, id) in lease.entries.iter().flat_map(|pool| pool.iter().enumerate()) {
+            if let Some(id) =
+                id.filter(|&id| self.tree[id].transient && !lease.is_past_cursor((depth + 1) * PAGE_TOKENS))
+            {
+                self.tree.update(id, |entry| entry.transient = false);
+            }
+        }
+    }
+
     /// Keeps the sliding pages that a stream would need to resume at `position`.
     fn keep_sliding_pages(&mut self, lease: &KvLease, position: usize) {
         for (pool, entries) in self.layout.pools.iter().zip(&lease.entries).filter(|(pool, _)| pool.window.is_some()) {
@@ -205,7 +226,8 @@ impl Cache<'_> {
     /// Makes a private state slot the snapshot after `tokens`, and lets go of it.
     fn publish_state(&mut self, lease: &mut KvLease, id: EntryId, tokens: &[Token]) {
         let address = lease.address(EntryKind::Snapshot, tokens);
-        self.tree.update(id, |entry| entry.address = address);
+        let transient = lease.is_past_cursor(tokens.len());
+        self.tree.update(id, |entry| (entry.address, entry.transient) = (address, transient));
         self.finish_entry(id);
         self.release_entry(id);
     }

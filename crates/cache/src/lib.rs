@@ -21,6 +21,9 @@
 //!    that fails its checksum is a miss.
 //! 6. **A deleted conversation leaves none of its own tokens**, in any tier.
 //!
+//! What lies past an editor's [cursor](KvLease::cursor) is *transient*: it is found like any entry, but is never copied to
+//! another tier, and the next keystroke frees it.
+//!
 //! # Deleting
 //!
 //! In every tier, each entry belongs to one conversation whose tokens pass through it: at first the one that computed

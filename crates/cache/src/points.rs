@@ -58,6 +58,16 @@ pub(crate) fn choose(layout: &Layout, budget: usize, turn_ends: &[usize], reuse:
     points.into_iter().collect()
 }
 
+/// Gives a keystroke one point shortly before its cursor, in place of those near and past it. The point is at a page's
+/// end, so that it stays put for some words.
+pub(crate) fn move_before_cursor(points: &mut BTreeSet<usize>, cursor: usize, reuse: &Reuse) {
+    let last = cursor.saturating_sub(NEAR_END) / PAGE_TOKENS * PAGE_TOKENS;
+    if !points.is_empty() {
+        points.retain(|&point| point < last);
+        points.extend((last > reuse.reused_tokens).then_some(last));
+    }
+}
+
 /// Drops the points that lie closest after another, until `most` are left or all are fixed.
 fn thin(points: &mut Vec<usize>, start: usize, most: usize, is_fixed: impl Fn(usize) -> bool) {
     let mut gap = MIN_GAP;

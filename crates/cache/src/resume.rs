@@ -93,7 +93,12 @@ impl Cache<'_> {
             reuse.count(&hit.entries, hit.position);
         }
         self.abandon(hit);
-        let wanted = points::choose(&self.layout, self.point_bytes, &lookup.caching.turn_ends, &reuse);
+        self.keep_found_pages(lease);
+        let mut wanted = points::choose(&self.layout, self.point_bytes, &lookup.caching.turn_ends, &reuse);
+        if let Some(cursor) = lease.cursor {
+            self.drop_transient();
+            points::move_before_cursor(&mut wanted, cursor, &reuse);
+        }
         lease.points.retain(|&point| point > lease.position);
         lease.points.extend(wanted);
         self.monitor.note(&reuse);

@@ -38,9 +38,18 @@ pub(crate) struct Entry {
     pub growing: bool,
     /// Whether it outlives the streams that hold it. A sliding page that no resume point sees does not.
     pub keep: bool,
+    /// Whether it lies past an editor's cursor. It then never leaves the device, and the next keystroke frees it.
+    pub transient: bool,
     pub used: SystemTime,
     /// The write after which the disk has it.
     pub saved: Option<WriteTicket>,
+}
+
+impl Entry {
+    /// Whether it has yet to be handed to the disk's writer.
+    pub fn lacks_copy_on_disk(&self) -> bool {
+        self.saved.is_none() && !self.transient
+    }
 }
 
 /// A request stamps its whole prefix alike, so a prefix is evicted from its deep end.
@@ -53,6 +62,7 @@ pub(crate) struct Tree {
     idle: LruOrder,
     on_host: LruOrder,
     unsaved: BTreeSet<EntryId>,
+    idle_transient: BTreeSet<EntryId>,
     next: EntryId,
     pub bytes: TierBytes,
 }
@@ -118,6 +128,10 @@ impl Tree {
         self.unsaved.first().copied()
     }
 
+    pub fn first_idle_transient(&self) -> Option<EntryId> {
+        self.idle_transient.first().copied()
+    }
+
     pub fn unsaved(&self) -> usize {
         self.unsaved.len()
     }
@@ -158,7 +172,10 @@ impl Tree {
         if entry.ref_count == 0 {
             set(order, (entry.used, Reverse(entry.address.as_ref().map_or(0, |address| address.depth)), id), add);
         }
-        if entry.address.is_some() && entry.keep && !entry.growing && entry.saved.is_none() {
+        if entry.transient && entry.ref_count == 0 {
+            set(&mut self.idle_transient, id, add);
+        }
+        if entry.address.is_some() && entry.keep && !entry.growing && entry.lacks_copy_on_disk() {
             set(&mut self.unsaved, id, add);
         }
     }

@@ -20,7 +20,7 @@ impl Cache<'_> {
     pub fn save_after(&mut self, worked: Duration, decoded: bool) -> Result<(), BackendError> {
         self.purge();
         while self.tree.bytes.idle > self.device_bytes
-            && self.tree.lru_idle().is_some_and(|id| self.tree[id].saved.is_none())
+            && self.tree.lru_idle().is_some_and(|id| self.tree[id].lacks_copy_on_disk())
             && self.save_next()?
         {}
         let start = Instant::now();
@@ -61,7 +61,7 @@ impl Cache<'_> {
 
     /// Whether the disk is about to have an entry that it lacks.
     pub(crate) fn awaits_disk(&self, id: EntryId) -> bool {
-        let writable = self.disk.as_ref().filter(|disk| disk.is_worth_waiting_for());
+        let writable = self.disk.as_ref().filter(|disk| disk.is_worth_waiting_for() && !self.tree[id].transient);
         writable.is_some_and(|disk| self.tree[id].saved.is_none_or(|ticket| ticket > disk.finished()))
     }
 

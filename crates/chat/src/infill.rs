@@ -92,6 +92,15 @@ impl Chat {
         self.fim.is_some()
     }
 
+    /// Where the prefix ends in a FIM prompt, which an editor may also have written itself. `None` for any other prompt.
+    pub fn cursor(&self, prompt: &[Token]) -> Option<usize> {
+        let fim = self.fim.as_ref()?;
+        let prefix = prompt.iter().rposition(|&token| token == fim.prefix)?;
+        let suffix = prompt.iter().rposition(|&token| token == fim.suffix)?;
+        let suffix_is_last = suffix > prefix && prompt.last().copied() == fim.middle;
+        Some(if suffix_is_last { suffix } else { prompt.len() })
+    }
+
     /// The tokens that end a middle, beside the model's stop tokens.
     pub fn infill_stop_tokens(&self) -> impl Iterator<Item = Token> {
         self.fim.iter().flat_map(|fim| &fim.markers).map(|&(token, _)| token)

@@ -9,6 +9,8 @@ use std::time::Duration;
 const STEP_TIME_ALONE: Duration = Duration::from_secs(1);
 /// Beside running streams, a fast device stops at this length once a step has [`EFFICIENT_ROWS`].
 const SHORT_STEP_TIME: Duration = Duration::from_millis(50);
+/// The same while someone is typing, since a keystroke waits for the step that it finds running.
+const TYPING_STEP_TIME: Duration = Duration::from_millis(30);
 /// More rows than this make a row little cheaper.
 const EFFICIENT_ROWS: u32 = 256;
 /// Prompts always get this many rows. Fewer would cost as much, since reading the weights takes the time.
@@ -27,11 +29,13 @@ pub(crate) struct PrefillBudget {
     pub(crate) models: u32,
     /// Whether the device lacks copies of some weights.
     pub(crate) streams_weights: bool,
+    /// Whether an editor's keystroke may come at any moment, and find another prompt running.
+    pub(crate) is_typing: bool,
 }
 
 impl PrefillBudget {
     pub(crate) fn new(max_stall: Duration) -> Self {
-        Self { row_time: FIRST_ROW_TIME, max_stall, models: 1, streams_weights: false }
+        Self { row_time: FIRST_ROW_TIME, max_stall, models: 1, streams_weights: false, is_typing: false }
     }
 
     /// The rows that prompts may add to those of `decoding` streams. The sum is a power of two where it can be,
@@ -62,13 +66,14 @@ impl PrefillBudget {
         if self.is_alone(decoding) {
             return STEP_TIME_ALONE;
         }
-        let efficient = (self.row_time * EFFICIENT_ROWS).max(SHORT_STEP_TIME);
+        let short = if self.is_typing { TYPING_STEP_TIME } else { SHORT_STEP_TIME };
+        let efficient = (self.row_time * EFFICIENT_ROWS).max(short);
         efficient.min(self.max_stall / self.models)
     }
 
     /// Whether no stream, of this model or another, waits for the step.
     fn is_alone(&self, decoding: usize) -> bool {
-        decoding == 0 && self.models == 1
+        decoding == 0 && self.models == 1 && !self.is_typing
     }
 }
 
@@ -118,6 +123,12 @@ mod tests {
     fn a_model_beside_another_takes_half_a_stall_even_if_it_has_no_stream() {
         let mut prefill_budget = PrefillBudget { models: 2, ..PrefillBudget::new(STALL) };
         assert!(CPU.prefill(&mut prefill_budget, 0, 3).1 <= STALL / 2);
+    }
+
+    #[test]
+    fn steps_are_short_while_someone_is_typing() {
+        let (rows, length) = GPU.prefill(&mut PrefillBudget { is_typing: true, ..PrefillBudget::new(STALL) }, 0, 4);
+        assert!(rows >= 256 && length <= TYPING_STEP_TIME, "{rows} rows in {length:?}");
     }
 
     #[test]

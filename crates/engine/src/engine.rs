@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dalsegno_cache::{Cache, CacheMonitor, CacheStatus};
 use dalsegno_plan::{Adapter, AdapterHost, Backend, BackendError};
@@ -25,6 +25,8 @@ use crate::{DeviceShare, DraftModel, EngineError, Options, Reply, Request, Reque
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often an engine whose streams wait for other models' memory looks again.
 const MEMORY_POLL: Duration = Duration::from_millis(5);
+/// For so long after a keystroke, another is expected.
+const TYPING_PAUSE: Duration = Duration::from_secs(60);
 
 /// Why a request was not taken.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -156,12 +158,16 @@ fn serve(
     expert_counter: &ExpertCounter,
 ) -> Result<(), BackendError> {
     let mut prefill_budget = PrefillBudget::new(max_stall);
+    let mut last_keystroke: Option<Instant> = None;
     if let Some(share) = &share {
         scheduler.cache.confine_transit(share.transit_bytes);
     }
     loop {
         match arrivals.try_recv() {
-            Ok(stream) => scheduler.add(stream),
+            Ok(stream) => {
+                last_keystroke = stream.is_keystroke().then_some(stream.submitted).or(last_keystroke);
+                scheduler.add(stream);
+            }
             Err(TryRecvError::Disconnected) => {
                 drop(share);
                 scheduler.stop();
@@ -180,6 +186,8 @@ fn serve(
                 let offloaded = scheduler.cache.backend().offloaded();
                 prefill_budget.models = models as u32;
                 prefill_budget.streams_weights = offloaded.cached < offloaded.bytes;
+                prefill_budget.is_typing = last_keystroke.is_some_and(|time| time.elapsed() < TYPING_PAUSE)
+                    && scheduler.has_other_than_keystrokes();
                 let step = scheduler.step(|decoding| prefill_budget.prompt_rows(decoding))?;
                 prefill_budget.record(step.rows, step.decoded + step.drafted, step.elapsed);
                 expert_counter.record(scheduler.cache.backend(), step.rows, step.decoded)?;

@@ -48,6 +48,9 @@ pub struct Request {
     pub drafts: Drafts,
     /// What the caller expects the reply to be like, which serves only to draft from.
     pub prediction: Vec<Token>,
+    /// Where an editor's cursor is in the prompt, if this is a keystroke's completion. Such a request goes ahead of other
+    /// prompts, and what follows the cursor is cached only until the next one. The reply is the same either way.
+    pub cursor: Option<usize>,
 }
 
 /// What a token loses by having appeared. The default is nothing.
@@ -136,6 +139,7 @@ impl Request {
             caching: None,
             drafts: Drafts::Off,
             prediction: Vec::new(),
+            cursor: None,
         }
     }
 

@@ -2,12 +2,15 @@
 //!
 //! Each [step](Scheduler::step) is one forward pass:
 //!
+//! 0. **Confine** the KV cache to what the memory ledger grants this model now (`demand.rs`). If evicting prefixes is not
+//!    enough, the newest streams are preempted.
 //! 1. **Admit** waiting streams, first come first served, while there is a slot and all known tokens fit in the KV
 //!    cache. No room is set aside for tokens that are yet to be generated.
 //! 2. **Look up** new streams in the prefix cache. One that shares a prefix with an older stream waits for that to be
 //!    computed. The disk never holds up a stream that decodes.
 //! 3. **Schedule** a row for each decoding stream, then the drafts that pay, then chunks of prompts within the prefill
-//!    budget. The shortest prompt goes first, and in every fourth step the oldest.
+//!    budget. The shortest prompt goes first, and in every fourth step the oldest. An editor's keystrokes have three
+//!    steps in four without any other prompt.
 //! 4. **Allocate** pages. Idle prefixes are evicted first, and then the newest stream is *preempted*: it leaves its
 //!    pages to the prefix cache, goes to the head of the queue, and later recomputes what was evicted. Nothing is
 //!    admitted until a stream ends.
@@ -17,8 +20,8 @@
 //!
 //! - No decision here changes a token. A row's arithmetic does not depend on its batch, and the sampler's noise is a
 //!   hash of the seed, the choice and the position. So sizes and drafts may go by the clock.
-//! - Running streams are older than waiting ones, and a stream loses memory only to an older one, never to a draft. So
-//!   the oldest always ends.
+//! - Running streams are older than waiting ones, and within a grant a stream loses memory only to an older one, never
+//!   to a draft. The ledger sees to it that each model's oldest stream gets the room to end.
 //! - With a fixed prefill budget and untimed drafts, the same calls give the same batches, except that a stream sits
 //!   out while its grammar's mask or its cached prefix is on its way. `verify` relies on that.
 //! - The cache owns all pages and state slots. The scheduler knows only bytes and positions.
@@ -39,6 +42,8 @@ use crate::stream::Stream;
 
 /// Short prompts go first, except in one of this many steps, so that they cannot starve a long one.
 const OLDEST_FIRST_PERIOD: u64 = 4;
+/// The most steps in a row in which other prompts give way to keystrokes.
+const KEYSTROKE_STEPS: u32 = 3;
 
 /// How long a step spends on copying cached state to the device while streams decode.
 const RESTORE_SLICE: Duration = Duration::from_millis(10);
@@ -60,6 +65,8 @@ pub(crate) struct Scheduler<'a> {
     pub(crate) admission_blocked: bool,
     admitted: u64,
     steps: u64,
+    /// The latest steps that were for keystrokes, in a row.
+    keystroke_steps: u32,
 }
 
 impl<'a> Scheduler<'a> {
@@ -74,11 +81,17 @@ impl<'a> Scheduler<'a> {
             admission_blocked: false,
             admitted: 0,
             steps: 0,
+            keystroke_steps: 0,
         }
     }
 
     pub(crate) fn add(&mut self, stream: Stream) {
         self.waiting.push_back(stream);
+    }
+
+    /// Whether it has a stream that a keystroke could come to wait behind.
+    pub(crate) fn has_other_than_keystrokes(&self) -> bool {
+        self.running.iter().chain(&self.waiting).any(|stream| !stream.is_keystroke())
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -92,6 +105,7 @@ impl<'a> Scheduler<'a> {
         self.admit();
         self.look_up_prefixes()?;
         let depths = self.choose_drafts();
+        self.count_keystroke_steps();
         let mut scheduled = self.schedule_rows(depths.iter().sum(), prompt_rows);
         let preempted = self.allocate(&scheduled)?;
         scheduled.truncate(self.running.len());
@@ -227,6 +241,14 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
+    fn count_keystroke_steps(&mut self) {
+        let can_run = |stream: &Stream| !stream.lease.is_resuming() && !stream.is_deferred();
+        let is_typing = self.running.iter().any(|stream| stream.is_keystroke() && can_run(stream));
+        let others_wait = self.running.iter().any(|stream| !stream.is_keystroke() && !stream.is_decoding());
+        let is_theirs = is_typing && others_wait && self.keystroke_steps < KEYSTROKE_STEPS;
+        self.keystroke_steps = if is_theirs { self.keystroke_steps + 1 } else { 0 };
+    }
+
     /// The rows of each running stream in the next batch, beside `drafts`: one for each that decodes, then chunks of
     /// prompts.
     fn schedule_rows(&self, drafts: usize, prompt_rows: impl Fn(usize) -> usize) -> Vec<usize> {
@@ -237,6 +259,9 @@ impl<'a> Scheduler<'a> {
         let mut outputs = self.capacity.limits.outputs - decoding;
 
         let mut prefilling: Vec<usize> = (0..scheduled.len()).filter(|&index| scheduled[index] == 0).collect();
+        if self.keystroke_steps > 0 {
+            prefilling.retain(|&index| self.running[index].is_keystroke());
+        }
         if !self.steps.is_multiple_of(OLDEST_FIRST_PERIOD) {
             prefilling.sort_by_key(|&index| self.running[index].rows_to_go());
         }

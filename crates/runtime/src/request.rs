@@ -342,6 +342,7 @@ impl Model {
             caching: self.caching(prompt, &tokens, &options.cache),
             drafts,
             prediction: if drafts == Drafts::On { self.predicted(&options.prediction) } else { Vec::new() },
+            cursor: if let Prompt::Chat(_) = prompt { None } else { self.chat.cursor(&tokens) },
             ..Request::new(tokens, max_tokens)
         };
         let job = Job {

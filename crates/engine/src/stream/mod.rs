@@ -111,6 +111,11 @@ impl Stream {
         self.usage.generated_tokens > 0 && self.pending() == 1 && !self.lease.is_resuming()
     }
 
+    /// Whether it completes the code at an editor's cursor.
+    pub(crate) fn is_keystroke(&self) -> bool {
+        self.request.cursor.is_some()
+    }
+
     /// Whether it has yet to run its first segment.
     pub(crate) fn is_fresh(&self) -> bool {
         !self.has_run
@@ -174,6 +179,7 @@ impl Stream {
         self.id = id;
         self.sharing = PrefixSharing::new(common);
         self.lease = cache.open(self.caching(), &self.tokens);
+        self.lease.cursor = self.request.cursor;
         if self.usage.queue_time == Duration::ZERO {
             self.usage.queue_time = self.submitted.elapsed();
         }

@@ -69,7 +69,7 @@ fn any_life() -> impl Strategy<Value = Life> {
     })
 }
 
-fn files(folder: &Path) -> Vec<PathBuf> {
+pub(super) fn files(folder: &Path) -> Vec<PathBuf> {
     let mut items: Vec<PathBuf> = fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
     items.sort();
     items.into_iter().flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
@@ -105,7 +105,8 @@ fn live(fake: &mut Fake, folder: &Path, budget: u64, life: Life, known: &mut Vec
                 let turn_ends = (1..prompt.len()).filter(|&end| prompt[end - 1] == 0).collect();
                 let caching = (seed != 0).then(|| Caching { turn_ends, ..Caching::default() });
                 let prompt_logprobs = (seed == 1).then_some(0);
-                let request = Request { prompt, caching, prompt_logprobs, ..request(seed, 1, max_tokens) };
+                let cursor = (seed > 8).then_some(prompt.len() / 2);
+                let request = Request { prompt, caching, prompt_logprobs, cursor, ..request(seed, 1, max_tokens) };
                 let events = expected(&request, rig.capacity.context);
                 let reply = events.iter().filter_map(|event| match event {
                     Event::Token { token, .. } => Some(*token),

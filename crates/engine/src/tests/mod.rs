@@ -13,6 +13,7 @@ mod requests;
 mod rig;
 mod scheduling;
 mod truncation;
+mod typing;
 
 use dalsegno_plan::Limits;
 

@@ -34,6 +34,7 @@ fn any_request() -> impl Strategy<Value = Request> {
             prompt_logprobs: logprobs.1,
             stop_tokens,
             choice,
+            cursor: (seed % 4 == 0).then_some(prompt / 2),
             ..request(seed, prompt, max_tokens)
         },
     )
