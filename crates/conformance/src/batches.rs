@@ -3,7 +3,7 @@
 
 use dalsegno_plan::reference::{self, widened};
 use dalsegno_plan::sampling::{Choice, Filters, SampleRequest, sample};
-use dalsegno_plan::{Op, PageId, RowInputs, Rows, Segment};
+use dalsegno_plan::{Op, PAGE_TOKENS, PageId, RowInputs, Rows, Segment};
 
 use crate::Load;
 use crate::support::{assert_same_bits, error, families, hold, logits, run, shape, tokens};
@@ -84,7 +84,7 @@ pub fn a_batch_that_breaks_the_contract_is_refused_and_harms_no_later_one(load: 
     let expected = run(&mut *backend, &[good]);
     let (absent, foreign) = ([vec![None]], [vec![Some(PageId(u32::MAX))]]);
     let short_embedding = RowInputs { embeddings: Some(&[0.0; 3]), ..RowInputs::default() };
-    let cases: [(&[Segment<'_>], &str); 11] = [
+    let cases: [(&[Segment<'_>], &str); 13] = [
         (&[Segment { tokens: &many, ..good }], "too many rows"),
         (&[Segment { tokens: &many[..65], speculative: true, ..good }], "too many rows"),
         (&[Segment { tokens: &[], outputs: 0, ..good }], "no tokens"),
@@ -96,6 +96,8 @@ pub fn a_batch_that_breaks_the_contract_is_refused_and_harms_no_later_one(load: 
         (&[Segment { pages: &foreign, ..good }], "page"),
         (&[Segment { state: None, ..good }], "its state slot"),
         (&[good, Segment { state: good.state, ..other.segment(0, &[1], 1) }], "one state slot"),
+        (&[good, Segment { state: other.state, ..good }], "one segment writes"),
+        (&[good, Segment { start: PAGE_TOKENS, state: other.state, ..good }], "one segment writes"),
     ];
     for (segments, fault) in cases {
         let message = backend.forward(segments).unwrap_err().to_string();

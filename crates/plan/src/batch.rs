@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::{Adapter, BackendError, BufferId, EmbedKey, HeadRows, Layout, Limits, Op, PageId, Plan, StateId, Token};
+use crate::{
+    Adapter, BackendError, BufferId, EmbedKey, HeadRows, Layout, Limits, Op, PAGE_TOKENS, PageId, PagePool, Plan,
+    StateId, Token,
+};
 
 /// The most rows that the speculative segments of one batch have together.
 pub const SPECULATIVE_ROWS: usize = 64;
@@ -221,6 +224,8 @@ impl<'a> Batch<'a> {
         let Self { rows, output_rows, .. } = &batch;
         if rows.len() > limits.rows || output_rows.len() > limits.outputs || speculative_rows > SPECULATIVE_ROWS {
             Err(BackendError::batch("has too many rows"))
+        } else if shares_a_written_page(segments, layout) {
+            Err(BackendError::batch("has a page that one segment writes and another touches"))
         } else if rows.iter().any(|row| row.token as usize >= signature.tokens) {
             Err(BackendError::batch("has a token outside the vocabulary"))
         } else if rows.iter().any(|row| row.position_id >= signature.position_ids) {
@@ -260,6 +265,23 @@ impl<'a> Batch<'a> {
             add_run(&mut self.output_adapters, first_output..self.output_rows.len(), adapter);
         }
     }
+}
+
+/// Every segment must have the pages that it touches.
+fn shares_a_written_page(segments: &[Segment<'_>], layout: &Layout) -> bool {
+    let is_shared = |(index, pool): (usize, &PagePool)| {
+        let (mut read, mut written) = (Vec::new(), Vec::new());
+        for segment in segments {
+            let (pages, touched) = (&segment.pages[index], pool.pages(segment.positions()));
+            let first_written = segment.start / PAGE_TOKENS;
+            read.push(&pages[touched.start..first_written]);
+            written.extend(pages[first_written..touched.end].iter().flatten().map(|page| page.0));
+        }
+        written.sort_unstable();
+        written.array_windows().any(|[page, next]| page == next)
+            || read.into_iter().flatten().flatten().any(|page| written.binary_search(&page.0).is_ok())
+    };
+    segments.len() > 1 && layout.pools.iter().enumerate().any(is_shared)
 }
 
 fn add_run<'a>(runs: &mut Vec<AdapterRun<'a>>, rows: Range<usize>, adapter: &'a Adapter) {

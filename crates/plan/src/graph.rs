@@ -15,10 +15,11 @@ pub struct Graph {
     pub ops: Vec<Op>,
     /// The buffers that hold its results. What it leaves in any other means nothing.
     pub outputs: Vec<BufferId>,
-    /// The index of each layer's first operation. A plan can be [cut](Plan::slice) before any of them.
+    /// The index of each layer's first operation. A plan is [cut](Plan::can_cut_before) only there.
     pub layers: Vec<usize>,
     /// Where the model's *tail* starts, if this graph ends the model. No operation from there on
-    /// [mixes rows](Op::mixes_rows), so a device may run them over just the rows that the head reads.
+    /// [mixes rows](Op::mixes_rows), so a device may run them over just the rows that the head reads. No cut lies
+    /// inside it.
     pub tail: Option<usize>,
     /// Of the matmuls before the tail. Those of the tail have [`Precision::Double`].
     pub precision: Precision,

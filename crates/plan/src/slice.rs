@@ -22,16 +22,27 @@ pub enum SliceError {
     /// Pages do not pass between slices.
     #[error("the model cannot be cut before layer {0}, since later layers use the KV cache of an earlier one")]
     SharedKv(usize),
+    /// Only the last slice has a [tail](Graph::tail), and operations outside it have another precision.
+    #[error("the model cannot be cut before layer {0}, since its tail starts earlier")]
+    InTail(usize),
 }
 
 impl Plan {
     /// Whether a slice may start at this layer.
     pub fn can_cut_before(&self, layer: usize) -> bool {
-        let Some(&index) = self.trunk.layers.get(layer) else { return false };
+        layer < self.layers() && self.check_cut(layer).is_ok()
+    }
+
+    fn check_cut(&self, layer: usize) -> Result<(), SliceError> {
+        let index = self.trunk.layers[layer];
+        if self.trunk.tail.is_some_and(|tail| tail < index) {
+            return Err(SliceError::InTail(layer));
+        }
         let kv_layer = |op: &Op| if let Op::Attend(attention) = op { Some(attention.kv) } else { None };
         let (before, after) = self.trunk.ops.split_at(index);
         let written: HashSet<_> = before.iter().filter_map(kv_layer).collect();
-        !after.iter().filter_map(kv_layer).any(|kv| written.contains(&kv))
+        let is_shared = after.iter().filter_map(kv_layer).any(|kv| written.contains(&kv));
+        if is_shared { Err(SliceError::SharedKv(layer)) } else { Ok(()) }
     }
 
     /// The plan of some layers, with just their weights and their part of the KV cache. The first slice also has what
@@ -43,9 +54,7 @@ impl Plan {
         }
         let (is_first, is_last) = (layers.start == 0, layers.end == count);
         let mut cuts = [layers.start, layers.end].into_iter().filter(|&layer| layer > 0 && layer < count);
-        if let Some(layer) = cuts.find(|&layer| !self.can_cut_before(layer)) {
-            return Err(SliceError::SharedKv(layer));
-        }
+        cuts.try_for_each(|layer| self.check_cut(layer))?;
 
         let start = if is_first { 0 } else { whole.layers[layers.start] };
         let end = if is_last { whole.ops.len() } else { whole.layers[layers.end] };
@@ -55,7 +64,7 @@ impl Plan {
             ops: whole.ops[start..end].to_vec(),
             outputs: whole.live_before(end),
             layers: whole.layers[layers].iter().map(|index| index - start).collect(),
-            tail: whole.tail.filter(|_| is_last).map(|index| index.saturating_sub(start)),
+            tail: whole.tail.filter(|_| is_last).map(|index| index - start),
             precision: whole.precision,
         };
         if !is_last {

@@ -38,3 +38,10 @@ fn a_cut_is_refused_outside_the_model_and_between_layers_that_share_their_kv_cac
     assert_eq!(plan.slice(0..count + 1).unwrap_err(), SliceError::Range { layers: 0..count + 1, count });
     assert_eq!(plan.slice(1..1).unwrap_err(), SliceError::Range { layers: 1..1, count });
 }
+
+#[test]
+fn a_cut_is_refused_inside_the_tail() {
+    let mut plan = shape("tiny-llama");
+    plan.trunk.tail = Some(plan.trunk.layers[1] - 1);
+    assert_eq!(plan.slice(0..1).unwrap_err(), SliceError::InTail(1));
+}
