@@ -12,7 +12,7 @@ use super::{Chat, Error, ErrorKind, Reply};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// An NVIDIA GPU if there is one and the model fits, else the CPU.
+    /// An NVIDIA GPU if there is one, unless so little of the model fits on it that the CPU is quicker.
     #[default]
     Auto,
     /// The CPU.

@@ -4,10 +4,11 @@
 use dalsegno_plan::{Backend, KvType, PAGE_TOKENS, PageId, Plan, PrivateKv, Segment, Token};
 
 use crate::Load;
-use crate::support::{assert_same_bits, hold, logits, run, shape, tokens};
+use crate::support::{assert_same_bits, families, hold, logits, run, shape, tokens};
 
-/// A shape for each rule.
-const RECURRENT: [&str; 4] = ["tiny-qwen3.5", "tiny-glm5-next", "tiny-nemotron-h", "tiny-lfm2"];
+fn recurrent() -> impl Iterator<Item = (&'static str, Plan)> {
+    families("q4_k_m").filter(|(_, plan)| !plan.recurrent_layers.is_empty())
+}
 
 fn pages(kv: &PrivateKv) -> Vec<PageId> {
     kv.pages.iter().flatten().flatten().copied().collect()
@@ -48,8 +49,9 @@ fn copy_through_the_host(backend: &mut dyn Backend, from: &PrivateKv, to: &Priva
 
 pub fn a_stream_goes_on_alike_from_copies_of_its_pages_and_state(load: Load) {
     const START: usize = 3 * PAGE_TOKENS + 9;
-    for name in ["tiny-qwen3", "tiny-gemma3"].into_iter().chain(RECURRENT) {
-        let plan = shape(name, "q4_k_m");
+    for (name, plan) in
+        ["tiny-qwen3", "tiny-gemma3"].map(|name| (name, shape(name, "q4_k_m"))).into_iter().chain(recurrent())
+    {
         let (backend, tokens) = (&mut *load(&plan), tokens(&plan, START + 20, 0));
         let plain = logits(backend, &[&tokens], &[1]).remove(0);
         let mut original = prefix(backend, &tokens[..START], START);
@@ -75,8 +77,7 @@ pub fn a_page_that_is_taken_again_holds_zeros(load: Load) {
 }
 
 pub fn a_segment_at_position_zero_ignores_what_its_slot_held(load: Load) {
-    for name in RECURRENT {
-        let plan = shape(name, "q4_k_m");
+    for (name, plan) in recurrent() {
         let (backend, tokens) = (&mut *load(&plan), tokens(&plan, 9, 0));
         let (plain, kv) = (logits(backend, &[&tokens], &[9]).remove(0), hold(backend, 9));
         backend.write_state(kv.state.unwrap(), &vec![f32::NAN; plan.layout().state_values()]).unwrap();
@@ -110,8 +111,7 @@ pub fn a_branch_keeps_no_row_of_the_stream_that_it_left(load: Load) {
 }
 
 pub fn speculative_segments_leave_the_state_after_the_rows_that_are_kept(load: Load) {
-    for name in RECURRENT {
-        let plan = shape(name, "q4_k_m");
+    for (name, plan) in recurrent() {
         let (backend, tokens) = (&mut *load(&plan), tokens(&plan, 44, 0));
         let plain = logits(backend, &[&tokens], &[44]).remove(0);
         for kept in [0, 1, 2, 8, 9, 11] {

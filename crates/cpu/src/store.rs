@@ -1,8 +1,8 @@
 //! Pages and state slots. Each is a mapping of its own, so memory follows use in both directions.
 //!
 //! A page holds its pool's layers in order, and a layer its heads. A head is f16 keys as `[element][token]`, so that a
-//! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result. Entries
-//! are f16 as `[entry][element]`. [`coded`](crate::kernels::coded) gives the order of quantized heads.
+//! lane is a key, and then f16 values as `[token][element]`, so that a lane is an element of the result. Latents
+//! are f16 as `[latent][element]`. [`coded`](crate::kernels::coded) gives the order of quantized heads.
 
 use std::collections::HashSet;
 use std::mem;
@@ -48,7 +48,6 @@ impl Store {
         let layers = plan.kv_layers.iter().enumerate().map(|(kv, &layer)| (layer, plan.kv_place(KvId(kv)))).collect();
         let latent_layers =
             (0..plan.latent_layers.len()).map(LatentId).map(|id| (plan[id], plan.latent_place(id))).collect();
-        let (taken, vacant, reserve) = Default::default();
         Self {
             layout: plan.layout(),
             code_bits: plan.kv_type.code_bits(),
@@ -56,9 +55,9 @@ impl Store {
             latent_layers,
             limit,
             taken_bytes: 0,
-            taken,
-            vacant,
-            reserve,
+            taken: Default::default(),
+            vacant: Default::default(),
+            reserve: Default::default(),
             reserve_bytes: 0,
         }
     }

@@ -39,48 +39,49 @@ struct Candidate {
     size: usize,
 }
 
+/// What one pass over the waiting reservations has promised so far.
+struct Round {
+    committed: Commitments,
+    pinned: Commitments,
+    /// What is to be in memory once the first overdue reservation is admitted.
+    ahead: Option<Commitments>,
+}
+
+enum Verdict {
+    /// It could not fit even with only the pinned models beside it.
+    Refuse,
+    Wait,
+    /// It goes once its model is loaded in this size.
+    LoadModel {
+        size: usize,
+    },
+    /// It goes once idle models have given up these bytes.
+    Evict(Bytes),
+    Admit,
+}
+
 impl Entries {
     /// Moves on as far as it can.
     pub fn advance(&mut self, now: Instant, pressure: Pressure) -> Vec<Decision> {
         let mut decisions = Vec::new();
-        let (mut committed, mut pinned) = (self.commitments(), self.pinned_commitments());
-        // What is to be in memory once the first overdue reservation is admitted.
-        let mut ahead: Option<Commitments> = None;
+        let mut round = Round { committed: self.commitments(), pinned: self.pinned_commitments(), ahead: None };
         let (mut next_load, mut lacking) = (None, pressure.shortfall);
         let waiting = self.reservations.iter().filter(|(_, entry)| entry.is_waiting());
         for key in Vec::from_iter(waiting.map(|(&key, _)| key)) {
-            let entry = &self.reservations[&key];
-            let Some(alone) = self.fit_together(key, &pinned, Bytes::ZERO) else {
-                let refusal = Refusal::NoRoom(self.shortage(&entry.need));
-                self.reservations.entry(key).and_modify(|entry| entry.stage = ReservationStage::Refused(refusal));
-                decisions.push(Decision::Refuse(key));
-                continue;
-            };
-            let is_overdue = now >= entry.arrived + PATIENCE;
-            let spared = if is_overdue { Bytes::ZERO } else { pressure.running };
-            let candidate = (self.fit_together(key, &committed, spared))
-                .or_else(|| self.fit_one_by_one(key, &committed, pressure.claimed));
-            let beside_overdue = ahead.as_ref().and_then(|ahead| self.fit_together(key, ahead, Bytes::ZERO));
-            let may_go = ahead.is_none() || beside_overdue.is_some() || self.saw_load(entry);
-            let Some(candidate) = candidate.filter(|_| may_go) else {
-                if is_overdue && ahead.is_none() {
-                    ahead = Some(self.with_what_may_stay(alone.commitments, &committed));
+            match self.judge(key, now, pressure, &mut round) {
+                Verdict::Refuse => {
+                    let refusal = Refusal::NoRoom(self.shortage(&self.reservations[&key].need));
+                    self.reservations.entry(key).and_modify(|entry| entry.stage = ReservationStage::Refused(refusal));
+                    decisions.push(Decision::Refuse(key));
                 }
-                continue;
-            };
-            committed = candidate.commitments;
-            ahead = beside_overdue.map(|candidate| candidate.commitments).or(ahead);
-
-            let lacks = entry.need.bytes - self.unreserved();
-            match entry.model().map(|model| self.staying(model)) {
-                Some(None) => next_load = next_load.or(Some((key, candidate.size))),
-                Some(Some(model)) if !model.is_ready() => {}
-                _ if !lacks.is_zero() => lacking = lacking.max(lacks),
-                _ => {
-                    let pins = pins(&entry.need);
+                Verdict::Wait => {}
+                Verdict::LoadModel { size } => next_load = next_load.or(Some((key, size))),
+                Verdict::Evict(bytes) => lacking = lacking.max(bytes),
+                Verdict::Admit => {
+                    let pins = pins(&self.reservations[&key].need);
                     self.admit(key);
                     if pins {
-                        pinned = self.pinned_commitments();
+                        round.pinned = self.pinned_commitments();
                     }
                 }
             }
@@ -93,6 +94,37 @@ impl Entries {
         }
         self.keep_promises(&mut decisions);
         decisions
+    }
+
+    /// What becomes of a waiting reservation. One that has room is committed in `round`, even if it must wait for that.
+    fn judge(&self, key: LedgerKey, now: Instant, pressure: Pressure, round: &mut Round) -> Verdict {
+        let entry = &self.reservations[&key];
+        let Some(alone) = self.fit_together(key, &round.pinned, Bytes::ZERO) else { return Verdict::Refuse };
+        let is_overdue = now >= entry.arrived + PATIENCE;
+        let spared = if is_overdue { Bytes::ZERO } else { pressure.running };
+        let candidate = (self.fit_together(key, &round.committed, spared))
+            .or_else(|| self.fit_one_by_one(key, &round.committed, pressure.claimed));
+        let beside_overdue = round.ahead.as_ref().and_then(|ahead| self.fit_together(key, ahead, Bytes::ZERO));
+        let may_go = round.ahead.is_none() || beside_overdue.is_some() || self.saw_load(entry);
+        let Some(candidate) = candidate.filter(|_| may_go) else {
+            if is_overdue && round.ahead.is_none() {
+                round.ahead = Some(self.with_what_may_stay(alone.commitments, &round.committed));
+            }
+            return Verdict::Wait;
+        };
+        round.committed = candidate.commitments;
+        if let Some(beside_overdue) = beside_overdue {
+            round.ahead = Some(beside_overdue.commitments);
+        }
+
+        if let Some(model) = entry.model() {
+            let Some(model) = self.staying(model) else { return Verdict::LoadModel { size: candidate.size } };
+            if !model.is_ready() {
+                return Verdict::Wait;
+            }
+        }
+        let lacking = entry.need.bytes - self.unreserved();
+        if lacking.is_zero() { Verdict::Admit } else { Verdict::Evict(lacking) }
     }
 
     /// When time alone may next change a decision.

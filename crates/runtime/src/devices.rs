@@ -1,4 +1,4 @@
-//! The list of devices. No other code outside a back end's own crate names one.
+//! The list of devices. No other code depends on a GPU back end's crate.
 //!
 //! `--device auto` takes each GPU that works, and then the CPU. A device that is asked for by name is the only one.
 

@@ -2,7 +2,7 @@
 //!
 //! Whatever a client makes the server hold is taken from here first, and freed when its [`Permit`] is dropped. The bytes
 //! are the requests' share of the limit. Each [`PermitKind`] has a fixed part of them. The holder of a permit waits only
-//! for a later kind, or for a limited time, so there is no deadlock.
+//! for a later kind, for the memory ledger, or for a limited time, so there is no deadlock.
 //!
 //! The smallest permit goes first, and large ones leave some room, so they cannot keep ordinary ones out. A client that
 //! holds what others wait for is dropped once it has stalled for a second: see [`Admission::outwait`].
@@ -140,10 +140,10 @@ impl Admission {
         Ok(permit)
     }
 
-    /// Counts bytes that exist already, whether or not they fit. If not, others wait until they are freed.
+    /// See [`Permit::charge`].
     pub fn charge(self: &Arc<Self>, kind: PermitKind, bytes: usize) -> Permit {
         let permit = self.empty(kind);
-        self.update(|state| permit.set(state, bytes));
+        permit.charge(bytes);
         permit
     }
 
@@ -184,6 +184,11 @@ pub struct Permit {
 impl Permit {
     pub fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Counts bytes that exist already, whether or not they fit. If not, others wait until they are freed.
+    pub fn charge(&self, bytes: usize) {
+        self.admission.update(|state| self.set(state, bytes));
     }
 
     /// Takes a new size if there is room for it now. That is for what has been let in already and cannot wait, so it

@@ -26,11 +26,11 @@ impl Backlog {
         let taken = Arc::new(AtomicUsize::new(0));
         let shared = taken.clone();
         let task = tokio::spawn(async move {
-            let mut _memory = None;
+            let memory = admission.empty(PermitKind::Request);
             loop {
                 tokio::time::sleep(PERIOD).await;
                 let tokens = reply.progress().usage.generated_tokens.saturating_sub(shared.load(Ordering::Relaxed));
-                _memory = Some(admission.charge(PermitKind::Request, tokens * STEP_BYTES));
+                memory.charge(tokens * STEP_BYTES);
             }
         });
         Self { taken, task: task.abort_handle() }

@@ -102,9 +102,12 @@ impl AskOutline {
         if (self.max_tokens == Some(asked) && self.size.growth(jobs, asked) > 0) || asked <= 1 || fits(asked) {
             return asked;
         }
-        // A binary search, bit by bit.
-        let longer = |most: usize, bit: u32| Some(most + (1 << bit)).filter(|&longer| longer < asked && fits(longer));
-        (0..=asked.ilog2()).rev().fold(1, |most, bit| longer(most, bit).unwrap_or(most))
+        let (mut longest, mut too_long) = (1, asked);
+        while too_long - longest > 1 {
+            let middle = longest.midpoint(too_long);
+            if fits(middle) { longest = middle } else { too_long = middle }
+        }
+        longest
     }
 
     fn start(&self, lease: Lease, jobs: Vec<Job>) -> Result<Started, ApiError> {

@@ -35,8 +35,8 @@ fn extremes(kernels: HashSet<Kernel>) -> Vec<Kernel> {
 
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
-    let large =
-        ["q4_k_m", "q8_0", "mlx8-g32", "bf16", "iq1_s"].map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
+    let large = ["q4_k_m", "q8_0", "mlx8-g32", "bf16", "iq1_s"]
+        .map(|weights| (weights.to_owned(), plans::shape("qwen3-8b", weights)));
     for (name, plan) in plans::odd()
         .iter()
         .chain(&plans::hybrids())

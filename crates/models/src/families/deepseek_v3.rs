@@ -14,6 +14,7 @@ use crate::settings::Settings;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("deepseek_v3", plan), ("glm4_moe_lite", glm_flash), ("kimi_k2", plan)],
+    wrappers: &["kimi_k25"],
     gguf: &[("deepseek2", from_gguf), ("glm4moelite", from_ollama)],
     shapes: &[("tiny-deepseek-v3", tiny_deepseek_v3)],
     ..Family::PLAIN

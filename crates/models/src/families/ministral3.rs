@@ -13,6 +13,7 @@ use crate::settings::Settings;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("ministral3", plan)],
+    wrappers: &["mistral3"],
     gguf: &[("mistral3", from_gguf)],
     shapes: &[("tiny-ministral3", tiny_ministral3)],
     ..Family::PLAIN

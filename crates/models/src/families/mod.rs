@@ -70,6 +70,8 @@ type Shape = fn() -> Value;
 pub(crate) struct Family {
     /// Each `model_type`, and what plans it.
     pub model_types: &'static [(&'static str, Planner)],
+    /// Each `model_type` that only wraps a text model, which states its own and may be of another family.
+    pub wrappers: &'static [&'static str],
     /// Undoes the quirks of its safetensors. It gets the text model, whose experts may still be stacked.
     pub safetensors: fn(&mut Stored) -> Result<(), FileError>,
     /// Each `general.architecture` of its GGUF files, and what translates it.
@@ -87,6 +89,7 @@ pub(crate) struct Family {
 impl Family {
     const PLAIN: Self = Self {
         model_types: &[],
+        wrappers: &[],
         safetensors: |_| Ok(()),
         gguf: &[],
         mlx_experts_module: "switch_mlp",
@@ -100,6 +103,10 @@ impl Family {
         let name = model_type.and_then(Value::as_str);
         let is_named = |family: &&Self| family.model_types.iter().any(|&(known, _)| Some(known) == name);
         FAMILIES.iter().find(is_named).unwrap_or(&Self::PLAIN)
+    }
+
+    pub fn is_wrapper(model_type: &Value) -> bool {
+        FAMILIES.iter().flat_map(|family| family.wrappers).any(|name| model_type == name)
     }
 
     pub fn gguf_hook(architecture: &str) -> Option<gguf::Hook> {

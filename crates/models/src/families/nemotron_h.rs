@@ -111,7 +111,7 @@ fn blocks(settings: &Settings) -> Result<Vec<Block>, Error> {
     blocks.ok_or_else(|| settings.missing(key))
 }
 
-/// Starts a layer that mixes no rows. A plan may be cut before any layer, so its tail must not start in an earlier one.
+/// Starts a layer that mixes no rows. No cut may lie inside the tail, so that starts here at the earliest.
 fn start_feed_forward(decoder: &mut Decoder<'_>, layer: &str) -> Result<(), Error> {
     decoder.start_layer(layer);
     decoder.plan.trunk.start_tail();

@@ -26,8 +26,6 @@ const OTHER_MEDIA: [&str; 13] = [
 ];
 /// Settings of the whole checkpoint that hold for its text model.
 const OUTER_KEYS: [&str; 3] = ["model_type", "quantization", "quantization_config"];
-/// Each `model_type` that says nothing of its text model, which may be of several families.
-const WRAPPERS: [&str; 2] = ["kimi_k25", "mistral3"];
 
 pub(super) fn import(stored: &mut Stored) -> Result<(), Error> {
     stored.config = text_config(std::mem::take(&mut stored.config));
@@ -46,9 +44,7 @@ pub(super) fn import(stored: &mut Stored) -> Result<(), Error> {
 /// The config's `text_config`, if it has one.
 fn text_config(mut whole: Config) -> Config {
     let Some(Value::Object(mut text)) = whole.remove("text_config") else { return whole };
-    if text.contains_key("model_type")
-        && whole.get("model_type").is_some_and(|name| WRAPPERS.iter().any(|it| name == it))
-    {
+    if text.contains_key("model_type") && whole.get("model_type").is_some_and(Family::is_wrapper) {
         whole.remove("model_type");
     }
     text.extend(OUTER_KEYS.iter().filter_map(|key| whole.remove_entry(*key)));

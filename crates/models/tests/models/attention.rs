@@ -7,8 +7,7 @@ use crate::experts::{Case, assert_all_score_as_transformers_does};
 use crate::support::{changed_config, plan_with};
 
 fn cases() -> Vec<Case> {
-    let dense = ["smollm3", "qwen_vl", "ministral3", "phi3", "olmo3", "granite", "muse_glimmer"];
-    Case::read("attention", &[&dense[..], &["glm4_moe", "deepseek_v3", "minimax_m2"]].concat())
+    Case::read_all("attention")
 }
 
 #[test]

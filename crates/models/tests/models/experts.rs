@@ -33,6 +33,13 @@ impl Case {
         families.iter().flat_map(|family| records(&format!("{group}/{family}.jsonl"))).collect()
     }
 
+    /// Those of every family in a group.
+    pub fn read_all(group: &str) -> Vec<Self> {
+        let files = std::fs::read_dir(fixture(group)).unwrap().map(|entry| entry.unwrap().file_name());
+        let names = files.map(|name| name.into_string().unwrap()).filter(|name| name.ends_with(".jsonl"));
+        names.flat_map(|name| records(&format!("{group}/{name}"))).collect()
+    }
+
     pub fn plan(&self) -> Result<Plan, dalsegno_models::Error> {
         match &self.config {
             Some(config) => plan_with(&self.folder, config),

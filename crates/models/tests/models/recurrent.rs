@@ -7,7 +7,7 @@ use crate::configs::assert_refused;
 use crate::experts::{Case, assert_all_score_as_transformers_does};
 
 fn cases() -> Vec<Case> {
-    Case::read("recurrent", &["qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "glm5_next"])
+    Case::read_all("recurrent")
 }
 
 #[test]

@@ -1,7 +1,9 @@
-//! Which of the machine's devices a model runs on. This is decided here alone.
+//! Which of the machine's devices a model runs on.
 //!
 //! A model stays on the first device that holds it whole. It moves on to a later one if the first cannot run it, has no
-//! room for it, or holds so little of it that the later one should be quicker.
+//! room for it, or holds so little of it that the later one should be quicker. A device that
+//! does not work is not among them, and [`Allocation::load_alone`](crate::Allocation::load_alone) also leaves one that
+//! fails to load.
 
 use dalsegno_plan::{BackendError, Residency};
 

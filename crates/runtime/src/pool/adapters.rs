@@ -113,10 +113,11 @@ impl ModelPool {
 
     /// The first that it fits of the models that its config names, and then of those that were named at the start.
     fn base_of(&self, folder: &LoraFolder, entries: &[Arc<CatalogEntry>]) -> Result<Arc<Served>, PoolError> {
-        let order =
-            |entry: &CatalogEntry| [!folder.names(&entry.found.located.name), entry.found.source != ModelSource::Named];
-        let mut candidates: Vec<_> = entries.iter().filter(|it| order(it) != [true; 2] || entries.len() == 1).collect();
-        candidates.sort_by_key(|entry| order(entry));
+        let is_in_config = |entry: &CatalogEntry| folder.names(&entry.found.located.name);
+        let is_named = |entry: &CatalogEntry| entry.found.source == ModelSource::Named;
+        let is_candidate = |entry: &CatalogEntry| is_in_config(entry) || is_named(entry) || entries.len() == 1;
+        let mut candidates: Vec<_> = entries.iter().filter(|entry| is_candidate(entry)).collect();
+        candidates.sort_by_key(|entry| (!is_in_config(entry), !is_named(entry)));
         let mut first_refusal = None;
         for entry in candidates {
             match folder.fit(&entry.found.located) {
