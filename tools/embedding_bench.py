@@ -2,9 +2,10 @@
 
 Usage: python tools/embedding_bench.py DALSEGNO MODEL_FOLDER [THREADS]
 
-The server is timed over HTTP and sentence-transformers in this process. Rounds alternate, and the best of each counts.
+The server is timed over HTTP and sentence-transformers in this process. Rounds alternate, and their median counts.
 """
 
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 from server import Server, call, serve
 
 SAMPLE = Path(__file__).resolve().parent.parent / "src/commands/quantize/sample.txt"
-ROUNDS = 3
+ROUNDS = 5
 
 
 def cases() -> dict[str, list[list[str]]]:
@@ -43,7 +44,7 @@ def compare(server: Server, model: str) -> None:
         embed(["The first text warms it up."])
     for name, requests in cases().items():
         rounds = [[timed(embed, requests) for embed in embedders] for _ in range(ROUNDS)]
-        ours, theirs = (max(speed for speed, _ in runs) for runs in zip(*rounds, strict=True))
+        ours, theirs = (statistics.median(speed for speed, _ in runs) for runs in zip(*rounds, strict=True))
         cosine = (rounds[0][0][1].astype(float) * rounds[0][1][1]).sum(axis=1).min()
         print(f"{name}: {ours:.1f} texts a second against {theirs:.1f}; least cosine {cosine:.7f}", flush=True)
 
