@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -24,6 +25,15 @@ def whole(path: str, body: object) -> bytes:
     return head(path, f"content-length: {len(text)}") + text
 
 
+def websocket(length: int) -> bytes:
+    """A handshake, and the header of a text message whose mask changes nothing."""
+    headers = (
+        f"connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\nsec-websocket-key: {'A' * 22}=="
+    )
+    handshake = f"GET {RESPONSES} HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n".encode()
+    return handshake + struct.pack(">BBQI", 0x81, 0xFF, length, 0)
+
+
 class HeavyClient:
     """Each of `actions` is one burst, and raises if the server answers it wrongly."""
 
@@ -32,6 +42,7 @@ class HeavyClient:
         self.actions: list[Callable[[], None]] = [
             self.pause_in_bodies,
             self.pause_in_headers,
+            self.hold_websockets,
             self.wait_with_tools,
             self.read_nothing,
             self.many_stops,
@@ -50,6 +61,12 @@ class HeavyClient:
     def pause_in_headers(self) -> None:
         cookie = "a" * self.random.choice([0, 9_000, 100_000])
         self.crowd(self.random.randrange(300), head(self.path(), f"cookie: {cookie}")[:-4])
+
+    def hold_websockets(self) -> None:
+        """Each has the server remember a conversation, or pauses before its end."""
+        text = "a" * self.random.choice([70_000, 600_000])
+        message = json.dumps({"type": "response.create", "input": text, "generate": False, "store": False}).encode()
+        self.crowd(self.random.randrange(300), websocket(len(message) + self.random.choice([0, 1])) + message)
 
     def wait_with_tools(self) -> None:
         fields = {f"field_{n}": {"type": "string", "description": "What it is for."} for n in range(13)}

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::dialect::{AGENT_TEMPLATE, DIALECTS, Dialect};
 use crate::harness::{CHAT, COMPLETIONS, Server, content, eventually, hi, home, with};
+use crate::websocket::Client;
 
 const RESPONSES: &str = "/v1/responses";
 
@@ -103,6 +104,46 @@ fn a_body_that_gives_way_is_told_to_retry() {
     let answer = eventually("a refusal", || answers(&crowd).into_iter().find(|answer| answer.ends_with('}')));
     assert!(answer.starts_with("HTTP/1.1 429") && answer.contains("retry-after: 1"), "{answer}");
     assert!(answer.contains("the body paused"), "{answer}");
+}
+
+#[test]
+fn a_message_on_a_websocket_is_admitted_as_a_body_is() {
+    let limited = Limited::start(80, &["--client-timeout", "600"]);
+    let announce = |length| {
+        let mut client = Client::open(&limited.server);
+        client.announce(length);
+        client
+    };
+    assert_eq!(announce(30_000_000).next()["error"]["code"], "insufficient_memory");
+    // There is room for one of them.
+    let mut clients = [announce(2_000_000), announce(2_000_000)];
+    let has_answer = |client: &Client| {
+        client.0.get_ref().set_nonblocking(true).unwrap();
+        client.0.get_ref().peek(&mut [0]).is_ok()
+    };
+    let index = eventually("a refusal", || clients.iter().position(has_answer));
+    let refused = &mut clients[index];
+    refused.0.get_ref().set_nonblocking(false).unwrap();
+    assert_eq!((refused.next()["error"]["code"].clone(), u16::from(refused.close_code())), (json!("queue_full"), 1013));
+}
+
+#[test]
+fn idle_websockets_keep_no_buffers_and_give_way_to_others() {
+    let limited = Limited::start(80, &["--client-timeout", "600"]);
+    let usual = limited.ordinary_reply();
+    let warm_up = |fields| {
+        let mut client = Client::open(&limited.server);
+        let id = client.ask(with(json!({"generate": false}), fields))["id"].take();
+        (client, id)
+    };
+    // Each has had a megabyte in both ways.
+    let _echoed = Vec::from_iter((0..60).map(|_| warm_up(json!({"prompt_cache_key": "x".repeat(1 << 20)}))));
+    // There is room to remember two of these.
+    let [_oldest, _older, (mut newest, id)] = [(); 3].map(|()| warm_up(json!({"input": "x".repeat(900_000)})));
+    newest.ask(json!({"generate": false, "previous_response_id": id}));
+
+    let _idle = Vec::from_iter((0..200).map(|_| Client::open(&limited.server)));
+    assert_eq!(limited.ordinary_reply(), usual);
 }
 
 #[test]

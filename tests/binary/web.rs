@@ -57,7 +57,7 @@ fn each_route_refuses_what_is_outside_the_types_and_ranges_of_the_document() {
         let schema = document.pointer(&reference[1..]).unwrap();
         let required = schema["required"].as_array().into_iter().flatten().map(|name| name.as_str().unwrap());
         let base = Value::from_iter(required.chain(["prompt", "input"]).map(|name| (name, examples[name].clone())));
-        let base = with(base, if path == "/v1/responses" { json!({"prompt": null}) } else { json!({}) });
+        let base = with(base, if path.starts_with("/v1/responses") { json!({"prompt": null}) } else { json!({}) });
         for (name, field) in schema["properties"].as_object().into_iter().flatten() {
             let is_refused = |value: Value| {
                 let response = server.post(path, &with(base.clone(), json!({name: value})));

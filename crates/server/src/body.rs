@@ -26,6 +26,46 @@ pub const COPIES: usize = 4;
 /// Strings under these keys are never parsed as JSON, even if they look like it.
 const PROSE_KEYS: [&[u8]; 3] = [b"content", b"text", b"output"];
 
+/// The room for a body that is on its way, and the time that it may take.
+pub struct Arrival {
+    admission: Arc<Admission>,
+    permit: Permit,
+    patience: Duration,
+    started: Instant,
+}
+
+impl Arrival {
+    pub fn new(admission: &Arc<Admission>, patience: Duration) -> Self {
+        let permit = admission.empty(PermitKind::Body);
+        Self { admission: admission.clone(), permit, patience, started: Instant::now() }
+    }
+
+    /// Waits until there is room for `bytes` in all. That time is not the client's.
+    pub async fn make_room(&mut self, bytes: usize) -> Result<(), ApiError> {
+        let asked = Instant::now();
+        self.permit.resize(bytes).await?;
+        self.started += asked.elapsed();
+        Ok(())
+    }
+
+    /// Waits for the `chunk` that follows `received` bytes, unless the client stalls.
+    pub async fn in_time<T>(&self, received: usize, chunk: impl Future<Output = T>) -> Result<T, ApiError> {
+        // A client has stalled since its last chunk, or since it fell behind a rate.
+        let stalled = |rate: f64| Instant::now().min(self.started + Duration::from_secs_f64(received as f64 / rate));
+        let rate_in_shortage = MIN_BODY_RATE.max(self.permit.bytes() as f64 / SECONDS_IN_SHORTAGE);
+        tokio::select! {
+            biased;
+            chunk = chunk => Ok(chunk),
+            () = sleep_until(stalled(MIN_BODY_RATE) + self.patience) => Err(too_slow()),
+            () = self.admission.shortage_after(PermitKind::Body, stalled(rate_in_shortage)) => Err(gave_way()),
+        }
+    }
+
+    pub fn into_permit(self) -> Permit {
+        self.permit
+    }
+}
+
 /// Reads a body once there is room for it. Until then it stays with the client and the system.
 pub async fn receive(
     body: Body,
@@ -34,37 +74,27 @@ pub async fn receive(
 ) -> Result<(Vec<u8>, Permit), ApiError> {
     let stated = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     check_length(stated)?;
-    let permit = admission.reserve(PermitKind::Body, stated).await?;
+    let mut arrival = Arrival::new(admission, patience);
+    arrival.make_room(stated).await?;
     let (mut bytes, mut chunks) = (Vec::with_capacity(stated), body.into_data_stream());
-    let mut started = Instant::now();
-    loop {
-        // A client has stalled since its last chunk, or since it fell behind a rate.
-        let stalled = |rate: f64| Instant::now().min(started + Duration::from_secs_f64(bytes.len() as f64 / rate));
-        let rate_in_shortage = MIN_BODY_RATE.max(permit.bytes() as f64 / SECONDS_IN_SHORTAGE);
-        let chunk = tokio::select! {
-            biased;
-            chunk = chunks.next() => chunk,
-            () = sleep_until(stalled(MIN_BODY_RATE) + patience) => return Err(too_slow()),
-            () = admission.shortage_after(PermitKind::Body, stalled(rate_in_shortage)) => return Err(gave_way()),
-        };
-        let Some(chunk) = chunk else { return Ok((bytes, permit)) };
+    while let Some(chunk) = arrival.in_time(bytes.len(), chunks.next()).await? {
         let chunk = chunk.map_err(|error| {
             ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", format!("the body could not be read: {error}"))
         })?;
         let length = bytes.len() + chunk.len();
         check_length(length)?;
-        if length > permit.bytes() {
-            // It has stated no length. The time that it waits for more room is not the client's.
-            let (doubled, asked) = (MAX_BODY.min(2 * length).min(admission.largest(PermitKind::Body)), Instant::now());
-            permit.resize(doubled.max(length)).await?;
-            bytes.reserve_exact(permit.bytes() - bytes.len());
-            started += asked.elapsed();
+        if length > arrival.permit.bytes() {
+            // It has stated no length.
+            let doubled = MAX_BODY.min(2 * length).min(admission.largest(PermitKind::Body));
+            arrival.make_room(doubled.max(length)).await?;
+            bytes.reserve_exact(arrival.permit.bytes() - bytes.len());
         }
         bytes.extend_from_slice(&chunk);
     }
+    Ok((bytes, arrival.permit))
 }
 
-fn check_length(length: usize) -> Result<(), ApiError> {
+pub fn check_length(length: usize) -> Result<(), ApiError> {
     if length <= MAX_BODY {
         return Ok(());
     }

@@ -7,7 +7,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use dalsegno_runtime::pool::{Lease, Leased, Want};
@@ -71,6 +71,12 @@ impl<S: Sync> FromRequestParts<S> for Admin {
 }
 
 impl Call {
+    /// The call of a message on the WebSocket that this one opened.
+    pub fn for_message(&self) -> Self {
+        let memory = Arc::new(self.state.admission.empty(PermitKind::Request));
+        Self { log: self.log.for_message(), memory, ..self.clone() }
+    }
+
     /// Reads a body as a `B` and hands that to `parse`, off the async threads.
     pub async fn read<B: DeserializeOwned, T: Send + 'static>(
         &self,
@@ -78,6 +84,16 @@ impl Call {
         parse: impl FnOnce(B) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let (bytes, received) = body::receive(body, &self.state.admission, self.state.limits.client_timeout).await?;
+        self.parse(bytes.into(), received, parse).await
+    }
+
+    /// The same for bytes that have come, and that hold the permit `received`.
+    pub async fn parse<B: DeserializeOwned, T: Send + 'static>(
+        &self,
+        bytes: Bytes,
+        received: Permit,
+        parse: impl FnOnce(B) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
         let is_short = bytes.len() <= SCANNED_AT_ONCE;
         let scan = move || (JsonShape::of(&bytes).check(), (bytes, received));
         let (shape, body) = if is_short { scan() } else { blocking(scan).await? };

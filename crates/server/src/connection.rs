@@ -6,8 +6,8 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ use crate::admission::{Admission, Permit, PermitKind};
 use crate::descriptors::Budget;
 use crate::limits::MAX_HEAD;
 use crate::socket::{CONNECTION_BYTES, Patience, Socket};
+use crate::support::lock;
+use crate::websocket::Upgrade;
 
 /// The task of a connection that waits to be read.
 const SOCKET_BYTES: usize = 1 << 10;
@@ -116,13 +118,15 @@ impl Service {
         }
     }
 
-    /// Answers requests until the connection ends.
+    /// Answers requests until the connection ends, or serves the WebSocket that one of them opens.
     async fn answer(&self, stream: &mut TcpStream, peer: SocketAddr, surplus: Option<Surplus>, buffers: Permit) {
         // A delta is a small write, which must not wait for the last one to be acknowledged.
         let _ = stream.set_nodelay(true);
         let patience = Patience::new(self.admission.clone(), self.patience);
         let socket = Socket::new(stream, buffers, patience.clone());
         let (router, client) = (TowerToHyperService::new(self.router.clone()), patience.clone());
+        let upgrade = Arc::new(Mutex::new(None::<Upgrade>));
+        let accepted = upgrade.clone();
         let service = service_fn(move |mut request| {
             client.end_head();
             request.extensions_mut().insert(ConnectInfo(peer));
@@ -132,20 +136,32 @@ impl Service {
             if let Some(uri) = without_stray_slashes(request.uri()) {
                 *request.uri_mut() = uri;
             }
-            let admission = self.admission.clone();
-            router.call(request).map_ok(|response| response.map(|body| Counted { body, admission }))
+            let (admission, accepted) = (self.admission.clone(), accepted.clone());
+            router.call(request).map_ok(move |mut response| {
+                *lock(&accepted) = response.extensions_mut().remove();
+                response.map(|body| Counted { body, admission })
+            })
         });
         let mut http = http1::Builder::new();
-        http.timer(patience).header_read_timeout(self.patience).max_buf_size(MAX_HEAD).keep_alive(surplus.is_none());
-        let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
+        http.timer(patience.clone())
+            .header_read_timeout(self.patience)
+            .max_buf_size(MAX_HEAD)
+            .keep_alive(surplus.is_none());
+        let mut connection = http.serve_connection(TokioIo::new(socket), service);
         let mut draining = self.draining.clone();
         tokio::select! {
             _ = &mut connection => {}
             _ = draining.changed() => {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
+                Pin::new(&mut connection).graceful_shutdown();
+                let _ = (&mut connection).await;
             }
         }
+        let Some(upgrade) = lock(&upgrade).take() else { return };
+        let http1::Parts { io, read_buf, .. } = connection.into_parts();
+        let early = read_buf.to_vec();
+        drop(read_buf);
+        patience.end_head();
+        Box::pin(upgrade.serve(io.into_inner(), early, draining)).await;
     }
 }
 

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use dalsegno_runtime::pool::PoolError;
 use dalsegno_runtime::{EngineError, MemoryError, RequestError};
+use serde_json::{Value, json};
 
 /// Follows the name of a field that is well formed, but asks for something that this release cannot do.
 pub const UNSUPPORTED: &str = "cannot be honoured";
@@ -75,6 +76,18 @@ impl ApiError {
 
     pub fn with_memory(self, error: MemoryError) -> Self {
         Self { message: format!("{}: {error}", self.message), memory: Some(error.into()), ..self }
+    }
+
+    /// The error in a dialect's `shape`, with the terms of the memory if that has a place for them.
+    pub fn body(&self, shape: fn(&Self) -> Value) -> Value {
+        let mut body = shape(self);
+        if let (Some(memory), Some(fields)) = (&self.memory, body["error"].as_object_mut()) {
+            let terms: Value = memory.terms.iter().copied().collect();
+            let memory =
+                json!({"kind": memory.memory.name(), "terms": terms, "needed": memory.needed(), "limit": memory.limit});
+            fields.insert("memory".into(), memory);
+        }
+        body
     }
 
     pub fn with_param(self, param: impl Into<String>) -> Self {

@@ -45,6 +45,7 @@ mod stream;
 mod support;
 mod tokens;
 mod web;
+mod websocket;
 mod wire;
 
 pub use access::{Access, AccessError, Keys};

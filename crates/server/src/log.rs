@@ -16,7 +16,8 @@ use crate::error::ApiError;
 pub struct RequestLog(Arc<Line>);
 
 struct Line {
-    method: Method,
+    /// `None` for a message on a WebSocket.
+    method: Option<Method>,
     path: String,
     client: Option<String>,
     error_body: fn(&ApiError) -> Value,
@@ -30,11 +31,24 @@ impl RequestLog {
     pub fn new(request: &Request, error_body: fn(&ApiError) -> Value) -> Self {
         let client = request.headers().get(USER_AGENT).and_then(|agent| agent.to_str().ok());
         Self(Arc::new(Line {
-            method: request.method().clone(),
+            method: Some(request.method().clone()),
             // The query is left out because some clients put their key there.
             path: format!("{:.200}", request.uri().path()),
             client: client.map(|agent| format!("{agent:.200}")),
             error_body,
+            started: Instant::now(),
+            status: OnceLock::new(),
+            outcome: OnceLock::new(),
+        }))
+    }
+
+    /// The log of a message on the WebSocket that this request opened.
+    pub fn for_message(&self) -> Self {
+        Self(Arc::new(Line {
+            method: None,
+            path: self.0.path.clone(),
+            client: self.0.client.clone(),
+            error_body: self.0.error_body,
             started: Instant::now(),
             status: OnceLock::new(),
             outcome: OnceLock::new(),
@@ -81,12 +95,13 @@ impl RequestLog {
 impl Drop for Line {
     fn drop(&mut self) {
         let status = self.status.get().map_or("disconnected", StatusCode::as_str);
-        let mut line = format!("{} {} {status} {:.3}s", self.method, self.path, self.started.elapsed().as_secs_f64());
+        let method = self.method.as_ref().map_or("WS", Method::as_str);
+        let mut line = format!("{method} {} {status} {:.3}s", self.path, self.started.elapsed().as_secs_f64());
         if let Some(outcome) = self.outcome.get() {
             let _ = write!(line, " {outcome}");
         }
         // An open dashboard asks several times a second.
-        let is_poll = self.method == Method::GET && (self.path.starts_with("/admin/") || self.path == "/metrics");
+        let is_poll = method == "GET" && (self.path.starts_with("/admin/") || self.path == "/metrics");
         if is_poll && self.outcome.get().is_none() {
             tracing::debug!("{line}");
         } else {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{self, ConnectInfo, Request};
-use axum::http::header::{HOST, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{HOST, RETRY_AFTER, UPGRADE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -128,16 +128,10 @@ fn render(error: &ApiError, shape: fn(&ApiError) -> Value) -> Response {
     let advice = match error.status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some([(RETRY_AFTER, "1")]),
         StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+        StatusCode::UPGRADE_REQUIRED => Some([(UPGRADE, "websocket")]),
         _ => None,
     };
-    let mut body = shape(error);
-    if let (Some(memory), Some(fields)) = (&error.memory, body["error"].as_object_mut()) {
-        let terms: Value = memory.terms.iter().copied().collect();
-        let memory =
-            json!({"kind": memory.memory.name(), "terms": terms, "needed": memory.needed(), "limit": memory.limit});
-        fields.insert("memory".into(), memory);
-    }
-    (error.status, advice, Json(body)).into_response()
+    (error.status, advice, Json(error.body(shape))).into_response()
 }
 
 async fn health(extract::State(state): Shared) -> Response {

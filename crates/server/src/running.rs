@@ -44,8 +44,8 @@ impl Running {
         Registration { running: self.clone(), id, cancelled }
     }
 
-    /// Ends every choice of a request. Says whether there is such a request.
-    fn cancel(&self, id: &str) -> bool {
+    /// Ends every choice of a request. Says whether there is such a request. It may block.
+    pub fn cancel(&self, id: &str) -> bool {
         let stage = lock(&self.0).get_mut(id).map(|stage| mem::replace(stage, RunState::Cancelled));
         match &stage {
             Some(RunState::Starting(cancelled)) => cancelled.notify_one(),

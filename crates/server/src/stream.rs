@@ -13,6 +13,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use dalsegno_runtime::Event;
 use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -58,6 +59,10 @@ pub trait Writer: Send + 'static {
 pub struct Frames(String);
 
 impl Frames {
+    pub fn into_text(self) -> String {
+        self.0
+    }
+
     /// A server-sent event without a name.
     pub fn data(&mut self, data: impl Display) {
         let _ = write!(self.0, "data: {data}\n\n");
@@ -87,8 +92,19 @@ impl Frames {
 
 /// Starts a request that its client will know by `id`, and answers with its stream or its refusal.
 pub async fn respond<W: Writer>(call: Call, id: String, ask: Ask, writer: W) -> Result<Response, ApiError> {
+    let frames = frames(call, id.clone(), ask, writer).await?;
+    Ok(([("x-request-id", id)], response(W::CONTENT_TYPE, frames)).into_response())
+}
+
+/// The same, without the response around the stream.
+pub async fn frames<W: Writer>(
+    call: Call,
+    id: String,
+    ask: Ask,
+    writer: W,
+) -> Result<BoxStream<'static, Frames>, ApiError> {
     let log = call.log.clone();
-    let mut start = Generation::start(call, id.clone(), ask).boxed();
+    let mut start = Generation::start(call, id, ask).boxed();
     let mut pump = Pump { writer, log, due: Instant::now() };
     let mut first = Frames::default();
     let stage = match timeout(GRACE, &mut start).await {
@@ -102,7 +118,7 @@ pub async fn respond<W: Writer>(call: Call, id: String, ask: Ask, writer: W) -> 
         pump.due = Instant::now() + KEEP_ALIVE;
         Some((out, (pump, stage, Frames::default())))
     });
-    Ok(([("x-request-id", id)], response(W::CONTENT_TYPE, frames)).into_response())
+    Ok(frames.boxed())
 }
 
 /// A response that sends frames as they come.

@@ -36,8 +36,17 @@ use crate::support::{blocking, lock, new_id};
 const RECENT: usize = 200;
 
 /// How the paths of the routes that run a model end.
-const MODEL_ROUTES: [&str; 8] =
-    ["/completions", "/responses", "/messages", "/api/chat", "/api/generate", "/embeddings", "/api/embed", "/rerank"];
+const MODEL_ROUTES: [&str; 9] = [
+    "/completions",
+    "/responses",
+    "/compact",
+    "/messages",
+    "/api/chat",
+    "/api/generate",
+    "/embeddings",
+    "/api/embed",
+    "/rerank",
+];
 
 /// Samples between two writes of the totals.
 const SAVE_EVERY: usize = 5;

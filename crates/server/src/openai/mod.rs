@@ -36,7 +36,7 @@ pub use parts::{Part, content};
 use reply::Route;
 pub use reply::timings;
 pub use request::Decoding;
-pub use responses::{ResponseBody, Store, sweep_responses};
+pub use responses::{ClientMessage, ResponseBody, Store, sweep_responses};
 pub use tools::ToolDefinition;
 
 /// The routes below `/v1`.

@@ -16,6 +16,8 @@ struct Operation {
     summary: &'static str,
     /// Adds the schemas of its body, and gives the one to refer to.
     body: Option<fn(&mut Schemas) -> Value>,
+    /// The same for the messages that a client sends, if it opens a WebSocket.
+    message: Option<fn(&mut Schemas) -> Value>,
     /// The types of content that it may answer with.
     answers: &'static [&'static str],
     rights: Rights,
@@ -78,6 +80,11 @@ impl Operation {
         if let Some(body) = self.body {
             let content = json!({"application/json": {"schema": body(schemas)}});
             operation["requestBody"] = json!({"required": true, "content": content});
+        }
+        if let Some(message) = self.message {
+            let description = "A WebSocket. `x-client-message` describes what the client sends on it.";
+            operation["responses"]["101"] = json!({"description": description});
+            operation["x-client-message"] = message(schemas);
         }
         match self.rights {
             Rights::None => operation["security"] = json!([]),

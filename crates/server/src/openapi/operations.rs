@@ -11,7 +11,7 @@ use crate::jobs;
 use crate::ollama::{
     OllamaChatBody, OllamaEmbedBody, OllamaEmbeddingBody, OllamaGenerateBody, OllamaModelName, PullBody,
 };
-use crate::openai::{ChatBody, CompletionBody, EmbeddingBody, ResponseBody};
+use crate::openai::{ChatBody, ClientMessage, CompletionBody, EmbeddingBody, ResponseBody};
 use crate::rerank::RerankBody;
 use crate::tokens::{DetokenizeBody, TokenizeBody};
 
@@ -20,7 +20,7 @@ const EVENTS: &[&str] = &[JSON, crate::stream::SSE];
 const LINES: &[&str] = &[JSON, "application/x-ndjson"];
 
 const fn op(route: &'static str, summary: &'static str) -> Operation {
-    Operation { route, summary, body: None, answers: &[JSON], rights: Rights::AnyKey }
+    Operation { route, summary, body: None, message: None, answers: &[JSON], rights: Rights::AnyKey }
 }
 
 const fn admin(route: &'static str, summary: &'static str) -> Operation {
@@ -36,6 +36,10 @@ impl Operation {
         Self { body: Some(Schemas::of::<T>), ..self }
     }
 
+    const fn opens_socket<T: ToSchema>(self) -> Self {
+        Self { message: Some(Schemas::of::<T>), ..self.gives(&[]) }
+    }
+
     const fn gives(self, answers: &'static [&'static str]) -> Self {
         Self { answers, ..self }
     }
@@ -49,6 +53,8 @@ const OPENAI: &[Operation] = &[
     op("POST /v1/chat/completions", "The next turn of a conversation").takes::<ChatBody>().gives(EVENTS),
     op("POST /v1/completions", "Continue or score a raw prompt").takes::<CompletionBody>().gives(EVENTS),
     op("POST /v1/responses", "The next turn as a list of items").takes::<ResponseBody>().gives(EVENTS),
+    op("GET /v1/responses", "Responses over a WebSocket").opens_socket::<ClientMessage>(),
+    op("POST /v1/responses/compact", "Shorten a conversation to a summary").takes::<ResponseBody>(),
     op("POST /v1/responses/input_tokens", "Count the tokens of a response's prompt").takes::<ResponseBody>(),
     op("GET /v1/responses/{id}", "A stored response"),
     op("DELETE /v1/responses/{id}", "Erase a stored response"),

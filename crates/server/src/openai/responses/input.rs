@@ -10,18 +10,20 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::foreign;
 use super::items::REASONING_TAG;
+use super::request::{Purpose, Source};
+use super::socket::History;
 use super::store::{Item, ItemText};
 use super::stored::ScopedStore;
 use super::toolbox::{ResponseTool, SEARCH, Toolbox};
+use super::{compaction, foreign};
 use crate::attachment::{self, Age};
 use crate::error::ApiError;
 use crate::history;
 use crate::limits::MAX_BODY;
 use crate::openai::messages::{ChatMessage, CustomCall, FunctionCall};
 use crate::openai::parts::{self, Part};
-use crate::wire::{self, Deferred, StringOrList};
+use crate::wire::{self, Deferred, LooseString, StringOrList};
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputFields {
@@ -30,8 +32,8 @@ pub struct InputFields {
     /// A system message before all others. It does not carry over to a later response.
     #[serde(default)]
     instructions: String,
-    /// Puts that stored response's conversation before `input`.
-    previous_response_id: Option<String>,
+    /// Puts that response's conversation before `input`. It must be stored, or be a lane's latest on this WebSocket.
+    pub previous_response_id: Option<String>,
     /// What the model may call.
     #[serde(default)]
     tools: Vec<ResponseTool>,
@@ -95,6 +97,15 @@ enum InputItem {
         #[serde(default)]
         tools: Vec<ResponseTool>,
     },
+    /// A summary from an earlier compaction. Another server's cannot be read.
+    #[serde(rename = "type=compaction")]
+    Compaction {
+        #[serde(default)]
+        encrypted_content: LooseString,
+    },
+    /// As the last item, it makes the response a compaction.
+    #[serde(rename = "type=compaction_trigger")]
+    CompactionTrigger,
     /// An item of another server's, which is never refused.
     #[serde(rename = "type=*")]
     Foreign { r#type: String },
@@ -124,37 +135,58 @@ pub struct Input {
     pub toolbox: Toolbox,
     /// What to store: every item, with references resolved. Instructions are not carried to later responses.
     pub items: Vec<ItemText>,
-    /// The size of the items that came from the store.
-    pub stored_bytes: usize,
+    /// Whether some of them came from the store, now or on an earlier turn.
+    pub draws_on_store: bool,
+    /// Whether the request is for a compaction.
+    pub compacts: bool,
+    /// The size of the items that the request only named.
+    stored_bytes: usize,
 }
 
 impl Input {
-    pub fn new(fields: InputFields, scoped: &ScopedStore) -> Result<Self, ApiError> {
+    pub fn new(fields: InputFields, source: &Source) -> Result<Self, ApiError> {
+        let (scoped, may_be_empty) = (&source.scoped, source.purpose == Purpose::WarmUp);
         let mut input = Self { toolbox: Toolbox::new(fields.tools), ..Self::default() };
         if !fields.instructions.is_empty() {
             input.messages.push(Message::new(Role::System, fields.instructions));
         }
         if let Some(id) = fields.previous_response_id {
-            let stored = scoped.load(&id)?.ok_or_else(|| {
-                let problem = format!("names `{id:.200}`, which is not stored; send the whole conversation instead");
-                ApiError::field("previous_response_not_found", "previous_response_id", problem)
-            })?;
-            stored.items.into_iter().try_for_each(|item| input.add_stored(item, scoped))?;
+            input.add_previous(&id, source.previous.as_deref(), scoped)?;
         }
         let items = match fields.input {
-            None if input.messages.is_empty() => return Err(ApiError::missing("input")),
+            None if input.messages.is_empty() && !may_be_empty => return Err(ApiError::missing("input")),
             None => Vec::new(),
             Some(StringOrList::String(text)) => vec![json!({"role": "user", "content": text})],
             Some(StringOrList::Array(items)) => items.into_iter().map(|item| item.value).collect(),
         };
-        let ages = attachment::ages(items.iter().map(author));
+        let has_trigger = items.last().is_some_and(|item| item["type"] == compaction::TRIGGER);
+        input.compacts = source.purpose == Purpose::Compaction || (source.purpose == Purpose::Reply && has_trigger);
+        let ages = match input.compacts {
+            true => vec![Age::Old; items.len()],
+            false => attachment::ages(items.iter().map(author)),
+        };
         for (index, item) in items.into_iter().enumerate() {
             input.add(item, ages[index], &format_args!("input[{index}]"), scoped)?;
         }
-        if input.messages.is_empty() {
+        if input.messages.is_empty() && !may_be_empty {
             return Err(ApiError::invalid("input", "must hold at least one message"));
         }
         Ok(input)
+    }
+
+    /// Adds the conversation of an earlier response, from its `remembered` history or else from the store.
+    fn add_previous(&mut self, id: &str, remembered: Option<&History>, scoped: &ScopedStore) -> Result<(), ApiError> {
+        self.draws_on_store = remembered.is_none_or(|history| history.draws_on_store);
+        let items = match remembered {
+            // Sent whole, it may fit where it does not fit now.
+            Some(history) => scoped.parse_all(&history.items),
+            None => scoped.load(id)?.map(|stored| stored.items),
+        };
+        let items = items.ok_or_else(|| {
+            let problem = format!("names `{id:.200}`, which is not stored; send the whole conversation instead");
+            ApiError::field("previous_response_not_found", "previous_response_id", problem)
+        })?;
+        items.into_iter().try_for_each(|item| self.add_stored(item, scoped))
     }
 
     fn add_stored(&mut self, item: Item, scoped: &ScopedStore) -> Result<(), ApiError> {
@@ -172,6 +204,7 @@ impl Input {
         let message = match wire::read(&item, path)? {
             InputItem::Reference { id } | InputItem::Untyped(UntypedItem::Reference { id }) => {
                 let missing = || ApiError::field("item_not_found", &format!("{path}.id"), "names no stored item");
+                self.draws_on_store = true;
                 return self.add_stored(scoped.item(&id)?.ok_or_else(missing)?, scoped);
             }
             InputItem::Message(message) | InputItem::Untyped(UntypedItem::Message(message)) => {
@@ -202,6 +235,11 @@ impl Input {
                 self.toolbox.merge(Toolbox::new(tools));
                 None
             }
+            InputItem::Compaction { encrypted_content } => {
+                let own = encrypted_content.get().and_then(|content| compaction::message(&content));
+                own.or_else(|| foreign::messages("compaction", &item).pop())
+            }
+            InputItem::CompactionTrigger => return Ok(()),
             InputItem::Foreign { r#type } => {
                 self.messages.extend(foreign::messages(&r#type, &item));
                 None
@@ -223,13 +261,14 @@ impl CallOutput {
     }
 }
 
-/// Who wrote an item of any type. A call counts as a tool's, since it is no answer that the client has begun.
-fn author(item: &Value) -> Option<Role> {
+/// Who wrote an item of any type. A call or a summary counts as a tool's, since it is no answer that the client has
+/// begun.
+pub fn author(item: &Value) -> Option<Role> {
     match (item["role"].as_str().unwrap_or_default(), item["type"].as_str().unwrap_or_default()) {
-        ("system" | "developer", _) => Some(Role::System),
+        ("system" | "developer", _) | (_, "additional_tools") => Some(Role::System),
         ("user", _) | (_, "agent_message") => Some(Role::User),
         ("assistant", _) => Some(Role::Assistant),
-        ("tool" | "function", _) => Some(Role::Tool),
+        ("tool" | "function", _) | (_, "compaction") => Some(Role::Tool),
         (_, kind) => (kind.ends_with("_call") || kind.ends_with("_output")).then_some(Role::Tool),
     }
 }

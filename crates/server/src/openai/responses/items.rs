@@ -85,6 +85,11 @@ impl OpenItem {
         [text, self.part_event("done"), Some(item)].into_iter().flatten().collect()
     }
 
+    /// The event that withdraws it.
+    pub fn interrupted(&self, response_id: &str) -> Value {
+        json!({"type": "response.output_item.interrupted", "response_id": response_id, "item_id": self.head["id"]})
+    }
+
     /// The item as it stands.
     pub fn item(&self, status: &str) -> Value {
         let mut item = self.head.clone();

@@ -1,16 +1,21 @@
 //! Reads a request for a response, and makes the response object as it stands before any output.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use dalsegno_runtime::Prompt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use super::compaction;
 use super::input::{Input, InputFields};
+use super::socket::{History, Lane};
 use super::store::{Hash, ItemText};
 use super::stored::ScopedStore;
 use super::toolbox::Origin;
+use crate::call::Call;
 use crate::error::ApiError;
 use crate::format::ResponseFormat;
 use crate::generation::Ask;
@@ -21,7 +26,7 @@ use crate::options::{TokenLimit, TopLogprobs};
 use crate::state::unix_time;
 use crate::support::new_id;
 
-/// `truncation` is ignored: a prompt is never cut.
+/// `truncation` and `context_management` are ignored: a prompt is never cut.
 #[derive(Deserialize, ToSchema)]
 pub struct ResponseBody {
     /// A name from `/v1/models`. It may be left out if there is only one.
@@ -64,6 +69,39 @@ pub struct ResponseBody {
     echo: Echo,
 }
 
+impl ResponseBody {
+    pub fn previous_response_id(&self) -> Option<&str> {
+        self.input.previous_response_id.as_deref()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The model's next turn.
+    Reply,
+    /// A summary of the conversation.
+    Compaction,
+    /// Nothing but a response that the next may go on from.
+    WarmUp,
+}
+
+/// How a request has come, and where it finds what it names.
+pub struct Source {
+    pub scoped: ScopedStore,
+    /// What the route or the event asks for.
+    pub purpose: Purpose,
+    /// Set on a WebSocket.
+    pub lane: Option<Arc<Lane>>,
+    /// What that socket remembers under `previous_response_id`.
+    pub previous: Option<Arc<History>>,
+}
+
+impl Source {
+    pub fn new(call: &Call, purpose: Purpose) -> Self {
+        Self { scoped: ScopedStore::new(call), purpose, lane: None, previous: None }
+    }
+}
+
 /// The fields that a response repeats from its request, as they were written.
 #[derive(Deserialize, Serialize)]
 struct Echo {
@@ -87,7 +125,12 @@ const ORIGIN_BYTES: usize = 256;
 /// What it takes to write a response and to store it. It lasts as long as the reply, so all that is large is text.
 pub struct Request {
     pub id: String,
+    pub purpose: Purpose,
     pub stream: bool,
+    /// Set on a WebSocket.
+    pub lane: Option<Arc<Lane>>,
+    /// Whether its client has ended it there.
+    pub is_interrupted: AtomicBool,
     /// The fields of the response that are its own.
     pub response: Value,
     /// Those that it repeats from the request, as a JSON object.
@@ -96,13 +139,18 @@ pub struct Request {
     /// Whether reasoning items get an `encrypted_content`.
     pub carries_reasoning: bool,
     pub scoped: ScopedStore,
-    /// The conversation so far, if the response is to be stored.
+    /// The conversation so far, if it is to be stored, remembered or compacted.
     pub items: Vec<ItemText>,
+    pub draws_on_store: bool,
     /// Its items' keys in the store. `None` if it neither is to be stored nor draws on the store.
     pub history: Option<Vec<Hash>>,
 }
 
 impl Request {
+    pub fn lane_name(&self) -> Option<&str> {
+        self.lane.as_ref()?.name.as_deref()
+    }
+
     /// The JSON of the response whose own fields are `own`.
     pub fn response_text(&self, own: &Value) -> String {
         let own = own.to_string();
@@ -116,7 +164,7 @@ impl Request {
     }
 }
 
-pub fn parse(body: ResponseBody, scoped: ScopedStore) -> Result<(Ask, Request), ApiError> {
+pub fn parse(body: ResponseBody, source: Source) -> Result<(Ask, Request), ApiError> {
     // Ignoring one of these would give a reply that the client did not ask for.
     for (param, given, remedy) in [
         ("background", body.background, "stream the response, or wait for it"),
@@ -127,8 +175,11 @@ pub fn parse(body: ResponseBody, scoped: ScopedStore) -> Result<(Ask, Request), 
             return Err(ApiError::unsupported(param, remedy));
         }
     }
-    let Input { messages, toolbox, items, stored_bytes } = Input::new(body.input, &scoped)?;
-    let conversation = body.controls.conversation(messages, toolbox.tools)?;
+    let Input { messages, toolbox, items, draws_on_store, compacts, .. } = Input::new(body.input, &source)?;
+    let mut conversation = body.controls.conversation(messages, toolbox.tools)?;
+    if compacts {
+        compaction::ask_for_summary(&mut conversation);
+    }
     body.offered.check(&conversation)?;
 
     let includes = |name: &str| body.include.iter().any(|included| included == name);
@@ -143,7 +194,12 @@ pub fn parse(body: ResponseBody, scoped: ScopedStore) -> Result<(Ask, Request), 
         return Err(ApiError::invalid("text.format", "cannot be given together with another format"));
     }
 
-    let (id, store) = (new_id("resp_"), body.store.unwrap_or(true));
+    if compacts {
+        (options.format, options.logprobs, options.stop) = (None, None, Vec::new());
+    }
+
+    // The route for compaction gives items, and no response to go on from.
+    let (id, store) = (new_id("resp_"), body.store.unwrap_or(true) && source.purpose != Purpose::Compaction);
     let response = json!({
         "id": id,
         "object": "response",
@@ -175,16 +231,21 @@ pub fn parse(body: ResponseBody, scoped: ScopedStore) -> Result<(Ask, Request), 
         }
     }
 
+    let Source { scoped, purpose, lane, .. } = source;
     let request = Request {
         id,
+        purpose: if compacts { Purpose::Compaction } else { purpose },
         stream: body.stream,
+        is_interrupted: AtomicBool::new(false),
         response,
         echo: echo.to_string(),
         origins: toolbox.origins,
         carries_reasoning: includes("reasoning.encrypted_content"),
-        history: (store || stored_bytes > 0).then(|| scoped.hashes(&items)),
+        history: (store || draws_on_store).then(|| scoped.hashes(&items)),
         scoped,
-        items: if store { items } else { Vec::new() },
+        items: if store || compacts || lane.is_some() { items } else { Vec::new() },
+        draws_on_store,
+        lane,
     };
     request.scoped.keep(request.bytes())?;
     let ask = Ask::one(body.model, "input", Prompt::Chat(conversation), options);

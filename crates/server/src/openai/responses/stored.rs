@@ -53,6 +53,10 @@ impl ScopedStore {
         Self { store: call.state.responses.clone(), owner: call.caller.scope(), memory }
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.store.is_locked()
+    }
+
     pub fn hashes(&self, items: &[ItemText]) -> Vec<Hash> {
         store::hashes(&self.owner, items)
     }
@@ -81,6 +85,15 @@ impl ScopedStore {
         let mut room = Ok(());
         let item = self.store.item(&self.owner, id, |json| self.admit(json, &mut room));
         room.and(self.report(item))
+    }
+
+    /// Parses items that were kept elsewhere, if there is room.
+    pub fn parse_all(&self, items: &[ItemText]) -> Option<Vec<Item>> {
+        let parse = |item: &ItemText| match self.admit(&item.json, &mut Ok(())) {
+            true => Item::parse(String::new(), &item.json).ok(),
+            false => None,
+        };
+        items.iter().map(parse).collect()
     }
 
     /// Reserves the memory to parse stored JSON, and says whether there was `room`.
@@ -202,7 +215,7 @@ fn page(Stored { response, mut items }: Stored, query: &HashMap<String, String>)
 }
 
 /// Fills in what a request may leave out of an item, but a list may not.
-fn spell_out(Item { id, value: mut item, .. }: Item) -> Value {
+pub fn spell_out(Item { id, value: mut item, .. }: Item) -> Value {
     item["id"] = id.into();
     for (key, default) in [("type", "message"), ("status", "completed")] {
         if item[key].is_null() {

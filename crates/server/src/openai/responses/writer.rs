@@ -2,15 +2,17 @@
 //!
 //! The last event holds the whole response, made of the very items that were streamed. An unstreamed request gets that
 //! object alone. It is stored before it is sent, so a client can always go on from a response that it has seen end.
+//! On a WebSocket each event is a line, and else a server-sent event.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use axum::response::Response;
-use dalsegno_runtime::{End, Event, Finish, Usage};
+use dalsegno_runtime::{Event, Finish, Usage};
 use serde_json::{Value, json};
 
+use super::compaction::{self, Summary};
 use super::items::OpenItem;
-use super::request::Request;
+use super::request::{Purpose, Request};
 use super::store::ItemText;
 use crate::error::ApiError;
 use crate::generation::Generation;
@@ -27,28 +29,52 @@ pub struct ResponseWriter {
     response: Value,
     items: Vec<Value>,
     open: Option<OpenItem>,
+    /// The only item of a compaction.
+    summary: Option<Summary>,
     /// Events sent so far.
     sent: usize,
 }
 
 impl ResponseWriter {
     pub fn new(request: Arc<Request>) -> Self {
-        Self { response: request.response.clone(), request, items: Vec::new(), open: None, sent: 0 }
+        let summary = (request.purpose == Purpose::Compaction).then(Summary::new);
+        Self { response: request.response.clone(), request, items: Vec::new(), open: None, summary, sent: 0 }
     }
 
-    /// Waits for the end, and answers with the response.
-    pub async fn whole(mut self, mut generation: Generation) -> Result<Response, ApiError> {
+    /// Waits for the end, and gives the response's own fields.
+    pub async fn finish(mut self, generation: &mut Generation) -> Result<Value, ApiError> {
         self.response["model"] = generation.name().into();
         while let Some((_, event)) = generation.next().await.transpose()? {
-            self.advance(&generation, event).await?;
+            if let Err(error) = self.advance(generation, event).await {
+                generation.fail(&error);
+                return Err(error);
+            }
         }
-        Ok(Lazy::raw(self.request.response_text(&self.response)).respond((generation, self.request)))
+        Ok(self.response)
+    }
+
+    /// Writes all events of a response for which the model does not run.
+    pub async fn without_output(&mut self, model: &str, out: &mut Frames) -> Result<(), ApiError> {
+        self.response["model"] = model.into();
+        self.keep_alive(out);
+        self.end(Finish::StopToken, Usage::default()).await?.into_iter().for_each(|event| self.send(event, out));
+        Ok(())
     }
 
     /// The events that a reply event makes.
     async fn advance(&mut self, generation: &Generation, event: Event) -> Result<Vec<Value>, ApiError> {
-        let index = self.items.len();
+        let (index, is_interrupted) = (self.items.len(), self.is_interrupted());
         let mut events = match (event, &mut self.open) {
+            (Event::End(end), _) => {
+                if let (Some(_), Some(model)) = (&self.summary, generation.model()) {
+                    compaction::check_room(&end, model.context())?;
+                }
+                return self.end(end.finish, end.usage).await;
+            }
+            (event, _) if self.summary.is_some() => match (event, &mut self.summary) {
+                (Event::Text(delta), Some(summary)) => summary.delta(&delta.text),
+                _ => Vec::new(),
+            },
             (Event::Open(block), open) => open.insert(OpenItem::new(&block, &self.request)).added(),
             (Event::Text(delta), Some(open)) => {
                 let logprobs = generation.model().map(|model| token_logprobs(model.clone(), delta.steps).collect());
@@ -57,6 +83,9 @@ impl ResponseWriter {
             (Event::Reasoning(delta) | Event::Arguments(delta), Some(open)) => {
                 open.delta(&delta.text, Vec::new()).into_iter().collect()
             }
+            (Event::Close { complete: false }, open) if is_interrupted => {
+                Vec::from_iter(open.take().map(|open| open.interrupted(&self.request.id)))
+            }
             (Event::Close { complete }, Some(open)) => {
                 let item = open.item(if complete { "completed" } else { "incomplete" });
                 let events = open.done(&item);
@@ -64,36 +93,65 @@ impl ResponseWriter {
                 self.open = None;
                 events
             }
-            (Event::End(end), _) => return Ok(vec![self.end(&end).await?]),
             _ => Vec::new(),
         };
         events.iter_mut().for_each(|event| event["output_index"] = index.into());
         Ok(events)
     }
 
-    async fn end(&mut self, end: &End) -> Result<Value, ApiError> {
+    async fn end(&mut self, mut finish: Finish, counts: Usage) -> Result<Vec<Value>, ApiError> {
+        let (mut events, mut can_go_on) = (Vec::new(), true);
+        match self.summary.take() {
+            // The request's items are no longer the whole conversation.
+            Some(_) if finish == Finish::Cancelled => can_go_on = false,
+            Some(summary) => {
+                let item = summary.into_item()?;
+                events.push(json!({"type": "response.output_item.done", "output_index": 0, "item": item}));
+                self.items.push(item);
+                // A summary is of use even if it was cut short.
+                finish = Finish::StopToken;
+            }
+            None => {}
+        }
         // The protocol has no event for a cancelled response.
-        let (status, event) = match end.finish {
-            Finish::StopToken | Finish::StopString | Finish::ToolCalls => ("completed", "completed"),
-            Finish::Length => ("incomplete", "incomplete"),
-            Finish::Cancelled => ("cancelled", "incomplete"),
+        let (status, event, reason) = match finish {
+            Finish::StopToken | Finish::StopString | Finish::ToolCalls => ("completed", "completed", None),
+            Finish::Length => ("incomplete", "incomplete", Some("max_output_tokens")),
+            Finish::Cancelled if self.is_interrupted() => ("incomplete", "incomplete", Some("interrupted")),
+            Finish::Cancelled => ("cancelled", "incomplete", None),
         };
         let response = &mut self.response;
         response["status"] = status.into();
         response["completed_at"] = (status == "completed").then(unix_time).into();
-        if end.finish == Finish::Length {
-            response["incomplete_details"] = json!({"reason": "max_output_tokens"});
-        }
+        response["incomplete_details"] = reason.map(|reason| json!({"reason": reason})).into();
         response["output"] = self.items.as_slice().into();
-        response["usage"] = usage(end.usage);
-        response["timings"] = timings(end.usage);
-        if response["store"] == true {
-            let (request, text) = (self.request.clone(), self.request.response_text(response));
-            let output = Vec::from_iter(self.items.iter().map(ItemText::new));
+        response["usage"] = usage(counts);
+        response["timings"] = timings(counts);
+        let is_stored = can_go_on && self.keep().await?;
+        self.response["store"] = is_stored.into();
+        events.push(self.lifecycle(event));
+        Ok(events)
+    }
+
+    /// Stores the response, or else has its lane remember it. Says whether it was stored.
+    async fn keep(&self) -> Result<bool, ApiError> {
+        let output = || Vec::from_iter(self.items.iter().map(ItemText::new));
+        let mut is_stored = false;
+        if self.response["store"] == true {
+            let (request, text, output) = (self.request.clone(), self.request.response_text(&self.response), output());
             let save = move || request.scoped.save(&request.id, request.items.iter().chain(&output), &text);
-            response["store"] = on_own_thread(save).await?.into();
+            is_stored = on_own_thread(save).await?;
         }
-        Ok(self.lifecycle(event))
+        match &self.request.lane {
+            Some(lane) if is_stored => lane.forget(),
+            Some(lane) => lane.remember(&self.request, &output()).await,
+            None => {}
+        }
+        Ok(is_stored)
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.request.is_interrupted.load(Ordering::Relaxed)
     }
 
     fn lifecycle(&self, stage: &str) -> Value {
@@ -106,13 +164,13 @@ impl ResponseWriter {
         for mut event in created.into_iter().chain([event]) {
             event["sequence_number"] = self.sent.into();
             self.sent += 1;
-            match event.as_object_mut().and_then(|fields| fields.shift_remove("response")) {
-                Some(own) => {
-                    let response = Lazy::raw(self.request.response_text(&own));
-                    out.named(&event, Lazy::object(&event, [("response", response)]).into_text());
-                }
-                None => out.event(&event),
+            if let Some(name) = self.request.lane_name() {
+                event["stream_id"] = name.into();
             }
+            let own = event.as_object_mut().and_then(|fields| fields.shift_remove("response"));
+            let response = own.map(|own| ("response", Lazy::raw(self.request.response_text(&own))));
+            let text = Lazy::object(&event, response).into_text();
+            if self.request.lane.is_some() { out.line(text) } else { out.named(&event, text) }
         }
     }
 }

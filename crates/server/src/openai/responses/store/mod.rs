@@ -10,10 +10,12 @@ mod schema;
 
 use std::path::{Path, PathBuf};
 
+use dalsegno_runtime::Role;
 use rusqlite::{OptionalExtension, Params, Transaction, params};
 use serde_json::Value;
 use tokio::sync::{Mutex, Notify};
 
+use super::input::author;
 pub use crate::database::StoreError;
 use crate::database::{Database, format_of};
 
@@ -50,9 +52,11 @@ pub struct Item {
 }
 
 /// An item that is to be stored. As text it takes a tenth of the memory of its tree.
+#[derive(Clone)]
 pub struct ItemText {
-    id: Option<String>,
-    json: String,
+    pub id: Option<String>,
+    pub json: String,
+    pub author: Option<Role>,
 }
 
 /// A response and what led to it.
@@ -237,7 +241,7 @@ fn chain<'a>(
 
 impl ItemText {
     pub fn new(item: &Value) -> Self {
-        Self { id: item["id"].as_str().map(String::from), json: item.to_string() }
+        Self { id: item["id"].as_str().map(String::from), json: item.to_string(), author: author(item) }
     }
 
     /// The memory that it takes.
@@ -247,7 +251,7 @@ impl ItemText {
 }
 
 impl Item {
-    fn parse(id: String, json: &str) -> Result<Self, StoreError> {
+    pub fn parse(id: String, json: &str) -> Result<Self, StoreError> {
         Ok(Self { id, value: serde_json::from_str(json)?, bytes: json.len() })
     }
 }
