@@ -9,6 +9,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{Server, dalsegno, eventually, failure, home, stdout};
+use crate::infill::{QWEN, add_tokens};
 
 /// Prints its arguments and its variables, a line each.
 const STAND_IN: &str = "#!/bin/sh\nprintf '%s\\n' \"$@\"\n/usr/bin/env\nexit \"${STATUS:-0}\"\n";
@@ -24,6 +25,10 @@ fn launch(home: &Path, address: &str, agent: &str) -> Command {
 
 fn variable<'a>(output: &'a str, name: &str) -> &'a str {
     output.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_else(|| panic!("{output}"))
+}
+
+fn read_json(path: &str) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 fn free_address() -> String {
@@ -56,23 +61,79 @@ fn each_agent_gets_the_running_server_with_its_model_context_and_key() {
     assert_eq!((config["model"].as_str(), config["model_context_window"].as_integer()), (Some("greeter"), Some(4000)));
     assert_eq!(provider["base_url"].as_str().unwrap(), format!("{base}/v1"));
     assert!(variable(&codex, provider["env_key"].as_str().unwrap()) == "sesame" && !arguments.contains("sesame"));
+    let model = &read_json(config["model_catalog_json"].as_str().unwrap())["models"][0];
+    assert_eq!(json!([model["slug"], model["context_window"]]), json!(["greeter", 4000]));
 
     let config: Value = serde_json::from_str(variable(&run("opencode"), "OPENCODE_CONFIG_CONTENT")).unwrap();
     let provider = &config["provider"]["dalsegno"];
     assert_eq!(config["model"], "dalsegno/greeter");
     assert_eq!(provider["options"], json!({"baseURL": format!("{base}/v1"), "apiKey": "sesame"}));
     assert_eq!(provider["models"]["greeter"]["limit"], json!({"context": 4000, "output": 1000}));
+
+    let aider = run("aider");
+    assert!(
+        variable(&aider, "--model") == "openai/greeter" && !aider.split_once("--flag").unwrap().0.contains("sesame")
+    );
+    assert_eq!(
+        ["OPENAI_API_BASE", "OPENAI_API_KEY"].map(|name| variable(&aider, name)),
+        [&format!("{base}/v1"), "sesame"]
+    );
+    assert_eq!(read_json(variable(&aider, "--model-metadata-file"))["openai/greeter"]["max_input_tokens"], 3000);
+}
+
+#[test]
+fn each_agent_is_told_when_the_context_is_too_small_for_it() {
+    let home = home();
+    for (context, too_small) in
+        [("65536", &[][..]), ("32768", &["claude"]), ("16384", &["claude", "codex", "opencode"])]
+    {
+        let server = Server::start(&["greeter", "--context", context]);
+        let is_warned = |agent: &&str| {
+            let output = launch(home.path(), &server.address, agent).output().unwrap();
+            String::from_utf8(output.stderr).unwrap().contains(&format!("{context} tokens, which is too small"))
+        };
+        assert_eq!(Vec::from_iter(["claude", "codex", "opencode", "aider"].into_iter().filter(is_warned)), too_small);
+    }
+}
+
+#[test]
+fn an_editors_settings_are_printed_with_completion_only_for_a_model_that_can() {
+    let (models, home) = (home(), home());
+    add_tokens(&models.path().join("noise"), &QWEN);
+    let options = ["greeter", "noise", "--context", "65536", "--api-key", "open#sesame"];
+    let server = Server::start_in(models, |command| command.args(options));
+    let base = format!("http://{}/v1", server.address);
+    let print = |editor, model| {
+        let options = ["--print", "--api-key", "open#sesame", "--model", model];
+        stdout(launch(home.path(), &server.address, editor).args(options).output().unwrap())
+    };
+    for (model, can_infill) in [("greeter", false), ("noise", true)] {
+        let zed: Value = serde_json::from_str(&print("zed", model)).unwrap();
+        let provider = &zed["language_models"]["openai_compatible"]["Dalsegno"];
+        let entry = &provider["available_models"][0];
+        assert_eq!(json!([provider["api_url"], entry["name"], entry["max_tokens"]]), json!([base, model, 65536]));
+        assert_eq!(zed["edit_predictions"].is_object(), can_infill);
+
+        let yaml = print("continue", model);
+        let lines = [format!("apiBase: \"{base}\""), "apiKey: \"open#sesame\"".into(), "contextLength: 65536".into()];
+        assert!(lines.iter().all(|line| yaml.contains(line)) && yaml.contains("autocomplete") == can_infill, "{yaml}");
+    }
+    let cline = format!("Base URL: {base}\nAPI Key: open#sesame\nModel ID: noise\nContext Window Size: 65536\n");
+    assert!(print("cline", "noise").contains(&cline));
 }
 
 #[test]
 fn the_users_own_variables_are_added_to_and_not_replaced() {
     let (server, home) = (Server::start(&["greeter"]), home());
     let mut command = launch(home.path(), &server.address, "opencode");
-    command.env("no_proxy", ".corp").env("OPENCODE_CONFIG_CONTENT", r#"{"permission": "ask", "model": "a/b"}"#);
+    command
+        .env("no_proxy", ".corp")
+        .env("OPENCODE_CONFIG_CONTENT", "{\"permission\": \"ask\", // Always.\n\"model\": \"a/b\",}");
     let seen = stdout(command.output().unwrap());
     assert_eq!(["NO_PROXY", "no_proxy"].map(|name| variable(&seen, name)), [".corp,127.0.0.1"; 2]);
     let config: Value = serde_json::from_str(variable(&seen, "OPENCODE_CONFIG_CONTENT")).unwrap();
     assert_eq!([&config["permission"], &config["model"]], ["ask", "dalsegno/greeter"]);
+    assert!(failure(command.env("OPENCODE_CONFIG_CONTENT", "{permission")).contains("which is not JSON"));
 }
 
 #[test]
@@ -107,7 +168,7 @@ fn a_shell_that_runs_what_is_printed_starts_the_agent_alike() {
     let name = "it's $a \"b\" %41";
     fs::rename(models.path().join("greeter"), models.path().join(name)).unwrap();
     let server = Server::start_in(models, |command| command.arg(name));
-    for agent in ["claude", "codex", "opencode"] {
+    for agent in ["claude", "codex", "opencode", "aider"] {
         let run =
             |options: &[&str]| stdout(launch(home.path(), &server.address, agent).args(options).output().unwrap());
         let mut shell = Command::new("/bin/sh");

@@ -20,6 +20,12 @@ OPENCODE = "opencode-linux-*/bin/opencode"
 PATIENCE = 180
 
 
+def counts(log: Path, request: str) -> list[dict[str, int]]:
+    """The token counts that a server's log gives for each `request` that ran the model, oldest first."""
+    lines = [line for line in log.read_text().splitlines() if f" {request} " in line and " prompt=" in line]
+    return [{name: int(count) for name, count in re.findall(r" (\w+)=(\d+)\b(?!-)", line)} for line in lines]
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -28,9 +34,7 @@ class Server:
     pid: int
 
     def counts(self, route: str) -> list[dict[str, int]]:
-        """The token counts that the log gives for each request to `route`, oldest first."""
-        lines = [line for line in self.log.read_text().splitlines() if f"POST {route} " in line]
-        return [{name: int(count) for name, count in re.findall(r" (\w+)=(\d+)\b(?!-)", line)} for line in lines]
+        return counts(self.log, f"POST {route}")
 
 
 @dataclass(frozen=True)

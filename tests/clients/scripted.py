@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 HIDDEN = 64
+CONTEXT = 65536
 END = "<|im_end|>"
 TEMPLATE = """\
 {% set state = namespace(turn=0) %}
@@ -88,7 +89,7 @@ def write(folder: Path, base_tokenizer: Path, turns: list[list[str]]) -> Path:
         "intermediate_size": HIDDEN,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
-        "max_position_embeddings": 65536,
+        "max_position_embeddings": CONTEXT,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
         "eos_token_id": ids[END],

@@ -1,18 +1,19 @@
 """Codex and OpenCode, set up as docs/guide/agents.md says, each led through a task by a scripted model."""
 
 import json
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import pytest
+from agent_support import ANSWER, assert_each_prompt_extends_the_cached_one
 from harness import CODEX, OPENCODE, Harness, Server
 from scripted import call, think, write
 
 TASK = "Greet the world in a file."
-ANSWER = "The greeting is written."
 
 
-def codex(harness: Harness, server: Server, project: Path, model: str, context: int = 65536) -> str:
+def codex(harness: Harness, server: Server, project: Path, model: str, context: int = 65536, provider: str = "") -> str:
+    """`provider` has further settings for the server."""
     home = project.parent
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(f"""
@@ -26,6 +27,7 @@ def codex(harness: Harness, server: Server, project: Path, model: str, context: 
         name = "Dalsegno"
         base_url = "{server.url}/v1"
         wire_api = "responses"
+        {provider}
     """)
     # The only commands are the script's own, and Codex's sandbox cannot be relied on to nest in the harness's.
     options = ["--skip-git-repo-check", "--sandbox", "danger-full-access"]
@@ -57,13 +59,6 @@ def opencode(harness: Harness, server: Server, project: Path, model: str) -> str
     arguments = ["run", "--title", "Greeting", TASK]
     program = harness.find(OPENCODE)
     return harness.run(program, *arguments, folder=project, home=project.parent, OPENCODE_CONFIG_CONTENT=config)
-
-
-def assert_each_prompt_extends_the_cached_one(requests: list[dict[str, int]], turns: int) -> None:
-    """All of the turn before is reused, its reply too, but for the last token, which the model never had to read."""
-    assert len(requests) == turns
-    for before, after in pairwise(requests):
-        assert before["prompt"] + before["completion"] - 1 <= after["cached"] < after["prompt"]
 
 
 def test_codex_runs_commands_and_a_namespaced_tool(harness: Harness, project: Path) -> None:
@@ -98,12 +93,15 @@ def test_codex_applies_a_patch_and_calls_a_tool_that_it_had_to_search_for(harnes
     assert_each_prompt_extends_the_cached_one(requests[2:], 2)
 
 
-def test_codex_shortens_a_history_that_nears_its_context(harness: Harness, project: Path) -> None:
+@pytest.mark.parametrize("on_server", [False, True])
+def test_codex_shortens_a_history_that_nears_its_context(harness: Harness, project: Path, on_server: bool) -> None:
+    provider = 'supports_websockets = true\ncapabilities.remote_compaction = "v2"' if on_server else ""
     # The command is long-winded only once, since the script starts over with the shortened history.
     turns = [call("exec_command", cmd="test -f seen || seq 2000; touch seen"), [ANSWER]]
     with harness.serve(write(project.parent / "script", harness.tokenizer, turns)) as server:
-        assert codex(harness, server, project, "script", context=12000).strip() == ANSWER
-    assert [entry["type"] for entry in codex_record(project)].count("compacted") == 1
+        assert codex(harness, server, project, "script", 12000, provider).strip() == ANSWER
+    [compacted] = [entry["payload"] for entry in codex_record(project) if entry["type"] == "compacted"]
+    assert ("compaction" in [item["type"] for item in compacted["replacement_history"]]) == on_server
 
 
 def test_opencode_writes_a_file_and_runs_a_command(harness: Harness, project: Path) -> None:

@@ -1,7 +1,6 @@
 """The real agents under `dalsegno launch`, for a user whose own settings name another server."""
 
 import json
-import os
 import socketserver
 import threading
 from collections.abc import Iterator
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from harness import CLAUDE, CODEX, OPENCODE, Harness
-from scripted import call, write
+from agent_support import ANSWER, claude_says, launch, save
+from harness import CODEX, OPENCODE, Harness
+from scripted import call
 
-ANSWER = "The greeting is written."
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
-STREAMS = ["--print", "--verbose", "--input-format=stream-json", "--output-format=stream-json"]
 
 
 @pytest.fixture
@@ -35,32 +33,6 @@ def elsewhere() -> Iterator[str]:
         yield f"http://127.0.0.1:{server.server_address[1]}"
         server.shutdown()
     assert prompts == []
-
-
-def save(path: Path, text: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
-
-
-def launch(
-    harness: Harness, project: Path, pattern: str, *arguments: str, turns: list[list[str]] | None = None, **more: str
-) -> str:
-    """Has `launch` start a server with a key, whose model recites `turns`."""
-    model = project.parent / "script"
-    if not model.exists():
-        write(model, harness.tokenizer, turns or [[ANSWER]])
-    program = harness.find(pattern)
-    command = ["launch", program.name, "--model", str(model), "--", *arguments]
-    variables = {"PATH": f"{program.parent}:{os.defpath}", "DALSEGNO_API_KEY": "sesame", **more}
-    return harness.run(harness.binary, *command, folder=project, home=project.parent, **variables)
-
-
-def claude_says(harness: Harness, project: Path, content: Any, *arguments: str, **more: Any) -> list[dict[str, Any]]:
-    """Claude Code's events for one message of the user's."""
-    typed = json.dumps({"type": "user", "message": {"role": "user", "content": content}}) + "\n"
-    printed = launch(harness, project, CLAUDE, *STREAMS, *arguments, typed=typed, **more)
-    return [json.loads(line) for line in printed.splitlines()]
 
 
 def claude_routes(url: str) -> dict[str, dict[str, str]]:
@@ -108,6 +80,23 @@ def test_claude_code_cannot_search_the_web(harness: Harness, project: Path) -> N
     assert result["is_error"]
 
 
+@pytest.mark.parametrize(
+    ("place", "mode", "expected"),
+    [("user", "auto", "default"), ("argument", "auto", "default"), ("user", "plan", "plan")],
+)
+def test_claude_code_does_without_auto_mode_and_gains_no_permission(
+    harness: Harness, project: Path, place: str, mode: str, expected: str
+) -> None:
+    file = project.parent / ".claude/settings.json" if place == "user" else project / "own.json"
+    save(file, json.dumps({"permissions": {"defaultMode": mode}}))
+    arguments = ["--settings", str(file)] if place == "argument" else []
+    turns = [call("Bash", command='python3 -c \'open("made", "w")\''), [ANSWER]]
+    events = claude_says(harness, project, "Hi", *arguments, turns=turns)
+    assert [event["permissionMode"] for event in events if event.get("subtype") == "init"] == [expected]
+    assert events[-1]["result"] == ANSWER
+    assert not (project / "made").exists()
+
+
 def test_claude_code_says_once_that_an_image_was_refused_and_goes_on(harness: Harness, project: Path) -> None:
     def said(content: Any, *arguments: str) -> list[str]:
         events = claude_says(harness, project, content, *arguments, turns=[[f"Reply {n}."] for n in range(4)])
@@ -131,6 +120,13 @@ def test_codex_asks_only_our_server(harness: Harness, project: Path, elsewhere: 
     save(project.parent / ".codex/config.toml", config)
     arguments = ["exec", "--skip-git-repo-check", "-c", "analytics.enabled=false", "Hi"]
     assert ANSWER in launch(harness, project, CODEX, *arguments, HTTP_PROXY=elsewhere, OPENAI_BASE_URL=elsewhere)
+
+
+def test_codex_keeps_the_users_sandbox(harness: Harness, project: Path) -> None:
+    save(project.parent / ".codex/config.toml", 'sandbox_mode = "read-only"\nanalytics.enabled = false')
+    turns = [call("apply_patch", input="*** Begin Patch\n*** Add File: made\n+Hello\n*** End Patch\n"), [ANSWER]]
+    assert ANSWER in launch(harness, project, CODEX, "exec", "--skip-git-repo-check", "Hi", turns=turns)
+    assert not (project / "made").exists()
 
 
 def test_opencode_asks_only_our_server(harness: Harness, project: Path, elsewhere: str) -> None:

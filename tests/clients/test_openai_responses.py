@@ -135,3 +135,38 @@ def test_reasoning_text_and_each_kind_of_call_stream_and_replay(script: Any) -> 
 
     results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "Fine"} for call in (clock, note)]
     assert script.create(**request | {"input": [user(QUESTION), *response.output, *results]}).output_text == "All done."
+
+
+def test_a_socket_streams_the_same_reply_and_goes_on_from_it_without_the_store(responses: Any) -> None:
+    request = ask(CAPITAL, max_output_tokens=8, store=False)
+    with responses.connect() as connection:
+
+        def create(**fields: Any) -> Any:
+            connection.response.create(**{**request, **fields}, stream_id="main")
+            while True:
+                event = connection.recv()
+                # The package does not check a socket's events by itself.
+                assert type(event).model_validate(event.to_dict()).stream_id == "main"
+                if event.type in ["response.completed", "response.incomplete", "error"]:
+                    return event
+
+        first = create().response
+        assert first.output_text == responses.create(**request).output_text
+        second = create(previous_response_id=first.id, input="And of Italy?").response
+        assert "Rome" in second.output_text
+        assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+        assert create(previous_response_id="resp_none").error.code == "previous_response_not_found"
+
+
+# The package's type for the output leaves out the users' messages that its own description names.
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+def test_a_compacted_conversation_is_taken_back(server: Server, responses: Any) -> None:
+    answer = {"role": "assistant", "content": "I pick Lisbon, the capital of Portugal."}
+    request = {"model": MODEL, "extra_body": {"temperature": 0, "max_output_tokens": 16}}
+    assert [item.type for item in responses.compact(input=[answer], **request).output] == ["compaction"]
+
+    compacted = connect(server, strict=False).responses.compact(input=[user("Pick a city."), answer], **request)
+    question, summary = compacted.output
+    assert (question.role, summary.type) == ("user", "compaction")
+    with_summary, without = (responses.create(**ask(items)).usage for items in [compacted.output, [question]])
+    assert with_summary.input_tokens >= without.input_tokens + compacted.usage.output_tokens

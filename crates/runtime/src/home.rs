@@ -52,6 +52,11 @@ impl Home {
         self.data.join("launch.log")
     }
 
+    /// The metadata of models that `launch` writes for agents.
+    pub fn launch_dir(&self) -> PathBuf {
+        self.data.join("launch")
+    }
+
     /// The models that jobs make. A server always looks here.
     pub fn models_dir(&self) -> PathBuf {
         self.data.join("models")

@@ -1,6 +1,10 @@
 //! `dalsegno launch`: becomes a coding agent that is set up for a server, which is started first if none runs.
+//! For an editor it prints the settings.
 
 mod agents;
+mod clients;
+mod editors;
+mod endpoint;
 mod proxy;
 mod server;
 
@@ -13,37 +17,38 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use dalsegno_hub::ModelId;
 use dalsegno_runtime::Room;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use self::agents::{Agent, Endpoint, Setup};
+use self::agents::{Agent, Setup};
+use self::clients::{Client, ClientKind};
+use self::editors::EditorSetup;
+use self::endpoint::Endpoint;
 use super::common;
 use super::memory::LimitArgs;
 use super::remote::{Remote, RemoteArgs};
 use super::serve::settings::Settings;
 
-/// An agent's instructions and tools alone take about half of this.
-const USEFUL_CONTEXT: u64 = 32768;
-
 const HELP: &str = "\
 It uses the server that is running. If none is, it starts one on a free port, which stops with the agent.
-The agent gets the address, the model and its context through variables and arguments; its own files stay as they are.
+The agent gets the address, the model, and limits that suit its context. Its own files stay as they are.
 
 Examples:
   dalsegno launch claude --model Qwen/Qwen3-8B-GGUF:Q4_K_M
   dalsegno launch codex -- exec \"Fix the failing test\"
-  dalsegno launch opencode --print";
+  dalsegno launch opencode --print
+  dalsegno launch zed --print";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Args {
-    /// The agent, which must be on the PATH
-    agent: Agent,
+    /// An agent, which must be on the PATH, or an editor
+    agent: Client,
 
     /// One of the server's models; if none runs, also a path or a hub id [default: the only one, or the only one loaded]
     #[arg(long, short)]
     model: Option<String>,
 
-    /// Print the agent's variables and command line for a shell, instead of running it
+    /// Print the agent's variables and command line for a shell instead of running it, or the editor's settings
     #[arg(long)]
     print: bool,
 
@@ -56,11 +61,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let (program, package) = args.agent.program();
-    let is_in = |folder: &Path| folder.join(program).is_file();
-    if !args.print && !std::env::var_os("PATH").iter().flat_map(std::env::split_paths).any(|it| is_in(&it)) {
-        bail!("`{program}` is not on the PATH; install it with `npm install --global {package}`");
-    }
+    let kind = args.agent.kind();
+    let to_run = match &kind {
+        ClientKind::Agent(agent) if !args.print => Some(installed(agent)?),
+        ClientKind::Editor(_) if !args.arguments.is_empty() => {
+            bail!("an editor is not started, so it takes no arguments")
+        }
+        _ => None,
+    };
     let usual = args.server.find()?.for_inference();
     let (remote, model) = match usual.is_absent_here() {
         true => start(&usual, args.model)?,
@@ -69,20 +77,38 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let model = model.map_or_else(|| obvious_model(&remote), Ok)?;
     let described = remote.get(&format!("/v1/models/{}", percent_encoded(&model)))?;
     let context = described["max_model_len"].as_u64().context("the server does not give the model's context")?;
-    if context < USEFUL_CONTEXT {
-        tracing::warn!("{model} has a context of only {context} tokens; agents do best with {USEFUL_CONTEXT} or more");
-    }
+    args.agent.check_context(&model, context);
     let endpoint = Endpoint { base: &remote.base, key: remote.key.as_deref(), model: &model, context };
-    if args.print {
-        if remote.base != usual.base {
-            tracing::warn!("these settings are for a server at {}; start it with `dalsegno serve`", usual.base);
-        }
-        let setup = args.agent.setup(&Endpoint { base: &usual.base, ..endpoint }, &args.arguments)?;
-        return print(program, setup, &args.arguments);
+    if let Some(agent) = to_run {
+        let Setup { variables, arguments } = agent.setup(&endpoint, &args.arguments)?;
+        let error = Command::new(agent.program).envs(variables).args(arguments).args(args.arguments).exec();
+        return Err(error).with_context(|| format!("cannot run `{}`", agent.program));
     }
-    let Setup { variables, arguments } = args.agent.setup(&endpoint, &args.arguments)?;
-    let error = Command::new(program).envs(variables).args(arguments).args(args.arguments).exec();
-    Err(error).with_context(|| format!("cannot run `{program}`"))
+    if remote.base != usual.base {
+        tracing::warn!("these settings are for a server at {}; start it with `dalsegno serve`", usual.base);
+    }
+    let endpoint = Endpoint { base: &usual.base, ..endpoint };
+    match kind {
+        ClientKind::Agent(agent) => print(&agent, agent.setup(&endpoint, &args.arguments)?, &args.arguments),
+        ClientKind::Editor(setup) => {
+            let EditorSetup { advice, settings } = setup(&endpoint, can_infill(&remote, &model)?);
+            tracing::info!("{advice}");
+            Ok(writeln!(io::stdout(), "{settings}")?)
+        }
+    }
+}
+
+fn installed(agent: &Agent) -> anyhow::Result<&Agent> {
+    let is_in = |folder: &Path| folder.join(agent.program).is_file();
+    if !std::env::var_os("PATH").iter().flat_map(std::env::split_paths).any(|it| is_in(&it)) {
+        bail!("`{}` is not on the PATH; install it with `{}`", agent.program, agent.install);
+    }
+    Ok(agent)
+}
+
+fn can_infill(remote: &Remote, model: &str) -> anyhow::Result<bool> {
+    let shown = remote.post("/api/show", &json!({"model": model}))?;
+    Ok(shown["capabilities"].as_array().is_some_and(|capabilities| capabilities.contains(&json!("insert"))))
 }
 
 /// Starts a server, and gives it with its name for the model. A download happens here, where its progress shows.
@@ -118,11 +144,11 @@ fn percent_encoded(text: &str) -> String {
     text.bytes().map(encode).collect()
 }
 
-fn print(program: &str, Setup { variables, arguments }: Setup, own: &[OsString]) -> anyhow::Result<()> {
+fn print(Agent { program, .. }: &Agent, Setup { variables, arguments }: Setup, own: &[OsString]) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     variables.iter().try_for_each(|(name, value)| writeln!(out, "export {name}={}", quoted(value)))?;
     let arguments = arguments.into_iter().chain(own.iter().map(|argument| argument.to_string_lossy().into_owned()));
-    Ok(writeln!(out, "{}", arguments.fold(program.to_owned(), |line, argument| line + " " + &quoted(&argument)))?)
+    Ok(writeln!(out, "{}", arguments.fold(program.to_string(), |line, argument| line + " " + &quoted(&argument)))?)
 }
 
 /// One word for a POSIX shell.
