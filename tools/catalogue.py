@@ -8,6 +8,7 @@ tensors as it would save them. The entry's `quantization_config` and the words i
     head        the head is stored although it is tied
     mtp         there is an MTP layer, which transformers leaves out
     shared-kv   Gemma 4 stores the key and value matrices of the layers that share another's
+    shards      the table of n-grams is stored in parts, even beside stacked experts
     stacked     a layer's experts are stored as two stacks
 
 The result must have the entry's `parameters`, which is the hub's own count for the real files, unless it is null.
@@ -78,7 +79,10 @@ def saved(settings: Json, words: list[str]) -> Tensors:
     state = model.state_dict()
     if model.all_tied_weights_keys and "head" not in words:
         del state["lm_head.weight"]
-    state = state if "stacked" in words else revert_weight_conversion(model, state)
+    stacks = {name: state.pop(name) for name in list(state) if "stacked" in words and ".experts." in name}
+    if "stacked" not in words or "shards" in words:
+        state = revert_weight_conversion(model, state)
+    state |= stacks
     text = settings.get("text_config", settings)
     kind = "F16" if text.get("torch_dtype", text.get("dtype")) == "float16" else "BF16"
     tensors = {name: (kind if it.is_floating_point() else "I64", list(it.shape)) for name, it in state.items()}
@@ -93,6 +97,13 @@ def mtp(tensors: Tensors, text: Json, kind: str) -> Tensors:
         for name, tensor in tensors.items()
         if (found := re.search(rf"model\.layers\.{layers - 1}\.(.*)", name))
     }
+    if text["model_type"].startswith("qwen4_exp"):
+        mixer = {name[name.index("hyper_connection_mixer") :]: it for name, it in tensors.items() if "_mixer" in name}
+        own = {f"layers.0.{name}": it for name, it in last.items()} | mixer
+        own |= {f"fc_{name}.weight": (kind, [width, width]) for name in ["embedding", "hidden"]}
+        own["pre_fc_norm_embedding.weight"] = (kind, [width])
+        own["pre_fc_norm_hidden.weight"] = (kind, [text["hc_count"] * width])
+        return {f"mtp.{name}": tensor for name, tensor in own.items()}
     if text["model_type"].startswith("qwen"):
         norms = {
             f"mtp.{name}.weight": (kind, [width]) for name in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]

@@ -127,7 +127,8 @@ def build(config: Config) -> Any:
             tensor.mul_(6)
         elif name.endswith("down_proj") and config["model_type"] == "gpt_oss":
             tensor.mul_(0.05)
-        tensor.copy_(tensor.to(torch.bfloat16))
+        if tensor.is_floating_point():
+            tensor.copy_(tensor.to(torch.bfloat16))
     return model
 
 

@@ -33,7 +33,7 @@ evening. She thought about it while the lamp went round twice. "The ships all kn
 # The plainest code that transformers has.
 PLAIN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
 # Families that add one to the weights of most norms, as mlx-lm does beforehand.
-OFFSET_NORMS = ("qwen3_5", "qwen3_next")
+OFFSET_NORMS = ("qwen3_5", "qwen3_next", "qwen4_exp")
 # From mlx-lm's names to those of transformers' modules, by `model_type`.
 MLX_NAMES = {
     "minimax_m2": [("block_sparse_moe", "mlp")],
@@ -66,8 +66,8 @@ def load(folder: Path) -> Any:
 
 
 def is_offset_norm(name: str) -> bool:
-    """Whether Gemma 3 and Qwen3.5 add one to this tensor."""
-    return name.endswith("norm.weight") and "linear_attn" not in name
+    """Whether Gemma 3 and Qwen3.5 and later add one to this tensor."""
+    return (name.endswith("norm.weight") or ".ple.norm_" in name) and "linear_attn" not in name
 
 
 def dequantize(arrays: dict[str, Any], layer: str, config: dict[str, Any]) -> None:

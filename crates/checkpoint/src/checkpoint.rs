@@ -168,6 +168,11 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    /// The outermost dimension of a tensor that the files hold.
+    pub fn rows(&self, name: &str) -> Option<usize> {
+        self.tensors.get(name)?.shape.first().copied()
+    }
+
     /// A matrix that must have this shape. No weights are read yet. Mind its [order of columns](Self::column_order).
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix, Error> {
         self.tensor(name, &[rows, columns])

@@ -7,7 +7,7 @@ use crate::Load;
 use crate::support::{assert_same_bits, hold, logits, run, shape, tokens};
 
 /// A shape for each rule.
-const RECURRENT: [&str; 4] = ["tiny-qwen3.5", "tiny-glm5-next", "tiny-nemotron-h", "tiny-lfm2"];
+const RECURRENT: [&str; 5] = ["tiny-qwen3.5", "tiny-glm5-next", "tiny-nemotron-h", "tiny-lfm2", "tiny-qwen4-exp"];
 
 fn pages(kv: &PrivateKv) -> Vec<PageId> {
     kv.pages.iter().flatten().flatten().copied().collect()
@@ -87,7 +87,7 @@ pub fn a_segment_at_position_zero_ignores_what_its_slot_held(load: Load) {
 /// A stream that leaves another in mid-page ends with the bytes that it would have had alone.
 pub fn a_branch_keeps_no_row_of_the_stream_that_it_left(load: Load) {
     let quantized = [KvType::Q8, KvType::Q4].map(|kv_type| Plan { kv_type, ..shape("tiny-gemma3", "q4_k_m") });
-    let shapes = ["tiny-qwen3", "tiny-glm", "tiny-deepseek-v4"].map(|name| shape(name, "q4_k_m"));
+    let shapes = ["tiny-qwen3", "tiny-glm", "tiny-deepseek-v4", "tiny-qwen4-exp"].map(|name| shape(name, "q4_k_m"));
     let second_pages = |kv: &PrivateKv| Vec::from_iter(kv.pages.iter().map(|pages| pages[1].unwrap()));
     for mut plan in shapes.into_iter().chain(quantized) {
         plan.drop_mtp();

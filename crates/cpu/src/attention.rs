@@ -3,8 +3,11 @@
 //! The unit of work is one key head for one *span*: a few consecutive rows of a segment. When there are too few of
 //! those to keep the threads busy, each KV split becomes a unit of its own and a further pass merges them. Both ways
 //! merge the same KV splits in the same order.
+//!
+//! A row whose selection leaves keys out is a span of its own, and attends to [copies](crate::gathered) of the others.
 
 use std::array::from_fn;
+use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr;
 
@@ -13,6 +16,7 @@ use dalsegno_plan::reference::kv::spread;
 use dalsegno_plan::reference::{KV_SPLIT, Partial, first_key, open_gates, place_head, saturate};
 use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Segment};
 
+use crate::gathered::Gathered;
 use crate::kernels::coded::{CodedKvSplit, Head};
 use crate::kernels::kv_split::{KvSplit, PAGES, Query, TILE_ROWS};
 use crate::pool::{Disjoint, Pool};
@@ -29,6 +33,10 @@ struct Span<'a> {
     /// The first one's index in the batch.
     row: usize,
     positions: Range<usize>,
+    /// The positions of its keys, unless it sees all.
+    selected: Option<Vec<usize>>,
+    /// Each row's place among its keys.
+    ranks: Range<usize>,
     pages: &'a [Option<PageId>],
 }
 
@@ -48,24 +56,34 @@ pub struct Attend<'a, S> {
 }
 
 impl<'a, S: Simd> Attend<'a, S> {
-    /// No two of the segments may write the same position of a page.
+    /// No two of the segments may write the same position of a page. `selections` is empty if the operation has none.
     pub fn new(
         simd: S,
         op: &'a Attention,
         segments: &[Segment<'a>],
         store: &'a mut Store,
-        input: &'a [f32],
+        [input, selections]: [&'a [f32]; 2],
         rope_table: &'a [(f32, f32)],
     ) -> Self {
         let (layer, place) = store.layer(op.kv);
         let group = op.heads / layer.heads;
         let length = (SPAN_QUERIES / group).next_multiple_of(TILE_ROWS).max(1);
         let (mut spans, mut row) = (Vec::new(), 0);
+        let blocks = selections.len() / segments.iter().map(|segment| segment.tokens.len()).sum::<usize>();
+        // From this position on, a row has more whole blocks than it selects.
+        let sparse = op.selection.map_or(usize::MAX, |selection| (blocks + 1) * selection.block - 1);
         for segment in segments {
-            let end = segment.start + segment.tokens.len();
-            for start in (segment.start..end).step_by(length) {
-                let positions = start..end.min(start + length);
-                spans.push(Span { row: row + start - segment.start, positions, pages: &segment.pages[place.pool] });
+            let (end, pages) = (segment.start + segment.tokens.len(), &segment.pages[place.pool][..]);
+            let (dense_end, row_of) = (sparse.clamp(segment.start, end), |position| row + position - segment.start);
+            for start in (segment.start..dense_end).step_by(length) {
+                let positions = start..dense_end.min(start + length);
+                spans.push(Span { row: row_of(start), ranks: positions.clone(), positions, selected: None, pages });
+            }
+            for (position, selection) in (dense_end..end).zip(op.selection.iter().cycle()) {
+                let row = row_of(position);
+                let keys = selection.positions(position, &selections[row * blocks..][..blocks]);
+                let (positions, ranks) = (position..position + 1, keys.len() - 1..keys.len());
+                spans.push(Span { row, positions, selected: Some(keys), ranks, pages });
             }
             row += segment.tokens.len();
         }
@@ -124,12 +142,12 @@ impl<'a, S: Simd> Attend<'a, S> {
 
     /// The KV splits that any row of a span sees.
     fn kv_splits(&self, span: &Span<'_>) -> Range<usize> {
-        first_key(span.positions.start, self.layer.window) / KV_SPLIT..span.positions.end.div_ceil(KV_SPLIT)
+        first_key(span.ranks.start, self.layer.window) / KV_SPLIT..span.ranks.end.div_ceil(KV_SPLIT)
     }
 
     /// The keys of a KV split, counted from its start, that the span's `query`th query sees.
     fn keys(&self, span: &Span<'_>, query: usize, kv_split: usize) -> Range<usize> {
-        let position = span.positions.start + query / self.group;
+        let position = span.ranks.start + query / self.group;
         let inside = |key: usize| key.saturating_sub(kv_split * KV_SPLIT).min(KV_SPLIT);
         inside(first_key(position, self.layer.window))..inside(position + 1)
     }
@@ -221,6 +239,10 @@ impl<'a, S: Simd> Attend<'a, S> {
         let queries: Vec<Query<'_>> = (queries.chunks_exact(head_size).enumerate())
             .map(|(query, elements)| Query { elements, keys: self.keys(span, query, index) })
             .collect();
+        if let Some(selected) = &span.selected {
+            let positions = &selected[index * KV_SPLIT..selected.len().min((index + 1) * KV_SPLIT)];
+            return self.attend_selected(unit, positions, &queries, &mut partials[..queries.len()]);
+        }
         if let Some(bits) = self.store.code_bits {
             let pages = from_fn(|offset| match index * PAGES + offset {
                 page if used.contains(&page) => self.store.coded_head(span.pages[page], self.op.kv, head, bits),
@@ -241,6 +263,22 @@ impl<'a, S: Simd> Attend<'a, S> {
 
         // SAFETY: the queries see only used pages, and the writing pass is over.
         unsafe { kv_split.attend(self.simd, &queries, &mut partials[..queries.len()]) };
+    }
+
+    /// The same for a KV split of the keys at `positions`.
+    fn attend_selected(&self, unit: usize, positions: &[usize], queries: &[Query<'_>], partials: &mut [Partial]) {
+        thread_local!(static GATHERED: RefCell<Gathered> = RefCell::default());
+        let ((head, span), head_size, scale) = (self.unit(unit), self.layer.head_size, self.op.scale);
+        // SAFETY: the writing pass is over, and the copies are whole pages that only this thread has.
+        GATHERED.with_borrow_mut(|gathered| unsafe {
+            let pages = gathered.fill(self.store, span.pages, (self.op.kv, head), positions);
+            if let Some(bits) = self.store.code_bits {
+                return CodedKvSplit { pages, head_size, bits, scale }.attend(self.simd, queries, partials);
+            }
+            let pages = pages.map(|page| [0, PAGE_TOKENS * head_size].map(|half| page.codes.cast::<u16>().add(half)));
+            let following = from_fn(|_| pages[0][0].cast_const());
+            KvSplit { pages, following, head_size, scale }.attend(self.simd, queries, partials);
+        });
     }
 
     fn merge(&self, unit: usize, kv_split: usize, partials: &[Partial], merged: &mut [Partial]) {

@@ -1,5 +1,5 @@
 //! [`Op::Recur`](dalsegno_plan::Op::Recur): all rows are convolved, then each value head of each segment runs through
-//! its tokens in order. A short convolution has only the first part.
+//! its tokens in order. A mere convolution has only the first part.
 //!
 //! A matrix's columns never meet, so a lane is a column, and a narrow tile of columns stays in the cache for a whole
 //! segment. One pass over the tile updates it, reads it with the query and reads it with the next token's key.
@@ -55,8 +55,8 @@ impl<'a, S: Simd> Recur<'a, S> {
     pub fn run(mut self, pool: &mut Pool, mixed: &mut Vec<f32>, output: &mut [f32]) {
         let (layer, channels) = (self.layer, self.layer.channels());
         mixed.resize(self.input.len() / layer.input_width() * channels, 0.0);
-        if layer.rule == Rule::ShortConvolution {
-            return self.short_convolution(pool, mixed, output);
+        if layer.is_convolution() {
+            return self.mere_convolution(pool, mixed, output);
         }
         pool.rows(mixed, channels, |row, mixed| {
             self.simd.enter(
@@ -91,7 +91,7 @@ impl<'a, S: Simd> Recur<'a, S> {
         &self.input[row * self.layer.input_width()..][..self.layer.input_width()]
     }
 
-    fn short_convolution(mut self, pool: &mut Pool, products: &mut [f32], output: &mut [f32]) {
+    fn mere_convolution(mut self, pool: &mut Pool, products: &mut [f32], output: &mut [f32]) {
         let channels = self.layer.channels();
         pool.rows(products, channels, |row, products| take_channels(&self.layer, self.row(row), products));
         pool.rows(output, channels, |row, output| {
@@ -99,7 +99,7 @@ impl<'a, S: Simd> Recur<'a, S> {
                 #[inline(always)]
                 || {
                     self.convolve(row, |row| &products[row * channels..], output);
-                    gate_convolved(self.row(row), output);
+                    gate_convolved(&self.layer, self.row(row), output);
                 },
             );
         });
@@ -114,10 +114,10 @@ impl<'a, S: Simd> Recur<'a, S> {
     #[inline(always)]
     fn convolve<'s>(&'s self, row: usize, channels_of: impl Fn(usize) -> &'s [f32], sums: &mut [f32]) {
         let (rows, state, _) = &self.streams[self.streams.partition_point(|(rows, ..)| rows.end <= row)];
-        let (history, kept) = (&state[self.layer.matrix_values()..], self.layer.taps - 1);
-        let input = |tap: usize| match row - rows.start + tap {
+        let (history, kept) = (&state[self.layer.matrix_values()..], self.layer.history());
+        let input = |tap: usize| match row - rows.start + tap * self.layer.dilation() {
             older if older < kept => &history[older * self.layer.channels()..],
-            _ => channels_of(row + tap - kept),
+            token => channels_of(rows.start + token - kept),
         };
         convolve(self.op, input, sums);
     }

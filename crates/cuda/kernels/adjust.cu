@@ -1,5 +1,5 @@
 // Changes plain rows in place, as one macro says: SCALE, SCALE_BY_POSITION, SOFT_CAP, NORMALIZE, LAYER_NORM, ADD, GATHER, a
-// gate (SILU, GELU) or a plain activation (GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, TANH). A warp takes a run of a row's
+// gate (SILU, GELU) or a plain activation (GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SWISH, TANH). A warp takes a run of a row's
 // columns, which for NORMALIZE is one head and for LAYER_NORM the row. COPY replaces the columns with a row of the input.
 //
 // Order of arithmetic of NORMALIZE: a lane adds the squares of its columns in order, and the warp adds its lanes by
@@ -76,6 +76,8 @@ extern "C" __global__ void __launch_bounds__(32) adjust(const __grid_constant__ 
     x = __ldcg(p.input.plain(row) + (int)p.weight[first + at]);
 #elif defined(RELU_SQUARED)
     x = x < 0.0f ? 0.0f : x * x;
+#elif defined(SWISH)
+    x *= exact_sigmoid(x);
 #elif defined(TANH)
     x = 1.0f - 2.0f / (1.0f + exp_or_nan(2.0f * x));
 #else

@@ -7,7 +7,7 @@
 #include "latent.cuh"
 
 struct Index {
-  Rows weights;
+  Rows weights;  // Without data if each is one.
   Rows output;
   const Row* const* row;
   const int* rows;
@@ -45,7 +45,7 @@ struct Index {
 #pragma unroll
       for (int i = 0; i < 4; i++)
         if (int own = head + 2 * t + i % 2; own < HEADS)
-          sums[i / 2] = fmaf(weights.plain(index)[start + own], fmaxf(products[i], 0.0f), sums[i / 2]);
+          sums[i / 2] = fmaf(weights.data ? weights.plain(index)[start + own] : 1.0f, fmaxf(products[i], 0.0f), sums[i / 2]);
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {

@@ -3,7 +3,7 @@
 // without a norm may be spread over several blocks.
 //
 // Order of arithmetic: a norm's sums add a thread's two terms, a warp by butterfly, and the warps by butterfly.
-// Pooling adds a latent's tokens in order, each weighted by exp(gate - the largest gate).
+// Pooling adds a latent's tokens in order, each weighted by exp(gate - the largest gate), or by one if they have no gates.
 #include "latent.cuh"
 #include "math.cuh"
 
@@ -13,7 +13,7 @@ struct Shape {
   const int* rows;
   Latents latents;
   Latents tokens;  // POOLED: what was kept of each token,
-  const float* gate_bias;
+  const float* gate_bias;  // or null if they have no gates.
   u16* queries;
   const float* weight;  // Null if there is no norm.
   const float* bias;    // Null unless it is a layer norm.
@@ -43,8 +43,11 @@ INLINE float2 pool(const Shape& p, const Row& row, int latent, int column) {
     for (int position = max(latent + 1 - p.reach, 0) * every; position <= row.position; position++) {
       int first = (position / every + p.reach - 1 - latent) * p.width + column;
       const u16* kept = p.tokens.at(row, position) + first;
-      float2 gate = widen_pair<false>(*(const u32*)(kept + half));
-      float2 bias = *(const float2*)(p.gate_bias + position % every * half + first);
+      float2 gate = {}, bias = {};
+      if (p.gate_bias) {
+        gate = widen_pair<false>(*(const u32*)(kept + half));
+        bias = *(const float2*)(p.gate_bias + position % every * half + first);
+      }
       visit(widen_pair<false>(*(const u32*)kept), make_float2(gate.x + bias.x, gate.y + bias.y));
     }
   };

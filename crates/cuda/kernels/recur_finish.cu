@@ -3,7 +3,7 @@
 //
 // Order of arithmetic: a lane adds the squares of its columns in order, and the warp adds its lanes by butterfly. A
 // value is ((x * factor) * weight) * (gate * sigmoid(gate)). An f16 operand is then scaled as in `prepare`.
-// MAMBA2 has no norm here: its factor and its weights are one. KDA takes just the sigmoid of a gate.
+// MAMBA2 has no norm here: its factor and its weights are one. With SIGMOID_GATES, a gate gives just its sigmoid.
 #include "recurrence.cuh"
 
 constexpr int PAIRS = (VALUE_SIZE + 63) / 64, ROUNDS = (VALUE_HEADS + WARPS - 1) / WARPS;
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_finish(const __gr
     for (int j = 0; j < PAIRS; j++) squares = fmaf(x[round][j].y, x[round][j].y, fmaf(x[round][j].x, x[round][j].x, squares));
     float factor = MAMBA2 ? 1.0f : 1.0f / sqrtf(warp_sum(squares) / VALUE_SIZE + p.epsilon);
     auto finish = [&](float& value, float by, float opening) {
-      value = value * factor * by * (KDA ? sigmoid(opening) : opening * sigmoid(opening));
+      value = value * factor * by * (SIGMOID_GATES ? sigmoid(opening) : opening * sigmoid(opening));
       largest = fmaxf(largest, fabsf(value));
     };
 #pragma unroll

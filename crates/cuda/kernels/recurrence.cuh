@@ -1,5 +1,5 @@
 // What the kernels of recurrent layers share. For the gated delta rule, KDA and MAMBA2, `recur_mix` convolves, `recur_scan`
-// runs through the tokens, and `recur_finish` normalizes and gates. A short convolution is `recur_convolve` alone.
+// runs through the tokens, and `recur_finish` normalizes and gates. A mere convolution is `recur_convolve` or `recur_dilated`.
 // KEY_HEADS, KEY_SIZE, VALUE_HEADS, VALUE_SIZE, TAPS, TILED (the order of the value heads) and STRETCH are fixed when they
 // are compiled. Each has one way to do a token, whatever its segment.
 //

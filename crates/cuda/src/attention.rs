@@ -52,6 +52,30 @@ impl Geometry {
     pub fn padded(&self) -> usize {
         self.kv.head_size.next_multiple_of(64)
     }
+
+    /// Shared memory for a KV split's keys, or for its values.
+    pub fn kv_split_bytes(&self) -> usize {
+        self.kv_split() * self.padded() * 2
+    }
+
+    /// Shared memory for [`SPLIT_QUERIES`] queries, their weights and their tops.
+    pub fn query_bytes(&self) -> usize {
+        SPLIT_QUERIES * ((self.padded() + self.kv_split().max(64)) * 2 + 8 * 4)
+    }
+
+    /// What `kernels/attention.cuh` must be told.
+    pub fn define(&self, kernel: Kernel, parameters: &Attention) -> Kernel {
+        let kernel = kernel
+            .define("HEAD_SIZE", self.kv.head_size)
+            .define("KV_HEADS", self.kv.heads)
+            .define("GROUP", self.group)
+            .define("KV_SPLIT", self.kv_split())
+            .define("PAGE_TOKENS", PAGE_TOKENS)
+            .define("BORROWS", self.borrows)
+            .flag("GATED", self.gated)
+            .flag("SINKS", parameters.sinks != 0);
+        self.code_bits.into_iter().fold(kernel, |kernel, bits| kernel.define("KV_BITS", bits))
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -80,21 +104,12 @@ pub struct Attention {
 pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chip: &Chip) -> Vec<Launch> {
     let parameters = Attention { output: parameters.output.laid_out(bucket), ..*parameters };
     let launch = |kernel: Kernel, blocks, threads, shared| {
-        let kernel = kernel
-            .define("HEAD_SIZE", geometry.kv.head_size)
-            .define("KV_HEADS", geometry.kv.heads)
-            .define("GROUP", geometry.group)
-            .define("KV_SPLIT", geometry.kv_split())
-            .define("PAGE_TOKENS", PAGE_TOKENS)
-            .define("BORROWS", geometry.borrows)
-            .flag("GATED", geometry.gated)
-            .flag("SINKS", parameters.sinks != 0);
-        let kernel = geometry.code_bits.into_iter().fold(kernel, |kernel, bits| kernel.define("KV_BITS", bits));
+        let kernel = geometry.define(kernel, &parameters);
         let kernel =
             kernel.mirroring::<PrefillRow>().mirroring::<Span>().mirroring::<Merge>().mirroring::<AttentionWork>();
         Launch::new(kernel, Grid { blocks, threads, shared }, &parameters)
     };
-    let kv_split_bytes = geometry.kv_split() * geometry.padded() * 2;
+    let kv_split_bytes = geometry.kv_split_bytes();
     let mut launches = Vec::new();
     if bucket.prefill {
         let sixteens = (geometry.heads() + 2 * geometry.kv.heads).div_ceil(16);
@@ -112,7 +127,7 @@ pub fn launches(geometry: &Geometry, parameters: &Attention, bucket: Bucket, chi
         });
     }
     if bucket.split {
-        let beside = SPLIT_QUERIES * ((geometry.padded() + geometry.kv_split().max(64)) * 2 + 8 * 4);
+        let beside = geometry.query_bytes();
         let resident = |buffers: usize| (chip.shared / (buffers * kv_split_bytes + beside + 1024)).clamp(1, 3);
         // A single row has hardly more KV splits than the chip has multiprocessors.
         let buffers = if resident(2) == 1 && bucket.rows > 1 { 1 } else { 2 };

@@ -18,6 +18,7 @@ use crate::footprint::available_limits;
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch};
+use crate::ngrams::NgramLookup;
 use crate::offload::{OffloadCount, Streamer, WeightCache};
 use crate::page::PageMap;
 use crate::program::{List, Program};
@@ -57,6 +58,7 @@ pub struct CudaBackend {
     program: Program,
     tables: HostMemory,
     adapters: Adapters,
+    ngrams: Vec<NgramLookup>,
     sampler: Sampler,
     store: Store,
     page_map: PageMap,
@@ -128,6 +130,7 @@ impl CudaBackend {
             weight_cache: options.weight_cache.unwrap_or(usize::MAX),
             functions,
             adapters: Adapters::new(host, &program)?,
+            ngrams: NgramLookup::all(plan),
             tables: HostMemory::new(&context, TABLE_BYTES)?,
             sampler: Sampler::new(&context, program.logits, plan.vocabulary().max(1), program.outputs)?,
             store: Store::new(&context, plan.layout(), limits.bytes),
@@ -364,6 +367,10 @@ impl Executor for CudaBackend {
         self.grow_weights()?;
         let written = self.upload(batch, &[])?;
         batch.given.iter().try_for_each(|given| self.upload_rows(given))?;
+        for index in 0..self.ngrams.len() {
+            let values = self.ngrams[index].run(batch.segments, &self.store, &mut self.transfer, &self.stream)?;
+            self.upload_rows(&GivenRows { buffer: self.ngrams[index].op.output, first: 0, values: &values })?;
+        }
         batch.segments.iter().try_for_each(|segment| self.clear_after(segment))?;
         self.last_rows = batch.rows.len();
         self.pass([List::Trunk, List::Head], &written)?;

@@ -1,4 +1,4 @@
-//! Spreads the work of loading a model over the host's cores.
+//! Spreads the work of loading a model, or of reading from its files, over the host's cores.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -16,7 +16,7 @@ pub fn map<T: Sync, S: Default, R: Send>(items: &[T], job: impl Fn(&mut S, &T) -
             done.push((index, job(&mut state, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?));
         }
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(32);
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(32).min(items.len());
     let shares: Result<Vec<_>> = thread::scope(|scope| {
         let handles: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         handles

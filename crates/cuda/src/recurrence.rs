@@ -53,6 +53,8 @@ pub fn launches(layer: &RecurrentLayer, order: HeadOrder, parameters: &Recurrenc
             .define("TAPS", layer.taps)
             .define("TILED", order == HeadOrder::Tiled)
             .define("KDA", layer.rule == Rule::Kda)
+            .define("SIGMOID_GATES", matches!(layer.rule, Rule::Kda | Rule::SigmoidDelta))
+            .define("DILATION", layer.dilation())
             .define("MAMBA2", layer.rule == Rule::Mamba2)
             .define("STRETCH", STRETCH)
             .define("WARPS", warps);
@@ -60,8 +62,9 @@ pub fn launches(layer: &RecurrentLayer, order: HeadOrder, parameters: &Recurrenc
         Launch::new(kernel, Grid { blocks, threads: 32 * warps, shared: 0 }, &parameters)
     };
     let (heads, stretches) = (2 * layer.key_heads + layer.value_heads, bucket.rows / STRETCH + SEGMENTS_AT_ONCE);
-    if layer.rule == Rule::ShortConvolution {
-        return vec![launch("recur_convolve", [layer.channels().div_ceil(128), stretches.min(bucket.rows)], 4)];
+    if layer.is_convolution() {
+        let name = if layer.rule == Rule::ShortConvolution { "recur_convolve" } else { "recur_dilated" };
+        return vec![launch(name, [layer.channels().div_ceil(128), stretches.min(bucket.rows)], 4)];
     }
     let octets = layer.value_size / 8;
     let tile = 1 << octets.trailing_zeros().min(2);

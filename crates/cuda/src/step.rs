@@ -11,7 +11,7 @@ use crate::driver::{Address, Grid};
 use crate::experts::{Experts, Mixture, RouteStep, Stage};
 use crate::gpu::Chip;
 use crate::grouped::Grouped;
-use crate::hyper::Hyper;
+use crate::hyper::{GatedStreams, Hyper};
 use crate::kernel::Kernel;
 use crate::latent::LatentStep;
 use crate::launch::{Bucket, Launch, Rows};
@@ -19,6 +19,7 @@ use crate::layout::{Format, UNIT_COLUMNS};
 use crate::matmul::MatmulStep;
 use crate::offload::HostLayout;
 use crate::recurrence::{self, Recurrence};
+use crate::selected::SelectedAttention;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -96,7 +97,10 @@ pub enum Step {
     Latent(Box<LatentStep>),
     /// With its name in the kernel, and the number of residual streams.
     Hyper(&'static str, usize, Hyper),
+    /// The same.
+    GatedStreams(&'static str, usize, GatedStreams),
     Attend(Geometry, Attention),
+    AttendSelected(Geometry, SelectedAttention),
     /// With the number of heads and their size.
     AttendBidirectional(usize, usize, BidirectionalAttention),
     Recur(RecurrentLayer, HeadOrder, Recurrence),
@@ -154,6 +158,8 @@ impl Step {
             Self::Grouped(format, grouped) => return grouped.launches(*format, bucket),
             Self::Latent(step) => return step.launches(bucket, chip),
             Self::Hyper(step, streams, hyper) => hyper.launch(step, *streams, bucket),
+            Self::GatedStreams(step, streams, parameters) => parameters.launch(step, *streams, bucket),
+            Self::AttendSelected(geometry, parameters) => return parameters.launches(geometry, bucket),
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
             Self::AttendBidirectional(heads, size, parameters) => parameters.launch(*heads, *size, bucket),
             Self::Recur(layer, order, parameters) => {

@@ -42,6 +42,7 @@ impl Case {
         for op in plan.trunk.ops.iter().chain(&plan.head.ops) {
             match op {
                 Op::Embed { .. }
+                | Op::EmbedNgrams(_)
                 | Op::Norm { .. }
                 | Op::Adjust(_)
                 | Op::Join { .. }
@@ -73,7 +74,8 @@ impl Case {
                     shared += experts.shared.as_ref().map_or(0, size);
                 }
                 Op::Attend(attention) => {
-                    let keys = plan[attention.kv].window.map_or(depth, |window| window.min(depth));
+                    let selected = attention.selection.map(|selection| plan[selection.buffer].width * selection.block);
+                    let keys = plan[attention.kv].window.or(selected).map_or(depth, |most| most.min(depth));
                     own += keys * plan.kv_type.page_bytes(&plan[attention.kv]).iter().sum::<usize>() / PAGE_TOKENS;
                 }
             }

@@ -28,6 +28,9 @@ pub enum Error {
     )]
     ActOrder { name: String },
 
+    #[error("the table `{name}` lacks rows that the checkpoint's n-gram hashes choose")]
+    NgramTable { name: String },
+
     #[error("the model cannot be used to embed or rerank: {0}")]
     Recipe(String),
 

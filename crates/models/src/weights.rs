@@ -36,6 +36,12 @@ impl<'a> Weights<'a> {
         Ok(self.checkpoint.indices(name, shape, bound)?)
     }
 
+    /// Reads a vector of whole numbers.
+    pub fn integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>, Error> {
+        self.taken.insert(name.into());
+        Ok(self.checkpoint.integers(name, &[len])?)
+    }
+
     /// Reads a small matrix whole.
     pub fn table(&mut self, name: &str, rows: usize, columns: usize) -> Result<Vec<f32>, Error> {
         if self.checkpoint.column_order(name)?.is_some() {

@@ -63,6 +63,8 @@ pub enum Unary {
     Relu,
     /// The square of that.
     ReluSquared,
+    /// `x / (1 + exp(-x))`.
+    Silu,
     /// The hyperbolic tangent.
     Tanh,
 }

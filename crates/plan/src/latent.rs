@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use crate::reference::first_key;
+use crate::reference::latent::in_blocks;
 use crate::{BufferId, LatentId, Norm, PAGE_TOKENS, RopeId};
 
 /// The widest latent that back ends must attend to or score. Its width is also even.
@@ -101,7 +102,8 @@ pub struct Pooling {
     /// How many latents a token has a part in: its own, and those that follow. Its values and its gates have a latent's
     /// width for each, the latest latent's first.
     pub reach: usize,
-    /// Added to the gates: a row for each place among the tokens of a latent.
+    /// Added to the gates: a row for each place among the tokens of a latent. If it is empty, tokens have no gates and
+    /// count alike.
     pub bias: Vec<f32>,
 }
 
@@ -122,13 +124,29 @@ pub struct Indexer {
     pub queries: BufferId,
     /// Applied to each head.
     pub norm_rope: NormRope,
-    /// One for each head.
-    pub weights: Columns,
+    /// One for each head. Without them, each is one.
+    pub weights: Option<Columns>,
     /// What is scored. Its layer has no window.
     pub keys: LatentWrite,
     /// The *selection*: the numbers of the selected latents, ascending. It is as wide as their number, at most
     /// [`MAX_SELECTED`]; if fewer are visible, it holds them all and then zeros.
     pub output: BufferId,
+}
+
+/// The keys that a query sees: those of the selected blocks, and those of its own block if that is unfinished.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockSelection {
+    /// What an [`Indexer`] wrote that has a key for each block.
+    pub buffer: BufferId,
+    /// Consecutive tokens that are selected together.
+    pub block: usize,
+}
+
+impl BlockSelection {
+    /// The positions that the query at `position` sees, ascending, given its row of the buffer.
+    pub fn positions(&self, position: usize, selection: &[f32]) -> Vec<usize> {
+        in_blocks(position + 1, selection, self.block)
+    }
 }
 
 /// Latents that are attended to.
@@ -164,8 +182,8 @@ pub struct LatentAttention {
 
 impl Indexer {
     /// The buffers that it reads.
-    pub fn inputs(&self) -> [BufferId; 3] {
-        [self.queries, self.weights.buffer, self.keys.input.buffer]
+    pub fn inputs(&self) -> impl Iterator<Item = BufferId> {
+        [self.queries, self.keys.input.buffer].into_iter().chain(self.weights.map(|weights| weights.buffer))
     }
 }
 

@@ -21,6 +21,7 @@ pub mod lowering;
 pub mod math;
 mod matrix;
 mod mtp;
+mod ngrams;
 mod op;
 mod plan;
 mod recurrence;
@@ -38,17 +39,18 @@ pub use device::{Device, HostWeights, MemoryKind, Overhead, Placement, Residency
 pub use experts::{Expert, Experts, Groups, MAX_CHOSEN, MAX_EXPERTS, MAX_GROUPS, Routing, Score, Selection};
 pub use footprint::Footprint;
 pub use graph::{Graph, GraphId};
-pub use hyper::{Gates, Hyper, HyperKind, MAX_RESIDUAL_STREAMS};
+pub use hyper::{Gates, Hyper, HyperKind, LEAST_MATCH, MAX_RESIDUAL_STREAMS};
 pub use kv::KvType;
 pub use latent::{
-    Columns, Indexer, KvSource, LatentAttention, LatentLayer, LatentWrite, MAX_LATENT_WIDTH, MAX_SELECTED, NormRope,
-    Pooling,
+    BlockSelection, Columns, Indexer, KvSource, LatentAttention, LatentLayer, LatentWrite, MAX_LATENT_WIDTH,
+    MAX_SELECTED, NormRope, Pooling,
 };
 pub use matrix::{
     Encoding, FP8_AS_F16, FP8_GROUPS, Float, Levels, Matrix, NESTED_BLOCK, ReadError, RowSource, Rows, Scales, Scheme,
     fp8_as_f16,
 };
 pub use mtp::Mtp;
+pub use ngrams::{NgramEmbedding, NgramHead};
 pub use op::{Activation, Attention, BidirectionalAttention, EmbedKey, Norm, Op, Rope, Write};
 pub use plan::{
     Buffer, BufferId, HeadRows, KvId, KvLayer, KvPlace, LatentId, MAX_HEAD_SIZE, MatrixId, Plan, Provenance,

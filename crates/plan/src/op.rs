@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Adjustment, BufferId, Change, Expert, Experts, Hyper, Indexer, KvId, LatentAttention, MatrixId, Recurrence, RopeId,
-    Routing,
+    Adjustment, BlockSelection, BufferId, Change, Expert, Experts, Hyper, Indexer, KvId, LatentAttention, MatrixId,
+    NgramEmbedding, Recurrence, RopeId, Routing,
 };
 
 /// One operation of a [`Graph`](crate::Graph).
@@ -25,6 +25,8 @@ pub enum Op {
         /// As wide as the table's rows.
         output: BufferId,
     },
+    /// Looks up hashes of each row's token and those before it.
+    EmbedNgrams(NgramEmbedding),
     /// Normalizes a whole row.
     Norm {
         /// As wide as the norm's weight.
@@ -106,6 +108,7 @@ impl Op {
     pub fn output(&self) -> BufferId {
         match self {
             Self::Embed { output, .. }
+            | Self::EmbedNgrams(NgramEmbedding { output, .. })
             | Self::Norm { output, .. }
             | Self::Linear { output, .. }
             | Self::Gated { output, .. }
@@ -127,9 +130,10 @@ impl Op {
     pub fn inputs(&self) -> Vec<BufferId> {
         let added_to = |output: &BufferId, write: &Write| (*write == Write::Add).then_some(*output);
         match self {
-            Self::Embed { .. } => Vec::new(),
+            Self::Embed { .. } | Self::EmbedNgrams(_) => Vec::new(),
+            Self::Attend(op) => [op.input].into_iter().chain(op.selection.map(|selection| selection.buffer)).collect(),
             Self::Join { inputs, .. } => inputs.clone(),
-            Self::Select(op) => op.inputs().into(),
+            Self::Select(op) => op.inputs().collect(),
             Self::AttendLatent(op) => op.inputs().collect(),
             Self::Hyper(op) => op.inputs().collect(),
             Self::Adjust(Adjustment { change: Change::Gather(input, _), .. }) => vec![*input],
@@ -139,7 +143,6 @@ impl Op {
                 [*input].into_iter().chain(added_to(output, write)).collect()
             }
             Self::Gated { input, .. }
-            | Self::Attend(Attention { input, .. })
             | Self::AttendBidirectional(BidirectionalAttention { input, .. })
             | Self::Grouped { input, .. }
             | Self::Route(Routing { input, .. })
@@ -156,6 +159,7 @@ impl Op {
             Self::Route(op) => op.stack(),
             Self::Experts(op) => op.routed.iter().chain(&op.shared).flat_map(Expert::matrices).collect(),
             Self::Norm { .. }
+            | Self::EmbedNgrams(_)
             | Self::Adjust(_)
             | Self::Join { .. }
             | Self::Attend(_)
@@ -171,7 +175,12 @@ impl Op {
     pub fn mixes_rows(&self) -> bool {
         matches!(
             self,
-            Self::Attend(_) | Self::AttendBidirectional(_) | Self::AttendLatent(_) | Self::Select(_) | Self::Recur(_)
+            Self::Attend(_)
+                | Self::AttendBidirectional(_)
+                | Self::AttendLatent(_)
+                | Self::Select(_)
+                | Self::Recur(_)
+                | Self::EmbedNgrams(_)
         )
     }
 
@@ -251,6 +260,8 @@ pub struct Attention {
     pub sinks: Option<Vec<f32>>,
     /// Whether the input has a gate for each value of the output, whose sigmoid multiplies it.
     pub gated: bool,
+    /// Set if a query sees only some blocks of keys. The layer then has no window.
+    pub selection: Option<BlockSelection>,
     /// One head after another.
     pub output: BufferId,
 }

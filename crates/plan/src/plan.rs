@@ -151,7 +151,7 @@ impl Plan {
         }
         let rows = |layer: &RecurrentLayer| {
             let matrices = StateRows { count: layer.value_heads * layer.key_size, length: layer.value_size };
-            [matrices, StateRows { count: layer.taps - 1, length: layer.channels() }]
+            [matrices, StateRows { count: layer.history(), length: layer.channels() }]
         };
         Layout { pools, state: self.recurrent_layers.iter().flat_map(rows).filter(|rows| rows.count > 0).collect() }
     }

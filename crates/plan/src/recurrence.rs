@@ -1,6 +1,6 @@
 //! The layers whose memory of earlier tokens has a fixed size, and lies in a state slot.
 //!
-//! Each starts with a short causal convolution of its *channels*. All but [`Rule::ShortConvolution`] then keep a matrix
+//! Each starts with a short causal convolution of its *channels*. All but the mere convolutions then keep a matrix
 //! `S` for each value head, which maps keys to values: a token decays it, writes to it by its key, and reads it by its
 //! query.
 
@@ -21,6 +21,8 @@ pub enum Rule {
     /// decay, `S += key ⊗ (value - key · S) * sigmoid(strength)`. A head gives `query · S`, normalized, times the SiLU
     /// of its gates.
     Delta,
+    /// The same with the sigmoid of the gates.
+    SigmoidDelta,
     /// Kimi Delta Attention: the delta rule with as many key heads as value heads, a step and a decay for each row of a
     /// matrix, and the sigmoid of the gates. A row's decay is `exp(decay_bound * sigmoid(-rate * (step + step_bias)))`.
     Kda,
@@ -33,6 +35,8 @@ pub enum Rule {
     /// LFM2's gated convolution. The input is three equal parts. The first times the last are the channels, and the
     /// second multiplies their convolution.
     ShortConvolution,
+    /// The SiLU of a convolution whose taps are so many tokens apart. The input is the channels.
+    DilatedConvolution(usize),
 }
 
 /// What one recurrent layer keeps in a state slot, in f32: a matrix for each value head, as `[head][key][value]`, and
@@ -49,7 +53,7 @@ pub struct RecurrentLayer {
     pub value_heads: usize,
     /// Values in a value head, up to [`MAX_RECURRENT_HEAD_SIZE`] if it has a matrix.
     pub value_size: usize,
-    /// Tokens that the convolution spans, the current one included: from 2 to [`MAX_TAPS`].
+    /// Tokens that the convolution reads, the current one included: from 2 to [`MAX_TAPS`].
     pub taps: usize,
 }
 
@@ -57,6 +61,21 @@ impl RecurrentLayer {
     /// It has no keys, and so no matrix.
     pub const fn short_convolution(channels: usize, taps: usize) -> Self {
         Self { rule: Rule::ShortConvolution, key_heads: 0, key_size: 0, value_heads: 1, value_size: channels, taps }
+    }
+
+    /// Whether the convolution is all that it has.
+    pub const fn is_convolution(&self) -> bool {
+        matches!(self.rule, Rule::ShortConvolution | Rule::DilatedConvolution(_))
+    }
+
+    /// Tokens from one tap to the next.
+    pub const fn dilation(&self) -> usize {
+        if let Rule::DilatedConvolution(dilation) = self.rule { dilation } else { 1 }
+    }
+
+    /// Tokens whose inputs the convolution keeps.
+    pub const fn history(&self) -> usize {
+        (self.taps - 1) * self.dilation()
     }
 
     /// What the convolution runs over: the query heads, the key heads and the value heads.
@@ -67,10 +86,11 @@ impl RecurrentLayer {
     /// Values in a row of [`Recurrence::input`].
     pub const fn input_width(&self) -> usize {
         match self.rule {
-            Rule::Delta => self.channels() + self.output_width() + 2 * self.value_heads,
+            Rule::Delta | Rule::SigmoidDelta => self.channels() + self.output_width() + 2 * self.value_heads,
             Rule::Kda => self.channels() + self.output_width() + self.value_heads * (1 + self.key_size),
             Rule::Mamba2 => self.channels() + self.output_width() + self.value_heads,
             Rule::ShortConvolution => 3 * self.channels(),
+            Rule::DilatedConvolution(_) => self.channels(),
         }
     }
 
@@ -86,7 +106,7 @@ impl RecurrentLayer {
 
     /// Values that this layer takes in a state slot.
     pub const fn state_values(&self) -> usize {
-        self.matrix_values() + (self.taps - 1) * self.channels()
+        self.matrix_values() + self.history() * self.channels()
     }
 }
 
@@ -111,7 +131,7 @@ pub struct Recurrence {
     pub decay_bound: f32,
     /// For each value head of Mamba2, which calls it `D`.
     pub skip: Vec<f32>,
-    /// Applied to what each head of the two delta rules reads.
+    /// Applied to what each head of the delta rules reads.
     pub norm: Option<Norm>,
     /// One value head after another.
     pub output: BufferId,

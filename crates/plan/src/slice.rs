@@ -92,6 +92,10 @@ impl Plan {
                     recurrent.push(&mut recurrence.layer.0);
                     continue;
                 }
+                Op::EmbedNgrams(embedding) => {
+                    latent.push(&mut embedding.tokens.0);
+                    continue;
+                }
                 Op::Select(indexer) => vec![&mut indexer.keys],
                 Op::AttendLatent(attention) => attention.sources.iter_mut().map(|source| &mut source.write).collect(),
                 _ => continue,

@@ -37,6 +37,13 @@ pub(super) fn join(path: &Path, settings: &Config, tensors: &mut Tensors) -> Res
     Ok(())
 }
 
+impl Tensor {
+    /// These FP8 codes under a grid of scales that is not named after them. `None` unless they are such, and it fits.
+    pub fn with_fp8_scales(&self, grid: &Self) -> Option<Self> {
+        join_layer(self, grid, USUAL_BLOCK)
+    }
+}
+
 /// `None` unless the grid fits the codes. Along each axis it has the stated blocks, or else cuts it evenly.
 fn join_layer(codes: &Tensor, grid: &Tensor, stated: [usize; 2]) -> Option<Tensor> {
     let (outer, &sizes) = codes.shape.split_last_chunk::<2>()?;

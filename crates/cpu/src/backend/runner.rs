@@ -17,6 +17,7 @@ use crate::grouped;
 use crate::journal::Journal;
 use crate::latent::Latent;
 use crate::linear::Activations;
+use crate::ngrams;
 use crate::pool::Pool;
 use crate::recurrence::Recur;
 use crate::simd::Simd;
@@ -182,6 +183,7 @@ impl<S: Simd> Runner<S> {
                     output.iter_mut().zip(values).for_each(|(output, value)| *output = value * scale);
                 }
             }),
+            Op::EmbedNgrams(op) => outcome = ngrams::run(pool, op, segments, store, output),
             Op::Norm { input, norm, write, .. } => pool.rows(output, width, |row, output| {
                 let old = if *write == Write::Add { output.to_vec() } else { Vec::new() };
                 output.copy_from_slice(row_of(*input, row));
@@ -209,7 +211,8 @@ impl<S: Simd> Runner<S> {
                 );
             }),
             Op::Attend(op) => {
-                let attend = Attend::new(simd, op, segments, store, rows_of(op.input), &rope_tables[op.rope.0]);
+                let inputs = [rows_of(op.input), op.selection.map_or(&[], |selection| rows_of(selection.buffer))];
+                let attend = Attend::new(simd, op, segments, store, inputs, &rope_tables[op.rope.0]);
                 attend.run(pool, partials, output);
             }
             Op::AttendBidirectional(op) => {

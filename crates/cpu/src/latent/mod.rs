@@ -48,7 +48,7 @@ impl<'a, S: Simd> Latent<'a, S> {
             let mut scores = vec![0.0; layer.visible(self.rows[row].1).len()];
             if scores.len() > selection.len() {
                 let queries = self.queries(row, op.queries, layer.width, &op.norm_rope);
-                let weights = &self.row(op.weights.buffer, row)[op.weights.start..];
+                let weights = op.weights.map(|weights| &self.row(weights.buffer, row)[weights.start..]);
                 pool.rows(&mut scores.chunks_mut(KV_SPLIT).collect::<Vec<_>>(), 1, |kv_split, scores| {
                     let numbers = (kv_split * KV_SPLIT..).take(scores[0].len()).map(|latent| (op.keys.layer, latent));
                     let products = self.gather(row, layer.width, numbers).times(self.simd, &queries, queries.columns);

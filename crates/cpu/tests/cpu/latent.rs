@@ -60,7 +60,7 @@ impl Builder {
         let indexer = Indexer {
             queries: self.project(hidden, 2 * WIDTH),
             norm_rope: NormRope { norm: None, ..self.norm_rope(2, false) },
-            weights: Columns { buffer: self.project(hidden, 3), start: 1 },
+            weights: Some(Columns { buffer: self.project(hidden, 3), start: 1 }),
             keys: self.write(every, reach, None),
             output,
         };

@@ -11,6 +11,7 @@ mod kv;
 mod latent;
 mod models;
 mod paging;
+mod selected;
 mod state;
 
 use dalsegno_conformance::support::{assert_same_bits, hold};

@@ -196,6 +196,7 @@ pub fn transformer(seed: &mut Seed, heads: Heads) -> Plan {
                 scale: 1.0 / (heads.size as f32).sqrt(),
                 sinks: (!plain).then(|| seed.floats(heads.queries, 4.0)),
                 gated: false,
+                selection: None,
                 borrows: false,
                 output: attended,
             }),
@@ -265,7 +266,8 @@ pub fn hybrid(seed: &mut Seed, layer: RecurrentLayer) -> Plan {
             step_bias: seed.floats(layer.value_heads * if layer.rule == Rule::Kda { layer.key_size } else { 1 }, 1.0),
             decay_bound: -0.5,
             skip: seed.floats(if layer.rule == Rule::Mamba2 { layer.value_heads } else { 0 }, 1.0),
-            norm: matches!(layer.rule, Rule::Delta | Rule::Kda).then(|| seed.norm(layer.value_size)),
+            norm: matches!(layer.rule, Rule::Delta | Rule::SigmoidDelta | Rule::Kda)
+                .then(|| seed.norm(layer.value_size)),
             output: buffer(plan, layer.output_width()),
         };
         add(plan, seed, Op::Recur(recurrence));

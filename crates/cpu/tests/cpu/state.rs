@@ -35,9 +35,10 @@ fn a_hybrid_gives_the_token_by_token_reference_however_it_is_chunked() {
     let wide = RecurrentLayer { key_size: 128, value_size: 64, taps: 8, ..SMALL };
     let kda = RecurrentLayer { rule: Rule::Kda, key_heads: 4, ..SMALL };
     let mamba2 = RecurrentLayer { rule: Rule::Mamba2, ..SMALL };
-    for (index, layer) in
-        [SMALL, narrow, wide, kda, mamba2, RecurrentLayer::short_convolution(21, 3)].into_iter().enumerate()
-    {
+    let (short, sigmoid) =
+        (RecurrentLayer::short_convolution(21, 3), RecurrentLayer { rule: Rule::SigmoidDelta, ..SMALL });
+    let dilated = RecurrentLayer { rule: Rule::DilatedConvolution(5), ..short };
+    for (index, layer) in [SMALL, narrow, wide, kda, mamba2, short, sigmoid, dilated].into_iter().enumerate() {
         let mut seed = Seed(index as u64);
         let plan = hybrid(&mut seed, layer);
         let tokens = seed.tokens(131, &plan);

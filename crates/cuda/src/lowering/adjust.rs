@@ -57,6 +57,7 @@ impl Lowering<'_> {
             Change::Activate(Unary::GeluTanh) => ("GELU_TANH", whole),
             Change::Activate(Unary::Relu) => ("RELU", whole),
             Change::Activate(Unary::ReluSquared) => ("RELU_SQUARED", whole),
+            Change::Activate(Unary::Silu) => ("SWISH", whole),
             Change::Activate(Unary::Tanh) => ("TANH", whole),
             Change::LayerNorm(ref norm, ref bias) => {
                 let weight = self.vector(Some([norm.weight.as_slice(), bias].concat()))?;

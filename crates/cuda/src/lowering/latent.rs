@@ -1,14 +1,13 @@
-//! Lowers the indexer, attention over latents, matmuls by groups and hyper-connections.
+//! Lowers the indexer, attention over latents, and matmuls by groups.
 
 use std::f32::consts::LOG2_E;
 
 use bytemuck::Zeroable;
-use dalsegno_plan::{self as plan, BufferId, Columns, HyperKind, Indexer, LatentId, LatentWrite, MatrixId, NormRope};
+use dalsegno_plan::{self as plan, BufferId, Columns, Indexer, LatentId, LatentWrite, MatrixId, NormRope};
 
 use super::{Lowering, Spare};
 use crate::driver::Result;
 use crate::grouped::Grouped;
-use crate::hyper::Hyper;
 use crate::latent::{
     Heads, Index, KvSource, LatentAttention, LatentStep, Latents, PARTITIONS, Rotation, SPLIT_ROWS, Shape,
 };
@@ -23,7 +22,7 @@ impl Lowering<'_> {
         let (heads, shape) = self.queries(op.queries, layer.width, &op.norm_rope)?;
         let capacity = self.plan.context.div_ceil(layer.every);
         let index = Index {
-            weights: self.buffer(op.weights.buffer)?,
+            weights: op.weights.map_or(Ok(Rows::zeroed()), |weights| self.buffer(weights.buffer))?,
             output,
             row: shape.row,
             rows: shape.rows,
@@ -31,7 +30,7 @@ impl Lowering<'_> {
             queries: shape.queries,
             scores: self.spare(Spare::Partials, SPLIT_ROWS * capacity * 4)?,
             capacity: capacity as u32,
-            start: op.weights.start as u32,
+            start: op.weights.map_or(0, |weights| weights.start as u32),
         };
         self.push(Step::Latent(Box::new(LatentStep::Select(heads, self.plan[op.output].width, index))));
         Ok(())
@@ -109,7 +108,8 @@ impl Lowering<'_> {
         let mut shape = self.shaped(write.input, self.plan[write.layer].width, &write.norm_rope)?;
         shape.latents = self.latents(write.layer);
         if let Some(pooling) = &write.pooling {
-            let (tokens, gate_bias) = (self.latents(pooling.tokens), self.vector(Some(pooling.bias.clone()))?);
+            let bias = (!pooling.bias.is_empty()).then(|| pooling.bias.clone());
+            let (tokens, gate_bias) = (self.latents(pooling.tokens), self.vector(bias)?);
             let keep = Shape { latents: tokens, ..self.unshaped(write.input, self.plan[pooling.tokens].width)? };
             self.push(Step::Latent(Box::new(LatentStep::Write(keep))));
             shape = Shape { tokens, gate_bias, reach: pooling.reach as u32, ..shape };
@@ -143,26 +143,6 @@ impl Lowering<'_> {
             passed: (self.plan[input].width / groups - matrix.columns) as u32,
         };
         self.push(Step::Grouped(format, grouped));
-        Ok(())
-    }
-
-    pub(super) fn hyper(&mut self, op: &plan::Hyper, output: Rows) -> Result<()> {
-        let width = (self.plan[op.input].width.max(self.plan[op.output].width) / op.streams) as u32;
-        let mut hyper = Hyper { input: self.buffer(op.input)?, output, rows: self.rows(), width, ..Hyper::zeroed() };
-        if let Some(gates) = op.gates() {
-            (hyper.gates, hyper.epsilon) = (self.buffer(gates.input)?, gates.epsilon);
-            hyper.scales = self.vector(Some(gates.scales.clone()))?;
-            hyper.bases = self.vector(Some(gates.bases.clone()))?;
-        }
-        let step = match op.step {
-            HyperKind::Spread => "SPREAD",
-            HyperKind::Gather(_) => "GATHER",
-            HyperKind::Scatter { result, rounds, .. } => {
-                (hyper.result, hyper.rounds) = (self.buffer(result)?, rounds as u32);
-                "SCATTER"
-            }
-        };
-        self.push(Step::Hyper(step, op.streams, hyper));
         Ok(())
     }
 }

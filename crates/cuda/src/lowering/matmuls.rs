@@ -3,7 +3,7 @@
 //! A matmul reads 16-bit operands. A norm, attention or recurrence writes them directly if only the next matmuls read
 //! its result; otherwise a step of its own prepares them.
 
-use dalsegno_plan::{Activation, BufferId, Expert, MatrixId, Norm, Op, Rule, Write};
+use dalsegno_plan::{Activation, BufferId, Expert, MatrixId, Norm, Op, Write};
 
 use super::Lowering;
 use crate::driver::{Address, Result};
@@ -48,7 +48,7 @@ impl Lowering<'_> {
         // Attention and recurrence do not write a row's padding.
         let is_able = match op {
             Op::Norm { write, .. } => *write == Write::Store,
-            Op::Recur(op) if self.plan[op.layer].rule == Rule::ShortConvolution => false,
+            Op::Recur(op) if self.plan[op.layer].is_convolution() => false,
             Op::Attend(_) | Op::Recur(_) => width == Rows::padded(width),
             _ => false,
         };

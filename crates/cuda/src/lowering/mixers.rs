@@ -2,15 +2,17 @@
 
 use std::f32::consts::LOG2_E;
 
-use dalsegno_plan::{self as plan, Norm, Plan, RopeId, SPECULATIVE_ROWS};
+use dalsegno_plan::{self as plan, BlockSelection, Norm, Plan, RopeId, SPECULATIVE_ROWS};
 
-use super::Lowering;
+use super::{Lowering, Spare};
 use crate::attention::{Attention, Geometry};
 use crate::bidirectional::BidirectionalAttention;
 use crate::driver::{Address, Result};
+use crate::latent::SPLIT_ROWS;
 use crate::launch::Rows;
 use crate::program::List;
 use crate::recurrence::Recurrence;
+use crate::selected::SelectedAttention;
 use crate::step::{RopeTable, Step};
 
 pub(super) fn geometry(plan: &Plan, attention: &plan::Attention) -> Geometry {
@@ -53,8 +55,34 @@ impl Lowering<'_> {
             window: geometry.window as u32,
             unused: 0,
         };
-        self.push(Step::Attend(geometry, parameters));
+        let step = match op.selection {
+            Some(selection) => Step::AttendSelected(geometry, self.selected(&geometry, parameters, selection)?),
+            None => Step::Attend(geometry, parameters),
+        };
+        self.push(step);
         Ok(())
+    }
+
+    fn selected(
+        &mut self,
+        geometry: &Geometry,
+        attention: Attention,
+        selection: BlockSelection,
+    ) -> Result<SelectedAttention> {
+        let (most, block) = (self.plan[selection.buffer].width, selection.block);
+        let kv_splits = ((most + 1) * block - 1).div_ceil(geometry.kv_split());
+        let (slots, size) = (SPLIT_ROWS * kv_splits * geometry.heads(), geometry.padded());
+        let sums = self.spare(Spare::Partials, slots * (size + 2) * 4)?;
+        Ok(SelectedAttention {
+            attention: Attention { sums, weights: sums + (slots * size * 4) as u64, ..attention },
+            selection: self.buffer(selection.buffer)?,
+            row: self.program.tables.row(),
+            rows: self.rows(),
+            pool: geometry.pool as u32,
+            most: most as u32,
+            block: block as u32,
+            kv_splits: kv_splits as u32,
+        })
     }
 
     pub(super) fn attend_bidirectional(&mut self, op: &plan::BidirectionalAttention, output: Rows) -> Result<()> {

@@ -8,6 +8,7 @@ mod experts;
 mod latent;
 mod matmuls;
 mod mixers;
+mod streams;
 
 use std::collections::{HashMap, HashSet};
 
@@ -164,6 +165,8 @@ impl Lowering<'_> {
                 Op::Embed { table, key, scale, .. } => {
                     self.embed(*table, *key, *scale, list == List::Trunk && index == 0, output)?
                 }
+                // The host fills its buffer before the graph runs.
+                Op::EmbedNgrams(_) => {}
                 Op::Norm { input, norm, write, .. } => {
                     let input = self.input(*input, None)?;
                     self.prepare(input, Some(norm), output, *write)?;

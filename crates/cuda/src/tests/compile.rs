@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use dalsegno_plan::KvType;
 
-use super::{latent, mixtures, plans};
+use super::{latent, mixtures, plans, selected};
 use crate::gpu::Chip;
 use crate::kernel::{FILES, Kernel};
 use crate::nvrtc::Nvrtc;
@@ -33,6 +33,17 @@ fn extremes(kernels: HashSet<Kernel>) -> Vec<Kernel> {
     kinds.into_values().flat_map(|mut kind| [kind.pop_first(), kind.pop_last()]).flatten().map(|(_, it)| it).collect()
 }
 
+/// What only Qwen3.8-Flash-Next has: at its real sizes, and at odd ones with a quantized KV cache.
+fn kernels_of_selected_blocks(chip: &Chip) -> impl Iterator<Item = Kernel> {
+    let real = plans::changed("qwen3.8-flash-next", serde_json::json!({ "num_hidden_layers": 4 }), "q4_0");
+    let odd = dalsegno_plan::Plan { kv_type: KvType::Q4, ..selected::all().remove(2).1 };
+    let is_new = |kernel: &Kernel| {
+        let words = ["selected_", "gated_streams", "recur_dilated", "SWISH"];
+        words.iter().any(|word| format!("{kernel:?}").contains(word))
+    };
+    [kernels(&real, chip), kernels(&odd, chip)].into_iter().flatten().map(|(kernel, _)| kernel).filter(is_new)
+}
+
 #[test]
 fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
     let large =
@@ -44,6 +55,7 @@ fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
         .chain(&plans::gemma4())
         .chain(&plans::variants())
         .chain(&latent::all())
+        .chain(&selected::all())
         .chain(&large)
     {
         for chip in &CHIPS {
@@ -109,6 +121,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
             };
             all.extend(kernels(&plans::shape(name, "fp8"), chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
+        all.extend(kernels_of_selected_blocks(chip));
         for (model_type, activation) in [("bert", "gelu"), ("roberta", "gelu_new"), ("bert", "relu")] {
             let plan = dalsegno_conformance::encoders::encoder(model_type, activation, true);
             let is_new = |kernel: &Kernel| ["adjust", "attend_bidirectional", "embed"].contains(&kernel.name);

@@ -9,7 +9,7 @@ use super::{cuda, error, first_difference, logits, plans, tokens};
 /// Enough to cross a KV split of attention.
 const LENGTH: usize = 140;
 
-fn check(name: &str, plan: &Plan) {
+pub(super) fn check(name: &str, plan: &Plan) {
     let tokens = tokens(plan, LENGTH, 0);
     let exact = on_cpu(&widened(plan), &tokens);
     for plan in [KvType::Q8, KvType::Q4].map(|kv_type| Plan { kv_type, ..plan.clone() }) {

@@ -12,6 +12,7 @@ mod mtp;
 mod offload;
 mod plans;
 mod sampling;
+mod selected;
 mod state;
 
 use dalsegno_conformance::support::{error, first_difference, hold, logits, tokens};

@@ -39,8 +39,10 @@ fn logits(backend: &mut dyn Backend, tokens: &[Token]) -> Vec<Vec<f32>> {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_an_mtp_head_is_close_to_the_cpu_s() {
-    let plan = predicting();
-    let (tokens, mut cpu) = (tokens(&plan, 43, 0), dalsegno_cpu::load(&plan, CpuOptions::default()).unwrap());
-    let error = error(&logits(&mut cuda(&plan, false), &tokens), &logits(&mut *cpu, &tokens), 100);
-    assert!(error < 0.08, "{error}");
+    // The second has a hidden row of several residual streams. In a near-tie, a row of it may choose other keys.
+    for (plan, percentile) in [(predicting(), 100), (plans::fixture("gated/qwen4_exp"), 50)] {
+        let (tokens, mut cpu) = (tokens(&plan, 43, 0), dalsegno_cpu::load(&plan, CpuOptions::default()).unwrap());
+        let error = error(&logits(&mut cuda(&plan, false), &tokens), &logits(&mut *cpu, &tokens), percentile);
+        assert!(error < 0.08, "{error}");
+    }
 }

@@ -113,7 +113,7 @@ pub fn odd() -> Vec<(String, Plan)> {
 }
 
 /// A checkpoint from the tests of `dalsegno-models`.
-fn fixture(name: &str) -> Plan {
+pub fn fixture(name: &str) -> Plan {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../models/tests/fixtures").join(name);
     Plan { context: 4096, ..dalsegno_models::plan(&dalsegno_models::open(&folder).unwrap()).unwrap() }
 }

@@ -1,6 +1,6 @@
 //! The attention layer.
 
-use dalsegno_plan::{Attention, Change, KvId, KvLayer, Op, Rope, RopeId};
+use dalsegno_plan::{Attention, BlockSelection, Change, KvId, KvLayer, Op, Rope, RopeId};
 
 use super::Decoder;
 use super::decoder::interleaved;
@@ -35,6 +35,8 @@ pub(crate) struct AttentionParts {
     /// In place of the model's.
     pub heads: Option<Heads>,
     pub values: Values,
+    /// The keys that an indexer has chosen.
+    pub selection: Option<BlockSelection>,
 }
 
 /// A layer's key and value heads.
@@ -121,6 +123,7 @@ impl Decoder<'_> {
             scale: (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32,
             sinks: parts.sinks.map(|part| self.weights.vector(&name(part), heads)).transpose()?,
             gated,
+            selection: parts.selection,
             output,
         };
         self.mix_positions(Op::Attend(attention));

@@ -258,9 +258,14 @@ impl<'a> Decoder<'a> {
     /// Adds the head, and checks that no tensor is left over.
     pub fn close(&mut self) -> Result<(), Error> {
         let norm = self.norm_residual("model.norm")?;
+        self.close_after(self.residual, vec![norm])
+    }
+
+    /// The same for a head whose first `ops` make the normalized residual of `input`.
+    pub fn close_after(&mut self, input: BufferId, ops: Vec<Op>) -> Result<(), Error> {
         let weights = vec![self.head_matrix()?];
         let score = Op::Linear { input: self.normed, weights, bias: None, output: self.logits, write: Write::Store };
-        self.plan.head = Graph::head(self.residual, vec![norm, score], self.logits);
+        self.plan.head = Graph::head(input, [ops, vec![score]].concat(), self.logits);
         let scale = |factor| Op::Adjust(Adjustment { change: Change::Scale(factor), output: self.logits });
         self.plan.head.extend(self.logit_scale.map(scale));
         self.weights.require_all_taken()

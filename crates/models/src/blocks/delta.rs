@@ -36,6 +36,11 @@ impl DeltaParts {
         let order = if settings.is_on("linear_value_heads_tiled")? { HeadOrder::Tiled } else { HeadOrder::Grouped };
         Ok(Self { size, order, by_key_head })
     }
+
+    /// With the sigmoid of its gates in place of their SiLU.
+    pub fn with_sigmoid_gates(self) -> Self {
+        Self { size: RecurrentLayer { rule: Rule::SigmoidDelta, ..self.size }, ..self }
+    }
 }
 
 impl Decoder<'_> {

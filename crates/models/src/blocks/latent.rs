@@ -14,7 +14,7 @@ use crate::settings::Settings;
 /// Where a style's RoPE finds how many values of a latent KV it rotates.
 pub(crate) const ROTATED: &str = "qk_rope_head_dim";
 
-const MAX_INDEX_HEAD_SIZE: usize = 256;
+pub(crate) const MAX_INDEX_HEAD_SIZE: usize = 256;
 
 /// A size whose values go in pairs.
 pub(crate) fn even(settings: &Settings, key: &str, least: usize, most: usize) -> Result<usize, Error> {
@@ -129,7 +129,7 @@ impl<'a> Decoder<'a> {
         let queries = self.project(low_rank, [(name, parts.heads * parts.head_size)], false, "indexer's queries")?;
         let norm_rope = rotation(keys.norm_rope.rope, keys.norm_rope.rotated_from);
         let output = self.buffer("selection", parts.selected);
-        self.plan.trunk.push(Op::Select(Indexer { queries, norm_rope, weights, keys, output }));
+        self.plan.trunk.push(Op::Select(Indexer { queries, norm_rope, weights: Some(weights), keys, output }));
         Ok(output)
     }
 }

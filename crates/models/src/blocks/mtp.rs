@@ -34,17 +34,28 @@ impl Decoder<'_> {
         if !self.stores(&format!("{}.weight", parts.join)) {
             return Ok(self.plan);
         }
+        Ok(self.with_mtp(|decoder| decoder.mtp(parts, layer)))
+    }
+
+    /// The plan of a decoder that is closed, with the head that `build` makes, unless that fails.
+    pub fn with_mtp(mut self, build: impl FnOnce(&mut Self) -> Result<Mtp, Error>) -> Plan {
         let bare = self.plan.clone();
-        match self.mtp(parts, layer) {
-            Ok(mtp) => Ok(Plan { mtp: Some(mtp), ..self.plan }),
+        match build(&mut self) {
+            Ok(mtp) => Plan { mtp: Some(mtp), ..self.plan },
             Err(error) => {
                 tracing::warn!("the checkpoint's MTP head is left out: {error}");
-                Ok(bare)
+                bare
             }
         }
     }
 
-    /// The same where, as in DeepSeek-V3, heads are further layers. `add_layer` gets the prefix of the first.
+    /// The halves of a matrix that takes an embedding and a hidden row side by side. Its matmul is the sum of theirs.
+    pub fn join_halves(&mut self, name: &str) -> Result<[Matrix; 2], Error> {
+        let join = self.weights.matrix(&format!("{name}.weight"), self.size.width, 2 * self.size.width)?;
+        halves(&join).ok_or(Error::Mtp("a block of its weights spans both of its inputs"))
+    }
+
+    /// [`Decoder::finish_with_mtp`] where, as in DeepSeek-V3, heads are further layers. `add_layer` gets the prefix of the first.
     pub fn finish_with_further_layers(
         mut self,
         add_layer: impl FnOnce(&mut Self, &str) -> Result<(), Error>,
@@ -78,9 +89,7 @@ impl Decoder<'_> {
         let own = Graph { inputs: vec![input], outputs: vec![hidden], ..Graph::default() };
         let model = replace(&mut self.plan.trunk, own);
 
-        // The matmul of two rows side by side is the sum of each one's matmul with its half of the matrix.
-        let join = self.weights.matrix(&format!("{}.weight", parts.join), width, 2 * width)?;
-        let halves = halves(&join).ok_or(Error::Mtp("a block of its weights spans both of its inputs"))?;
+        let halves = self.join_halves(parts.join)?;
         self.plan.trunk.push(Op::Embed { table, key: EmbedKey::Token, scale, output: hidden });
         let inputs = [(hidden, parts.embedding_norm, Write::Store), (input, parts.hidden_norm, Write::Add)];
         for ((input, name, write), half) in inputs.into_iter().zip(halves) {

@@ -24,6 +24,7 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen4_exp;
 mod qwen_vl;
 mod smollm3;
 
@@ -59,6 +60,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     qwen3_5::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
+    qwen4_exp::FAMILY,
     qwen_vl::FAMILY,
     smollm3::FAMILY,
 ];

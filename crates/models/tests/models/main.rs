@@ -8,6 +8,7 @@ mod experts;
 #[allow(dead_code, reason = "only its GGUF writer is of use here")]
 #[path = "../../../checkpoint/tests/checkpoint/files.rs"]
 mod files;
+mod gated;
 mod gguf;
 mod kv;
 mod latent;

@@ -63,7 +63,7 @@ fn a_head_that_ollama_converted_gives_the_reference_s_logits() {
 
 #[test]
 fn a_head_in_every_format_gives_the_reference_s_logits_also_from_its_own_rows() {
-    for case in cases() {
+    for case in cases().into_iter().chain(records("gated/heads.jsonl")) {
         for folder in &case.folders {
             let error = case.error(&plan(folder));
             println!("{folder}: {error:.4}");

@@ -37,6 +37,7 @@ pub(super) fn activate(row: &mut [f32], function: Unary) {
         Unary::GeluTanh => apply(row, gelu_tanh),
         Unary::Relu => apply(row, |x| if x < 0.0 { 0.0 } else { x }),
         Unary::ReluSquared => apply(row, super::relu_squared),
+        Unary::Silu => apply(row, |x| gate(Activation::Silu, x, 1.0)),
         Unary::Tanh => apply(row, tanh),
     }
 }

@@ -45,6 +45,7 @@ pub fn run(plan: &Plan, segment: Segment<'_>) -> Result<Vec<Vec<f32>>, BackendEr
         state: vec![0.0; plan.layout().state_values()],
         history: vec![Vec::new(); plan.kv_layers.len()],
         latents: vec![Vec::new(); plan.latent_layers.len()],
+        tokens: segment.tokens,
         position: 0,
     };
     for given in &batch.given {
@@ -73,6 +74,7 @@ struct Stream<'a> {
     /// For each layer and position: the key heads, then the value heads.
     history: Vec<Vec<Vec<Stored>>>,
     latents: Vec<Vec<Vec<f16>>>,
+    tokens: &'a [Token],
     position: usize,
 }
 
@@ -96,6 +98,10 @@ impl Stream<'_> {
                 let (table, index, mut rows) = (&self.plan[*table], given.key(*key), Rows::default());
                 table.source.read(index..index + 1, &mut rows)?;
                 (output, rows.values(&table.encoding).iter().map(|value| value * scale).collect())
+            }
+            Op::EmbedNgrams(op) => {
+                let rows = op.rows(&self.tokens[op.earlier(self.position)], &[given.token]);
+                (&op.output, rows.into_iter().map(|row| op.read(row)).collect::<Result<Vec<_>, _>>()?.concat())
             }
             Op::Norm { input, norm, output, .. } => {
                 let mut row = self.buffers[input.0].clone();
@@ -208,7 +214,11 @@ impl Stream<'_> {
             history.push(entry.chunks(size).map(|head| stored(head, bits)).collect());
         }
 
-        let history = &history[..=self.position];
+        let seen = match op.selection {
+            Some(selection) => selection.positions(self.position, &self.buffers[selection.buffer.0]),
+            None => (0..=self.position).collect(),
+        };
+        let history = Vec::from_iter(seen.into_iter().map(|position| &history[position]));
         let column = |head: usize| history.iter().map(|entry| &entry[head].0[..]).collect::<Vec<_>>();
         let mut output: Vec<f32> = (queries.chunks(size).enumerate())
             .flat_map(|(head, query)| {

@@ -1,14 +1,15 @@
 //! [`Hyper`] for one row.
 
-use super::sigmoid;
+use super::{LANES, add_lanes, normalize_by, sigmoid};
 use crate::math::exp;
-use crate::{BufferId, Gates, Hyper, HyperKind};
+use crate::{BufferId, Gates, Hyper, HyperKind, LEAST_MATCH};
 
 /// `row` gives this row of a buffer.
 #[inline(always)]
 pub fn connect<'a>(op: &Hyper, row: impl Fn(BufferId) -> &'a [f32], output: &mut [f32]) {
     let (input, count) = (row(op.input), op.streams);
     let gate = |gates: &Gates, index: usize| row(gates.input)[index].mul_add(gates.scales[index], gates.bases[index]);
+    let width = input.len().max(output.len()) / count;
     output.fill(0.0);
     match &op.step {
         HyperKind::Spread => output.chunks_exact_mut(input.len()).for_each(|stream| stream.copy_from_slice(input)),
@@ -28,7 +29,49 @@ pub fn connect<'a>(op: &Hyper, row: impl Fn(BufferId) -> &'a [f32], output: &mut
                 add_scaled(output, result, 2.0 * sigmoid(gate(gates, count + to)));
             }
         }
+        HyperKind::Normalize(norm) => {
+            output.copy_from_slice(input);
+            for (stream, weight) in output.chunks_exact_mut(width).zip(norm.weight.chunks_exact(width)) {
+                normalize_by(stream, weight, norm.epsilon);
+            }
+        }
+        HyperKind::Blend(gates) => {
+            for (stream, gates) in input.chunks_exact(width).zip(row(*gates).chunks_exact(width)) {
+                for ((sum, value), &gate) in output.iter_mut().zip(stream).zip(gates) {
+                    *sum = value.mul_add(sigmoid(gate), *sum);
+                }
+            }
+        }
+        HyperKind::Inject { gates, result } => {
+            output.copy_from_slice(input);
+            for (stream, &gate) in output.chunks_exact_mut(width).zip(&row(gates.buffer)[gates.start..]) {
+                add_scaled(stream, row(*result), 2.0 * sigmoid(gate));
+            }
+        }
+        HyperKind::Recall { keys, value } => {
+            let pairs = input.chunks_exact(width).zip(row(*keys).chunks_exact(width));
+            for (output, (stream, key)) in output.chunks_exact_mut(width).zip(pairs) {
+                add_scaled(output, row(*value), sigmoid(signed_root(lane_dot(stream, key) / (width as f32).sqrt())));
+            }
+        }
     }
+}
+
+#[inline(always)]
+fn lane_dot(left: &[f32], right: &[f32]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for (left, right) in left.chunks(LANES).zip(right.chunks(LANES)) {
+        for ((lane, left), right) in lanes.iter_mut().zip(left).zip(right) {
+            *lane = left.mul_add(*right, *lane);
+        }
+    }
+    add_lanes(lanes)
+}
+
+/// It keeps a zero and a NaN.
+#[inline(always)]
+fn signed_root(x: f32) -> f32 {
+    if x.abs() > 0.0 { x.abs().max(LEAST_MATCH).sqrt().copysign(x) } else { x }
 }
 
 #[inline(always)]

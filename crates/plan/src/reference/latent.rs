@@ -51,6 +51,13 @@ pub fn pool<'a>(pooling: &Pooling, layer: &LatentLayer, latent: usize, token: im
         let bias = &pooling.bias[position % layer.every * half + first..][..width];
         token(position)[half + first..].iter().zip(bias).map(|(gate, bias)| gate.to_f32() + bias)
     };
+    if pooling.bias.is_empty() {
+        let (mut sums, count) = (vec![0.0; width], pooling.parts(layer, latent).count() as f32);
+        for (position, first) in pooling.parts(layer, latent) {
+            sums.iter_mut().zip(&token(position)[first..]).for_each(|(sum, value)| *sum += value.to_f32());
+        }
+        return sums.into_iter().map(|sum| sum / count).collect();
+    }
     let (mut largest, mut sums) = (vec![f32::NEG_INFINITY; width], vec![(0.0, 0.0); width]);
     for part in pooling.parts(layer, latent) {
         largest.iter_mut().zip(gates(part)).for_each(|(largest, gate)| *largest = largest.max(gate));
@@ -66,8 +73,9 @@ pub fn pool<'a>(pooling: &Pooling, layer: &LatentLayer, latent: usize, token: im
 
 /// A latent's score, from its products with the indexer's heads.
 #[inline(always)]
-pub fn index_score(products: &[f32], weights: &[f32]) -> f32 {
-    let terms = products.iter().zip(weights).map(|(product, weight)| weight * product.max(0.0));
+pub fn index_score(products: &[f32], weights: Option<&[f32]>) -> f32 {
+    let weight = |head: usize| weights.map_or(1.0, |weights| weights[head]);
+    let terms = products.iter().enumerate().map(|(head, product)| weight(head) * product.max(0.0));
     terms.fold(0.0, |sum, term| sum + term)
 }
 
@@ -87,12 +95,15 @@ pub fn select(scores: &[f32], selection: &mut [f32]) {
 pub fn attended(layer: &LatentLayer, position: usize, selection: Option<&[f32]>, block: usize) -> Vec<usize> {
     let visible = layer.visible(position);
     match selection {
-        Some(selection) => {
-            let firsts = selection.iter().take(visible.len() / block).map(|&number| number as usize * block);
-            firsts.flat_map(|first| first..first + block).chain(visible.end / block * block..visible.end).collect()
-        }
+        Some(selection) => in_blocks(visible.end, selection, block),
         None => visible.collect(),
     }
+}
+
+/// Of the numbers below `end`, those in the selected blocks and in an unfinished one.
+pub fn in_blocks(end: usize, selection: &[f32], block: usize) -> Vec<usize> {
+    let firsts = selection.iter().take(end / block).map(|&number| number as usize * block);
+    firsts.flat_map(|first| first..first + block).chain(end / block * block..end).collect()
 }
 
 /// One head's softmax over some latents, before the division.
@@ -154,7 +165,7 @@ impl TokenState<'_> {
         let queries = self.queries(&self.buffers[op.queries.0], self.plan[op.keys.layer].width, &op.norm_rope);
         let score = |latent: &Vec<f16>| {
             let products: Vec<f32> = queries.iter().map(|query| dot(&widen(latent), query)).collect();
-            index_score(&products, &self.buffers[op.weights.buffer.0][op.weights.start..])
+            index_score(&products, op.weights.map(|weights| &self.buffers[weights.buffer.0][weights.start..]))
         };
         let mut selection = vec![0.0; self.plan[op.output].width];
         select(&self.latents[op.keys.layer.0].iter().map(score).collect::<Vec<_>>(), &mut selection);

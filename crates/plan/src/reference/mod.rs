@@ -61,10 +61,15 @@ fn sum_of_squares(row: &[f32]) -> f32 {
 /// Normalizes `row` in place.
 #[inline(always)]
 pub fn normalize(row: &mut [f32], norm: &Norm) {
+    normalize_by(row, &norm.weight, norm.epsilon);
+}
+
+#[inline(always)]
+fn normalize_by(row: &mut [f32], weight: &[f32], epsilon: f32) {
     let mean = sum_of_squares(row) / row.len() as f32;
     // Dividing by an infinite root would turn an overflow into plausible zeros.
-    let factor = if mean.is_finite() { 1.0 / (mean + norm.epsilon).sqrt() } else { f32::NAN };
-    for (value, weight) in row.iter_mut().zip(&norm.weight) {
+    let factor = if mean.is_finite() { 1.0 / (mean + epsilon).sqrt() } else { f32::NAN };
+    for (value, weight) in row.iter_mut().zip(weight) {
         *value = *value * factor * weight;
     }
 }

@@ -34,9 +34,12 @@ pub fn convolve<'a>(op: &Recurrence, input: impl Fn(usize) -> &'a [f32], sums: &
     }
 }
 
-/// Makes the output of a short convolution from its sums and a row of its input.
+/// Makes the output of a mere convolution from its sums and a row of its input.
 #[inline(always)]
-pub fn gate_convolved(input: &[f32], sums: &mut [f32]) {
+pub fn gate_convolved(layer: &RecurrentLayer, input: &[f32], sums: &mut [f32]) {
+    if layer.rule != Rule::ShortConvolution {
+        return sums.iter_mut().for_each(|sum| *sum = gate(Activation::Silu, *sum, 1.0));
+    }
     let gates = &input[sums.len()..];
     sums.iter_mut().zip(gates).for_each(|(sum, gate)| *sum *= gate);
 }
@@ -160,7 +163,7 @@ pub fn finish(op: &Recurrence, layer: &RecurrentLayer, head: usize, input: &[f32
         output.iter_mut().zip(value).for_each(|(output, value)| *output = skip.mul_add(*value, *output));
     }
     let gates = &input[layer.channels() + head * layer.value_size..];
-    if layer.rule == Rule::Kda {
+    if matches!(layer.rule, Rule::Kda | Rule::SigmoidDelta) {
         return open_gates(output, gates);
     }
     for (value, &opening) in output.iter_mut().zip(gates) {
@@ -175,9 +178,9 @@ pub fn recur(op: &Recurrence, layer: &RecurrentLayer, input: &[f32], state: &mut
     take_channels(layer, input, &mut mixed);
     let inputs = [&*history, &mixed].concat();
     history.copy_from_slice(&inputs[channels..]);
-    convolve(op, |tap| &inputs[tap * channels..], &mut mixed);
-    if layer.rule == Rule::ShortConvolution {
-        gate_convolved(input, &mut mixed);
+    convolve(op, |tap| &inputs[tap * layer.dilation() * channels..], &mut mixed);
+    if layer.is_convolution() {
+        gate_convolved(layer, input, &mut mixed);
         return mixed;
     }
     activate(layer, &mut mixed);

@@ -8,12 +8,14 @@ use crate::import::gguf::{Gguf, Renames, look_up};
 /// MLX moves a convolution's axis of length one to the end, and takes that as the sign that it has also added one to the
 /// norms' weights.
 pub(crate) fn from_safetensors(stored: &mut Stored) -> Result<(), Error> {
-    let is_moved =
-        |(name, it): (&String, &Tensor)| name.ends_with("linear_attn.conv1d.weight") && it.shape.get(2) == Some(&1);
-    if stored.tensors.iter().any(is_moved) {
+    if has_moved_convolutions(&stored.tensors) {
         unshift_norms(&mut stored.tensors);
     }
     Ok(())
+}
+
+pub(crate) fn has_moved_convolutions(tensors: &Tensors) -> bool {
+    tensors.iter().any(|(name, it)| name.ends_with("linear_attn.conv1d.weight") && it.shape.get(2) == Some(&1))
 }
 
 /// A delta layer's own norm has no one to take away.
@@ -70,8 +72,13 @@ pub(super) fn from_gguf(file: &mut Gguf<'_>) -> Result<(), Error> {
         return next_from_gguf(file);
     }
     file.set("model_type", if file.architecture == "qwen35" { "qwen3_5" } else { "qwen3_5_moe" });
+    read_tiled_gguf(file, &[])
+}
+
+/// For the architectures whose value heads the converter tiles. `own` has their further names.
+pub(crate) fn read_tiled_gguf(file: &mut Gguf<'_>, own: Renames) -> Result<(), Error> {
     file.set_default("linear_value_heads_tiled", true);
-    read_gguf(file, &[])?;
+    read_gguf(file, own)?;
     if let Some((heads, head_size)) = file.count("linear_num_value_heads").zip(file.count("linear_value_head_dim")) {
         file.stored.rewrite(|name, it| unmerge(&name, &it, heads, head_size).unwrap_or_else(|| vec![(name, it)]))?;
     }
