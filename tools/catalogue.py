@@ -51,8 +51,8 @@ def contract(names: list[str]) -> list[str]:
         groups: dict[str, list[int]] = defaultdict(list)
         for name in names:
             parts = name.split(".")
-            if position < len(parts) and parts[position].isdigit():
-                groups[".".join([*parts[:position], "#", *parts[position + 1 :]])].append(int(parts[position]))
+            if position < len(parts) and (found := re.fullmatch(r"(shard_|)(\d+)", parts[position])):
+                groups[".".join([*parts[:position], f"{found[1]}#", *parts[position + 1 :]])].append(int(found[2]))
             else:
                 groups[name] = []
         names = [name.replace("#", spell(numbers)) for name, numbers in groups.items()]

@@ -93,7 +93,7 @@ HEAD_NAMES = {
 
 
 def read(folder: Path) -> Weights:
-    return safetensors.torch.load_file(folder / "model.safetensors")
+    return dict(safetensors.torch.load_file(folder / "model.safetensors"))
 
 
 def write(folder: Path, tensors: Weights, config: Config) -> None:

@@ -105,7 +105,8 @@ fn generator(checkpoint: &Checkpoint, kv_type: KvType) -> anyhow::Result<Vec<Fac
     let default_texts = defaults.iter().map(|(key, value)| format!("{key} {value}"));
     Ok(vec![
         count("layers", plan.layers() as u64),
-        count("hidden_size", plan[plan.hidden()].width as u64),
+        // That of the embedding: the last hidden row may be several residual streams.
+        count("hidden_size", plan[plan.trunk.ops[0].output()].width as u64),
         count("vocabulary", plan.vocabulary() as u64),
         count("context", plan.context as u64),
         size("kv_size_per_token", per_token as u64),

@@ -287,7 +287,7 @@ impl HostBytes {
         let kept_grammars = KEPT_GRAMMAR_BYTES.min(limit / GRAMMAR_SHARE);
 
         let layer_weights = summary.parameters as usize / plan.layers().max(1);
-        let largest_weights = layer_weights.max(vocabulary * plan[plan.hidden()].width);
+        let largest_weights = layer_weights.max(vocabulary * plan[plan.trunk.ops[0].output()].width);
         let bytes_per_weight = (summary.bytes / summary.parameters.max(1)).clamp(2, 4) as usize;
         Self {
             tokenizer: vocabulary * TOKENIZER_BYTES,
