@@ -85,7 +85,7 @@ pub const PERMUTED: usize = 256;
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
 
-/// An instruction set. PrivateKv a value proves that this processor has it.
+/// An instruction set. Holding a value proves that this processor has it.
 pub trait Simd: Copy + Send + Sync + 'static {
     /// One f32 in each lane.
     type Floats: Pod;
