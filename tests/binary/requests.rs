@@ -131,10 +131,10 @@ fn a_bad_field_is_a_400_that_names_it() {
         assert_eq!(error["type"], "invalid_request_error");
         assert!(error["message"].as_str().unwrap().contains(param), "{error}");
     }
-    let format = json!({"type": "json_object", "schema": {"uniqueItems": true}});
+    let format = json!({"type": "json_object", "schema": {"$dynamicRef": "#a"}});
     let response = server.post(CHAT, &hi(json!({"response_format": format})));
     assert_eq!((response.status, &response.json()["error"]["param"]), (400, &json!("response_format")));
-    assert!(response.text.contains("keyword `uniqueItems`"), "{}", response.text);
+    assert!(response.text.contains("keyword `$dynamicRef`"), "{}", response.text);
     assert_eq!(content(&server.ask(CHAT, &hi(json!({})))), "Hello, big world!");
 }
 

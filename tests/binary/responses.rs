@@ -220,7 +220,7 @@ fn a_bad_field_is_a_400_that_names_it() {
         ("tool_choice", json!({"tool_choice": {"type": "function", "name": "absent"}})),
         ("reasoning.effort", json!({"reasoning": {"effort": "some"}})),
         ("text.format.schema", json!({"text": {"format": {"type": "json_schema"}}})),
-        ("text.format", json!({"text": {"format": {"type": "json_schema", "schema": {"uniqueItems": true}}}})),
+        ("text.format", json!({"text": {"format": {"type": "json_schema", "schema": {"$dynamicRef": "#a"}}}})),
         ("max_output_tokens", json!({"max_output_tokens": -2})),
         ("conversation", json!({"conversation": "conv_1"})),
     ] {

@@ -1,5 +1,6 @@
-"""200 JSON Schemas: hard ones written by hand, and the rest from a seeded generator."""
+"""JSON Schemas: 200 of which the hard ones are written by hand and the rest generated, and seeded tangles of logic."""
 
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
@@ -8,7 +9,7 @@ Schema = dict[str, Any]
 COUNT = 200
 NAMES = ["z", "a", "m", "id", "type", "two words", "é", 'quo"te', "a/b", "$ref", "properties", "日本", "", "a\\b"]
 CONSTANTS = [None, True, False, 0, -7, 2.5, 1e3, "", "red", "a\nb", "😀", "<|im_end|>", [], [1, "x"], {"k": [None]}]
-FORMATS = ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
+FORMATS = ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri", "regex"]
 PATTERNS = [
     r"\w+-\d{3}",
     r"^[A-Z]{2}\d{2,4}$",
@@ -20,19 +21,16 @@ PATTERNS = [
     "^.$",
 ]
 
-# Each of these has to be refused, by the name of its only keyword.
+# Each of these has to be refused, by the name of its first keyword.
 UNENFORCEABLE: list[Schema] = [
-    {"uniqueItems": True},
-    {"contains": {"const": 1}},
-    {"not": {"type": "null"}},
-    {"propertyNames": {"maxLength": 2}},
-    {"dependentRequired": {"a": ["b"]}},
-    {"unevaluatedProperties": False},
-    {"pattern": "^(?!a)"},
+    {"uniqueItems": True, "type": "array", "items": {"type": "boolean"}, "minItems": 3},
+    {"contains": {"const": 1}, "minContains": 2},
+    {"not": {"uniqueItems": True}},
+    {"unevaluatedProperties": False, "anyOf": [{}]},
+    {"pattern": "a(?!b)"},
     {"pattern": r"(a)\1"},
-    {"format": "regex"},
     {"minProperties": 3},
-    {"oneOf": [{"type": "string"}, {"maxLength": 3}]},
+    {"oneOf": [{"type": "string"}, {"type": "string"}]},
     {"$ref": "elsewhere.json"},
 ]
 
@@ -76,6 +74,18 @@ HARD: list[Schema] = [
     {"type": ["string", "null"], "enum": ["a", None, 1], "nullable": True, "x-note": {"if": 1}},
     {"enum": [f"option {number}" for number in range(1000)]},
     {"const": {"z": [1.5, {"a": "\u0001"}], "a": None}},
+    {"type": "array", "items": DIGIT, "uniqueItems": True, "minItems": 10},
+    {
+        "type": "array",
+        "items": record(a={"type": "boolean"}, b={"enum": [0.5, "x"]}),
+        "uniqueItems": True,
+        "minItems": 4,
+    },
+    {"type": "object", "properties": {"a": DIGIT, "b": DIGIT}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    {"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "additionalProperties": DIGIT, "minProperties": 1},
+    {"allOf": [record(a=DIGIT)], "properties": {"b": DIGIT}, "unevaluatedProperties": False},
+    {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)(?=.*b)[ab.]{1,6}$"},
+    {"oneOf": [{"type": "integer"}, {"type": "number", "minimum": -2, "maximum": 2}]},
 ]
 
 
@@ -148,4 +158,98 @@ class Generator:
         return ref(name)
 
 
+class Tangle:
+    """Logic over few names and values, so that branches overlap and items collide. Some have no valid value."""
+
+    NAMES = ("a", "b", "c")
+    VALUES: tuple[object, ...] = (None, True, 0, 1, 2, 1.5, "", "a", "b", "ab", [], [1], {"a": 1})
+
+    def __init__(self, seed: int) -> None:
+        self.random = Random(seed)
+
+    def document(self) -> Schema:
+        return {
+            **self.random.choice([self.object, self.object, self.array, self.schema])(2),
+            "$defs": {"d": self.schema(0)},
+        }
+
+    def schema(self, depth: int) -> Schema:
+        if depth <= 0:
+            return self.leaf()
+        kinds = [self.object, self.array, self.logic, self.logic, lambda _: self.leaf(), lambda _: ref("d")]
+        return self.random.choice(kinds)(depth)
+
+    def some(self, values: Sequence[Any], most: int) -> list[Any]:
+        return self.random.sample(values, self.random.randint(1, most))
+
+    def leaf(self) -> Schema:
+        small = self.random.randrange(3)
+        bound = self.random.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+        options: list[Schema] = [
+            {"type": self.some(["null", "boolean", "integer", "number", "string", "array", "object"], 3)},
+            {"enum": self.some(self.VALUES, 5)},
+            {"const": self.random.choice(self.VALUES)},
+            {"type": "integer", "minimum": small - 1, "maximum": small + 2},
+            {"type": self.random.choice(["integer", "number"]), bound: small},
+            {"type": "integer", "multipleOf": small + 2},
+            {"type": "string", self.random.choice(["minLength", "maxLength"]): small},
+            {"type": "string", "pattern": self.random.choice(["^a", "b$", "^[ab]{1,2}$"])},
+            {"type": "boolean"},
+        ]
+        return self.random.choice(options)
+
+    def logic(self, depth: int, branch: Callable[[int], Schema] | None = None) -> Schema:
+        a, b, c = ((branch or self.schema)(depth - 1) for _ in range(3))
+        options: list[Schema] = [
+            {"oneOf": [a, b]},
+            {"oneOf": [a, b, c]},
+            {"anyOf": [a, b]},
+            {"allOf": [a, {"not": b}]},
+            {"not": a},
+            {"if": a, "then": b},
+            {"if": a, "then": b, "else": c},
+        ]
+        return self.random.choice(options)
+
+    def properties(self, depth: int) -> Schema:
+        return {"properties": {name: self.schema(depth - 1) for name in self.some(self.NAMES, 3)}}
+
+    def of_object(self, depth: int) -> Schema:
+        name, required = self.random.choice(self.NAMES), {"required": self.some(self.NAMES, 2)}
+        options: list[Callable[[], Schema]] = [
+            lambda: required,
+            lambda: self.properties(depth),
+            lambda: {**self.properties(depth), **required},
+            lambda: {**self.properties(depth), "additionalProperties": self.random.choice([False, self.leaf()])},
+            lambda: {"dependentRequired": {name: required["required"]}},
+            lambda: {"dependentSchemas": {name: self.properties(depth)}},
+            lambda: {self.random.choice(["minProperties", "maxProperties"]): self.random.randint(1, 2)},
+            lambda: {"patternProperties": {"^[ab]": self.leaf(), "^[bc]": self.leaf()}},
+            lambda: {"propertyNames": self.random.choice([{"enum": self.some(self.NAMES, 3)}, {"maxLength": 1}])},
+        ]
+        return self.random.choice(options + [lambda: self.logic(depth, self.of_object)] * 3 * (depth > 0))()
+
+    def object(self, depth: int) -> Schema:
+        return {
+            "type": "object",
+            **self.properties(depth),
+            **self.of_object(depth),
+            **self.logic(depth, self.of_object),
+        }
+
+    def of_array(self, depth: int) -> Schema:
+        options: list[Callable[[], Schema]] = [
+            lambda: {"items": self.schema(depth - 1)},
+            lambda: {"prefixItems": [self.leaf(), self.leaf()]},
+            lambda: {"contains": self.leaf()},
+            lambda: {self.random.choice(["minItems", "maxItems"]): self.random.randint(1, 3)},
+        ]
+        return self.random.choice(options + [lambda: self.logic(depth, self.of_array)] * (depth > 0))()
+
+    def array(self, depth: int) -> Schema:
+        unique = {"uniqueItems": self.random.random() < 0.8, "minItems": self.random.randrange(4)}
+        return {"type": "array", "items": self.schema(depth - 1), **unique, **self.of_array(depth)}
+
+
+TANGLED = [Tangle(seed).document() for seed in range(150)]
 ENFORCEABLE = HARD + [Generator(seed).document() for seed in range(COUNT - len(HARD) - len(UNENFORCEABLE))]

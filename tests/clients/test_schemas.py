@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import openai
+import pydantic
 import pytest
 import scripted
 from harness import Harness, Server
 from jsonschema import Draft202012Validator
-from schemas import ENFORCEABLE, UNENFORCEABLE, Schema, record
+from schemas import ENFORCEABLE, TANGLED, UNENFORCEABLE, Schema, record
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,50 @@ def test_every_finished_reply_of_a_real_model_is_valid(server: Server, harness: 
 def test_every_finished_reply_of_random_tokens_is_valid(noise: Server, harness: Harness) -> None:
     counts = check_all(noise, n=4, temperature=1, max_tokens=250, logit_bias=closing_bias(harness, 8))
     assert sum(map(bool, counts)) > 0.95 * len(counts)
+
+
+def test_tangled_logic_gives_valid_replies_or_is_refused_by_keyword(noise: Server, harness: Harness) -> None:
+    client, bias = connect(noise), closing_bias(harness, 7)
+
+    def check(schema: Schema) -> bool:
+        try:
+            texts = finished(client, **under(schema), n=6, temperature=1, max_tokens=80, logit_bias=bias)
+        except openai.BadRequestError as error:
+            refusal = error.message
+        else:
+            for text in texts:
+                Draft202012Validator(schema).validate(json.loads(text))
+            return bool(texts)
+        assert "keyword `" in refusal
+        return False
+
+    with ThreadPoolExecutor(16) as pool:
+        assert sum(pool.map(check, TANGLED)) > 0.7 * len(TANGLED)
+
+
+class Point(pydantic.BaseModel, frozen=True):
+    x: bool
+    y: Literal[1, 2]
+
+
+class Collections(pydantic.BaseModel):
+    numbers: set[int]
+    words: set[str] | None
+    colours: set[Literal["red", "rose", "blue"]] = pydantic.Field(min_length=3)
+    points: frozenset[Point] = pydantic.Field(min_length=2)
+    counts: dict[Literal["a", "b"], bool]
+    path: Path
+    data: bytes
+    key: pydantic.UUID4
+
+
+def test_pydantic_reads_every_reply_under_its_own_schema(noise: Server, harness: Harness) -> None:
+    schema, bias = Collections.model_json_schema(), closing_bias(harness, 8)
+    texts = finished(connect(noise), **under(schema), n=16, temperature=1, max_tokens=400, logit_bias=bias)
+    assert len(texts) > 8
+    for text in texts:
+        Draft202012Validator(schema).validate(json.loads(text))
+        Collections.model_validate_json(text)
 
 
 @pytest.mark.parametrize("schema", UNENFORCEABLE, ids=json.dumps)

@@ -98,9 +98,21 @@ pub(crate) fn property_names(root: &Value) -> Vec<String> {
         let Some(schema) = open.pop() else { break };
         names.extend(schema["properties"].as_object().into_iter().flat_map(|listed| listed.keys().cloned()));
         let parts = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|keyword| schema[keyword].as_array());
-        open.extend(parts.flatten().chain(target(root, &schema["$ref"]).filter(|&part| !std::ptr::eq(part, root))));
+        open.extend(
+            parts
+                .flatten()
+                .chain(conditional(schema))
+                .chain(target(root, &schema["$ref"]).filter(|&part| !std::ptr::eq(part, root))),
+        );
     }
     names
+}
+
+/// The subschemas that apply to a value under some condition.
+fn conditional(schema: &Value) -> impl Iterator<Item = &Value> {
+    let dependent = ["dependentSchemas", "dependencies"].into_iter().filter_map(|keyword| schema[keyword].as_object());
+    let branches = [&schema["then"], &schema["else"]].into_iter().chain(dependent.flat_map(|all| all.values()));
+    branches.filter(|branch| branch.is_object())
 }
 
 struct TypeWalk<'a> {
@@ -137,6 +149,10 @@ impl TypeWalk<'_> {
         // A branch that lacks the property is not the one that the model chose.
         let branches = branches.filter_map(|types| types.or(key.is_none().then_some(Types::ANY)));
         bounds.push(branches.reduce(BitOr::bitor));
-        bounds.into_iter().flatten().reduce(BitAnd::bitand)
+        // A property may be listed only where a condition holds.
+        bounds.into_iter().flatten().reduce(BitAnd::bitand).or_else(|| {
+            key?;
+            conditional(schema).filter_map(|branch| self.types(branch, key)).reduce(BitOr::bitor)
+        })
     }
 }

@@ -10,12 +10,14 @@ use std::thread;
 use dalsegno_engine::Constraint;
 use llguidance::api::{GrammarInit, GrammarWithLexer, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{InferenceCapabilities, TokEnv};
-use llguidance::{Logger, Matcher, ParserFactory, panic_utils};
+use llguidance::{Logger, ParserFactory, panic_utils};
 
 use crate::cursor::Compiled;
 use crate::error::brief;
 use crate::grammar::part_name;
+use crate::matcher::Matcher;
 use crate::numbers::Precision;
+use crate::schema::Replacements;
 use crate::thinking::ThinkingBudget;
 use crate::vocabulary::Trie;
 use crate::{Error, Grammar, Part, Problem, Thinking, Vocabulary, lark};
@@ -145,12 +147,13 @@ impl Compiler {
     }
 
     fn build(&self, grammars: Vec<GrammarWithLexer>) -> Result<Matcher, String> {
-        let precision = Precision::of(&grammars);
+        let (precision, replacements) = (Precision::of(&grammars), Replacements::of(&grammars));
         let mut limits = self.factory.limits().clone();
         limits.initial_lexer_fuel += LEXER_FUEL_PER_PART * grammars.len() as u64;
         let source = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
         let translate = || source.to_internal(Some(self.factory.tok_env().clone()), limits.clone());
         let (rules, mut lexer) = panic_utils::catch_unwind(AssertUnwindSafe(translate)).map_err(brief)?;
+        replacements.apply(&mut lexer)?;
         if let Some(precision) = precision {
             precision.bound(&mut lexer)?;
         }
@@ -158,8 +161,8 @@ impl Compiler {
         let parser =
             self.factory.create_parser_from_init_ext(grammar, silence, InferenceCapabilities::default(), limits);
         let parser = parser.map_err(brief)?;
-        let mut matcher = Matcher::new(Ok(parser));
-        matcher.compute_mask_or_eos().map_err(|error| format!("no reply can begin under it ({})", brief(error)))?;
+        let mut matcher = Matcher::new(parser, Arc::clone(&self.trie), replacements.has_probe());
+        matcher.mask().map_err(|reason| format!("no reply can begin under it ({reason})"))?;
         Ok(matcher)
     }
 }
@@ -173,7 +176,7 @@ fn total_bytes(recent: &Recent) -> usize {
     recent.iter().map(|(.., bytes)| bytes).sum()
 }
 
-fn on_large_stack(work: impl FnOnce() -> Result<Matcher, Error> + Send) -> Result<Matcher, Error> {
+pub(crate) fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
     thread::scope(|scope| {
         let worker = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work);
         let worker = worker.map_err(|error| Problem::Invalid(format!("there is no thread to compile it: {error}")))?;

@@ -7,11 +7,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use dalsegno_engine::{Constraint, Cursor, Token};
-use llguidance::Matcher;
 use llguidance::toktrie::TokenizerEnv;
 
-use crate::error::brief;
 use crate::jump_forward::{Spacing, jump_forward};
+use crate::matcher::Matcher;
 use crate::thinking::ThinkingBudget;
 use crate::vocabulary::Trie;
 
@@ -56,7 +55,7 @@ struct GrammarCursor {
 
 impl Cursor for GrammarCursor {
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String> {
-        let grammar = self.matcher.as_mut().map(Matcher::compute_mask_or_eos).transpose().map_err(brief)?;
+        let grammar = self.matcher.as_mut().map(Matcher::mask).transpose()?;
         let closing_mask = self.budget.as_ref().and_then(|budget| budget.closing_mask(self.trie.tok_trie()));
         let no_reopening = self.opener.filter(|_| self.budget.is_none()).map(|opener| {
             let mut mask = self.trie.tok_trie().alloc_token_set();
@@ -74,7 +73,7 @@ impl Cursor for GrammarCursor {
     fn advance(&mut self, token: Token) -> Result<(), String> {
         self.budget = self.budget.take().and_then(|budget| budget.advance(self.trie.tok_trie().token(token)));
         self.spacing.read(self.trie.tok_trie().token(token));
-        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_token(token).map_err(brief))
+        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume(&[token]))
     }
 
     fn fork(&self) -> Box<dyn Cursor> {
@@ -83,7 +82,8 @@ impl Cursor for GrammarCursor {
 
     fn jump_forward(&self) -> Vec<Token> {
         self.matcher
-            .clone()
+            .as_ref()
+            .map(Matcher::for_guessing)
             .map_or(Vec::new(), |matcher| jump_forward(matcher, self.spacing.clone(), self.trie.tok_trie()))
     }
 }

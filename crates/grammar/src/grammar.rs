@@ -27,6 +27,13 @@ pub struct Grammar {
     markers: BTreeMap<String, String>,
 }
 
+/// A point in the making of a [`Grammar`].
+#[derive(Clone, Copy, Debug)]
+pub struct Checkpoint {
+    rules: usize,
+    parts: usize,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Rule {
     Lark(String),
@@ -56,9 +63,9 @@ impl Grammar {
         lark_string(text)
     }
 
-    /// A Lark expression for a client's regular expression, read as a schema's `pattern` is. An error is the reason.
-    pub fn regex(pattern: &str) -> Result<String, String> {
-        schema::check_pattern(pattern).map(|()| format!("/(?:{})/", schema::ascii_classes(pattern)))
+    /// A Lark expression for the texts in which a schema's `pattern` is found. An error is the reason.
+    pub fn search(pattern: &str) -> Result<String, String> {
+        schema::whole_text_pattern(pattern).map(|pattern| format!("/{pattern}/"))
     }
 
     /// Adds a schema, or a grammar of the client's, whose rules stay apart from all others.
@@ -85,6 +92,21 @@ impl Grammar {
     /// Adds free text up to and including the first place where a [marker](Self::marker) stands.
     pub fn text_until(&mut self, marker: &str) -> String {
         self.add(Rule::TextUntil(marker.into()))
+    }
+
+    /// How much has been added so far.
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint { rules: self.rules.len(), parts: self.parts.len() }
+    }
+
+    /// Takes out all that was added since.
+    pub fn rewind(&mut self, checkpoint: Checkpoint) {
+        for rule in self.rules.drain(checkpoint.rules..) {
+            if let Rule::Marker(text) = rule {
+                self.markers.remove(&text);
+            }
+        }
+        self.parts.truncate(checkpoint.parts);
     }
 
     /// Sets the Lark expression that a whole answer matches.

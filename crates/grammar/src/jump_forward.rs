@@ -6,8 +6,9 @@
 use std::collections::HashMap;
 
 use dalsegno_engine::Token;
-use llguidance::Matcher;
 use llguidance::toktrie::TokTrie;
+
+use crate::matcher::Matcher;
 
 /// No step has room for the tokens of more.
 const MAX_BYTES: usize = 64;
@@ -62,14 +63,11 @@ impl Spacing {
 pub(crate) fn jump_forward(mut matcher: Matcher, mut spacing: Spacing, trie: &TokTrie) -> Vec<Token> {
     let mut text = Vec::new();
     while text.len() < MAX_BYTES {
-        let mut bytes = matcher.compute_ff_bytes();
+        let mut bytes = matcher.force_bytes();
         let text_bytes = bytes.iter().take_while(|&&byte| byte != TokTrie::SPECIAL_TOKEN_MARKER).count();
         bytes.truncate(text_bytes.min(MAX_BYTES));
         if bytes.is_empty() {
-            let mut allows = |byte: &u8| {
-                trie.token_id(&[*byte])
-                    .is_some_and(|token| matcher.validate_tokens(&[token]).is_ok_and(|count| count == 1))
-            };
+            let mut allows = |byte: &u8| trie.token_id(&[*byte]).is_some_and(|token| matcher.may_take(token));
             // Only free text has room for this byte, and white space there is no matter of habit.
             if allows(&b'~') {
                 break;
@@ -79,7 +77,7 @@ pub(crate) fn jump_forward(mut matcher: Matcher, mut spacing: Spacing, trie: &To
             bytes.extend(spacing.before(only).iter().copied().chain(only));
         }
         let tokens: Option<Vec<Token>> = bytes.iter().map(|&byte| trie.token_id(&[byte])).collect();
-        if bytes.is_empty() || tokens.is_none_or(|tokens| matcher.consume_tokens(&tokens).is_err()) {
+        if bytes.is_empty() || tokens.is_none_or(|tokens| matcher.consume(&tokens).is_err()) {
             break;
         }
         spacing.read(&bytes);

@@ -4,15 +4,14 @@
 //! part that can be a number is intersected with the spellings of doubles. The lexer then never enters a number that it
 //! cannot finish, and digits in strings and in clients' own terminals stay free.
 
-use std::mem;
-
 use llguidance::api::{GrammarWithLexer, SkipSpec};
 use llguidance::derivre::raw::DerivCache;
 use llguidance::derivre::{ExprRef, RegexAst};
-use llguidance::earley::lexerspec::{LexemeSpec, LexerSpec};
+use llguidance::earley::lexerspec::LexerSpec;
 use serde_json::{Deserializer, Value};
 
 use crate::error::brief;
+use crate::lexer::rewrite;
 use crate::schema::WHITESPACE;
 
 /// Digits before the point: enough for every integer of 64 bits.
@@ -90,7 +89,7 @@ impl Precision {
         format!("-?(?:(?:{small}|[1-9]{unit})(?:{EXPONENT})?|(?:{large})(?:{SHORT_EXPONENT})?|{LARGEST})")
     }
 
-    /// Narrows the lexemes in their places, since the parser's rules know them by index.
+    /// Narrows the lexemes that can be numbers.
     pub(crate) fn bound(&self, lexer: &mut LexerSpec) -> Result<(), String> {
         let current_class = lexer.current_class;
         // The JSON parts are the grammars that skip this white space.
@@ -102,31 +101,12 @@ impl Precision {
         let allowed = lexer.regex_builder.mk(&allowed).map_err(brief)?;
 
         let (mut expressions, mut derivatives) = (lexer.regex_builder.exprset().clone(), DerivCache::new());
-        let mut may_be_number = |&expression: &ExprRef| {
-            b"-0123456789"
-                .iter()
-                .any(|&byte| derivatives.derivative(&mut expressions, expression, byte) != ExprRef::NO_MATCH)
-        };
-        for (index, lexeme) in mem::take(&mut lexer.lexemes).into_iter().enumerate() {
-            if let Some(number) =
-                expression(&lexeme).filter(|_| json.contains(&lexeme.class())).filter(&mut may_be_number)
-            {
-                lexer.current_class = lexeme.class();
-                let both = RegexAst::And(vec![RegexAst::ExprRef(number), RegexAst::ExprRef(allowed)]);
-                lexer.add_greedy_lexeme(String::new(), both, false, None, lexeme.max_tokens()).map_err(brief)?;
-            }
-            if lexer.lexemes.len() == index {
-                lexer.lexemes.push(lexeme);
-            }
-        }
         lexer.current_class = current_class;
-        Ok(())
+        rewrite(lexer, |_, class, lexeme| {
+            let mut may_begin_with =
+                |&byte| derivatives.derivative(&mut expressions, lexeme, byte) != ExprRef::NO_MATCH;
+            let may_be_number = json.contains(&class) && b"-0123456789".iter().any(&mut may_begin_with);
+            may_be_number.then(|| RegexAst::And(vec![RegexAst::ExprRef(lexeme), RegexAst::ExprRef(allowed)]))
+        })
     }
-}
-
-/// What a lexeme matches, unless it is a literal or white space. Only its description tells: `[3] name  (ExprRef 12)`.
-fn expression(lexeme: &LexemeSpec) -> Option<ExprRef> {
-    let description = lexeme.to_string(usize::MAX, None);
-    let (_, id) = description.strip_suffix(')')?.rsplit_once("(ExprRef ")?;
-    id.parse().ok().map(ExprRef::new)
 }

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use dalsegno_engine::Token;
 use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
 
-use crate::Problem;
+use crate::{Problem, unique};
 
 /// What a [`Compiler`](crate::Compiler) has to know of a model.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +31,7 @@ pub(crate) struct Trie {
     trie: TokTrie,
     /// With their spellings, longest first.
     controls: Vec<(Token, String)>,
+    boundaries: Vec<Token>,
 }
 
 impl Trie {
@@ -50,7 +51,13 @@ impl Trie {
         }
         spelled.sort_by_key(|(_, text)| Reverse(text.len()));
         let trie = TokTrie::from(&TokRxInfo::new(tokens.len() as u32, stop), &tokens).with_eos_tokens(&stops);
-        Ok(Self { trie, controls: spelled })
+        let boundaries = (0..).zip(&tokens).filter(|(_, bytes)| unique::is_boundary(bytes)).map(|(id, _)| id).collect();
+        Ok(Self { trie, controls: spelled, boundaries })
+    }
+
+    /// The tokens for which [`unique::is_boundary`] holds.
+    pub(crate) fn boundaries(&self) -> &[Token] {
+        &self.boundaries
     }
 
     /// Cuts a template's text at the control tokens that it spells.

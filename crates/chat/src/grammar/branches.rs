@@ -1,4 +1,4 @@
-//! A schema as a union of plain schemas, without `$ref`, `anyOf` or `allOf` at their top.
+//! A schema as a union of plain schemas, without `$ref`, `anyOf` or `allOf` at their top, but for an `allOf` of patterns.
 
 use serde_json::{Map, Value};
 
@@ -19,7 +19,9 @@ pub(super) fn branches(root: &Value, schema: &Value, strict: bool) -> Result<Vec
             Value::Object(keywords) => keywords,
             _ => Map::new(),
         };
-        let mut applicators = ["$ref", "anyOf", "oneOf", "allOf"].into_iter();
+        let has_patterns =
+            siblings.get("allOf").and_then(Value::as_array).is_some_and(|all| all.iter().all(is_pattern));
+        let mut applicators = ["$ref", "anyOf", "oneOf"].into_iter().chain((!has_patterns).then_some("allOf"));
         let Some((keyword, value)) = applicators.find_map(|keyword| siblings.shift_remove_entry(keyword)) else {
             plain.push(siblings.into());
             continue;
@@ -43,6 +45,10 @@ pub(super) fn branches(root: &Value, schema: &Value, strict: bool) -> Result<Vec
         }
     }
     Ok(plain)
+}
+
+fn is_pattern(schema: &Value) -> bool {
+    schema.as_object().is_some_and(|keywords| keywords.len() == 1) && schema["pattern"].is_string()
 }
 
 fn merge(mut keywords: Map<String, Value>, part: &Value, strict: bool) -> Result<Value, Unsupported> {

@@ -8,7 +8,7 @@ mod markup;
 mod strings;
 mod values;
 
-use dalsegno_grammar::{Format, Grammar, Part, Thinking};
+use dalsegno_grammar::{Format, Grammar, Part, Problem, Thinking};
 use serde_json::json;
 
 use crate::format::pattern::Piece;
@@ -113,13 +113,18 @@ impl Chat {
             ToolInput::Text { syntax: Some(Syntax::Lark(source)) } => lark = Some(source.as_str()),
             _ => {}
         }
-        let mut values = Values::new(self, grammar, tool, &schema, lark);
-        match arguments {
-            Arguments::Json => Ok(values.whole()),
-            Arguments::Quoted(mark) => values.quoted_arguments(mark),
-            Arguments::Python => values.keyword_arguments(),
-            Arguments::Tagged(tags) => values.tagged_arguments(tags),
-        }
+        let start = grammar.checkpoint();
+        let plain = Values::new(self, grammar, tool, &schema, lark).arguments(arguments);
+        let Err(refusal) = plain else { return plain };
+        // What has no rule as it stands may have one once its logic is worked out.
+        grammar.rewind(start);
+        let solved = Part::solved(&values::label(tool), &schema).map_err(|error| match error.problem {
+            Problem::Keyword { keyword, reason, .. } => values::refusal(&values::label(tool), &keyword, &reason),
+            _ => refusal,
+        })?;
+        let mut values = Values::new(self, grammar, tool, &solved, lark);
+        values.is_solved = true;
+        values.arguments(arguments)
     }
 
     /// Cuts a format's text before the first control token in it.

@@ -7,7 +7,7 @@ use super::values::Values;
 use crate::PromptError;
 
 const ANY: &str = "/(?s:.*)/";
-const BOUNDS: [&str; 3] = ["pattern", "minLength", "maxLength"];
+const BOUNDS: [&str; 5] = ["pattern", "minLength", "maxLength", "allOf", "not"];
 
 impl Values<'_> {
     /// Whether `branch` is enforced as any text at all.
@@ -21,7 +21,7 @@ impl Values<'_> {
 
     /// `pad`, a string of the plain schema `branch`, `pad` and `close`.
     pub fn string(&mut self, branch: &Value, pad: &str, close: &str) -> Result<String, PromptError> {
-        self.check(branch, &["enum", "const"])?;
+        self.check(branch, if self.is_solved { &["enum", "not"] } else { &["enum", "const"] })?;
         if self.is_free_text(branch) {
             return Ok(self.grammar.text_until(close));
         }
@@ -33,13 +33,8 @@ impl Values<'_> {
         }
 
         let mut terms: Vec<_> = choices.into_iter().collect();
-        if let Some(pattern) = branch["pattern"].as_str() {
-            // An unanchored pattern matches anywhere.
-            let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
-            let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-            let (pattern, after) = anchored.map_or((pattern, ANY), |rest| (rest, ""));
-            let regex = Grammar::regex(pattern).map_err(|reason| self.refusal("pattern", &reason))?;
-            terms.push(format!("({before} {regex} {after})"));
+        for part in [branch].into_iter().chain(branch["allOf"].as_array().into_iter().flatten()) {
+            terms.extend(self.search(part)?);
         }
         let [least, most] = ["minLength", "maxLength"].map(|keyword| super::values::bound(branch, keyword));
         if terms.is_empty() || least.or(most).is_some() {
@@ -48,6 +43,12 @@ impl Values<'_> {
         }
         // What of the mark is text belongs to the string's own lexeme, which would otherwise swallow it.
         let (text, control) = self.chat.split_at_control(close);
+        for excluded in branch["not"]["anyOf"].as_array().into_iter().flatten() {
+            let strings = self::choices(excluded).map(|choices| format!("({})", choices.join(" | ")));
+            terms.extend(self.search(excluded)?.into_iter().chain(strings).map(|term| format!("~{term}")));
+        }
+        // The reader would end the string there, whatever its bounds are.
+        terms.extend(control.is_empty().then(|| format!("~({ANY} {} {ANY})", Grammar::literal(text))));
         let (lazy, text) = (if control.is_empty() { "[lazy]" } else { "" }, Grammar::literal(text));
         let lexeme = format!("{padding} ({}) {padding} {text}", terms.join(" & "));
         let source = format!("start: string\nstring{lazy}: STRING\nSTRING: {lexeme}");
@@ -55,6 +56,11 @@ impl Values<'_> {
         let label = format!("{}, with its `{}`,", self.label, given.join("` and `"));
         let string = self.grammar.part(Part::new(label, Format::Lark(source)));
         Ok(format!("{string} {}", self.grammar.marker(control)))
+    }
+
+    /// The strings that the `pattern` of `schema` allows, if it has one.
+    fn search(&self, schema: &Value) -> Result<Option<String>, PromptError> {
+        schema["pattern"].as_str().map(Grammar::search).transpose().map_err(|reason| self.refusal("pattern", &reason))
     }
 }
 

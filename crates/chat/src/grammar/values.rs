@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::branches::{ANNOTATIONS, branches};
 use super::markup::{literal, pattern};
 use crate::format::pattern::Piece;
-use crate::format::{Tags, Typing};
+use crate::format::{Arguments, Tags, Typing};
 use crate::schema::{self, Types};
 use crate::{Chat, PromptError, Tool};
 
@@ -30,13 +30,15 @@ const UNSUPPORTED: &str = "const contains dependencies dependentRequired depende
     minProperties not patternProperties prefixItems propertyNames unevaluatedItems uniqueItems";
 
 /// Keywords by which a value that is no string can fail, though it has the right type.
-const NARROWING: &str = "enum const minimum maximum exclusiveMinimum exclusiveMaximum multipleOf";
+const NARROWING: &str = "enum const minimum maximum exclusiveMinimum exclusiveMaximum multipleOf not uniqueItems";
 
 pub(super) struct Values<'a> {
     pub chat: &'a Chat,
     pub grammar: &'a mut Grammar,
     pub label: String,
     pub strict: bool,
+    /// Whether the schema is what [`Part::solved`] made of the tool's.
+    pub is_solved: bool,
     /// The grammar of a free-text tool's input.
     pub lark: Option<&'a str>,
     root: &'a Value,
@@ -63,15 +65,19 @@ impl<'a> Values<'a> {
         let (label, strict, excerpts) = (label(tool), tool.is_strict(), Excerpts::new(root));
         let most_work = if strict { MAX_WORK } else { RELAXED_WORK + RELAXED_WORK_PER_BYTE * root.to_string().len() };
         let (spelled, made) = (HashMap::new(), HashMap::new());
-        Self { chat, grammar, label, strict, lark, root, excerpts, work: 0, most_work, spelled, made }
+        Self { chat, grammar, label, strict, is_solved: false, lark, root, excerpts, work: 0, most_work, spelled, made }
     }
 
-    /// The arguments as JSON.
-    pub fn whole(&mut self) -> String {
-        self.grammar.part(self.part(self.root.clone()))
+    pub fn arguments(&mut self, arguments: &Arguments) -> Result<String, PromptError> {
+        match arguments {
+            Arguments::Json => Ok(self.grammar.part(self.part(self.root.clone()))),
+            Arguments::Quoted(mark) => self.quoted_arguments(mark),
+            Arguments::Python => self.keyword_arguments(),
+            Arguments::Tagged(tags) => self.tagged_arguments(tags),
+        }
     }
 
-    pub fn tagged_arguments(&mut self, tags: &Tags) -> Result<String, PromptError> {
+    fn tagged_arguments(&mut self, tags: &Tags) -> Result<String, PromptError> {
         let mut objects = Vec::new();
         for branch in self.branches(self.root)? {
             objects
@@ -81,15 +87,18 @@ impl<'a> Values<'a> {
         Ok(format!("{object} {}", literal(self.grammar, tags.end)))
     }
 
-    pub fn quoted_arguments(&mut self, mark: &str) -> Result<String, PromptError> {
+    fn quoted_arguments(&mut self, mark: &str) -> Result<String, PromptError> {
         self.quoted(self.root, mark, 0)?.ok_or_else(|| self.refusal("required", "no arguments can be written"))
     }
 
     /// The arguments as Python's, with each value in JSON.
-    pub fn keyword_arguments(&mut self) -> Result<String, PromptError> {
+    fn keyword_arguments(&mut self) -> Result<String, PromptError> {
         let mut objects = Vec::new();
         for branch in self.branches(self.root)? {
             objects.extend(self.members(&branch, false, ", ", |values, key, schema| {
+                if schema == false {
+                    return Ok(None);
+                }
                 let schema = values.without_annotations(schema);
                 let value = values.json(&schema, schema::types(values.root, &schema))?;
                 Ok(Some(format!("{} {value}", Grammar::literal(&format!("{key}=")))))
@@ -178,8 +187,13 @@ impl<'a> Values<'a> {
             if types.meets(Types::SCALAR) {
                 values.push(self.json(&branch, types & Types::SCALAR)?);
             }
+            // The reader takes JSON too, in which more can be enforced.
+            let composites = types & (Types::ARRAY | Types::OBJECT);
+            if composites != Types::NONE && depth > 0 && self.check(&branch, &[]).is_err() {
+                values.push(self.json(&branch, composites)?);
+                continue;
+            }
             if types.meets(Types::ARRAY) && depth < MAX_DEPTH {
-                self.check(&branch, &[])?;
                 let item = self.quoted(&branch["items"], mark, depth + 1)?;
                 values.extend(items(&branch, item).map(|items| format!(r#""[" {items} "]""#)));
             }
@@ -268,7 +282,11 @@ impl<'a> Values<'a> {
     }
 
     fn part(&self, schema: Value) -> Part {
-        Part { strict: self.strict, ..Part::new(self.label.clone(), Format::JsonSchema(schema)) }
+        Part {
+            strict: self.strict,
+            is_solved: self.is_solved,
+            ..Part::new(self.label.clone(), Format::JsonSchema(schema))
+        }
     }
 
     fn branches(&mut self, schema: &Value) -> Result<Vec<Value>, PromptError> {
@@ -286,6 +304,7 @@ impl<'a> Values<'a> {
         let restricts =
             |keyword: &&str| branch.get(keyword).is_some_and(|value| value != false) && !handled.contains(keyword);
         let found = UNSUPPORTED.split_whitespace().find(restricts).or(branch["items"].is_array().then_some("items"));
+        let found = found.or(branch.get(Part::OTHER_MEMBERS).map(|_| "patternProperties"));
         found.filter(|_| self.strict).map_or(Ok(()), |keyword| Err(self.unsupported(keyword)))
     }
 

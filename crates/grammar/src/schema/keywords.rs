@@ -5,13 +5,14 @@ use regex_syntax::ast::parse::Parser;
 use serde_json::{Map, Value, json};
 
 use super::KeywordSite;
+use super::formats::Format;
 use super::references::is_schema;
 
 /// Numbers are compared as doubles, which hold every integer up to this.
-const MAX_EXACT: f64 = ((1u64 << 53) - 1) as f64;
+pub(super) const MAX_EXACT: f64 = ((1u64 << 53) - 1) as f64;
 
 /// The most that a length or a count may be bounded by.
-const MAX_COUNT: u64 = 1_000_000;
+pub(super) const MAX_COUNT: u64 = 1_000_000;
 
 /// Bytes in a pattern.
 const MAX_PATTERN_BYTES: usize = 16 << 10;
@@ -19,34 +20,7 @@ const MAX_PATTERN_BYTES: usize = 16 << 10;
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
 /// Keywords of some draft that restrict a value in a way that no grammar here follows.
-const UNSUPPORTED: [&str; 17] = [
-    "$dynamicRef",
-    "$recursiveRef",
-    "contains",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "disallow",
-    "divisibleBy",
-    "else",
-    "extends",
-    "if",
-    "not",
-    "propertyNames",
-    "then",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-    "uniqueItems",
-];
-
-/// llguidance's own patterns take 29 February in any year and a leap second in any minute. These take neither.
-const DATE: &str = concat!(
-    "(?:(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-",
-    "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)",
-    "|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29)",
-);
-const TIME: &str =
-    r"(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:\.[0-9]{1,9})?(?:Z|[+-](?:[01][0-9]|2[0-3]):[0-5][0-9])";
+const UNSUPPORTED: [&str; 5] = ["$dynamicRef", "$recursiveRef", "disallow", "divisibleBy", "extends"];
 
 /// What stands for a keyword downstream: nothing for an annotation, or for a keyword that rules nothing out.
 pub(super) fn sanitize(
@@ -54,8 +28,6 @@ pub(super) fn sanitize(
     value: &Value,
     siblings: &Map<String, Value>,
 ) -> Result<Option<(String, Value)>, String> {
-    let count_of = |keyword| siblings.get(keyword).and_then(Value::as_u64);
-    let allows_all = value == true || *value == json!({});
     let sanitized = match keyword {
         "type" => {
             let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
@@ -70,26 +42,21 @@ pub(super) fn sanitize(
         "const" | "enum" => ensure(is_exact(value), value, "it holds a number of 2^53 or more")?,
         "pattern" => check_pattern(value.as_str().ok_or("it must be a string")?).map(|()| value.clone())?,
         "format" if !may_be(siblings, "string") => return Ok(None),
-        "format" => return Ok(Some(("allOf".into(), json!([format(value.as_str().ok_or("it must be a string")?)?])))),
+        "format" => {
+            let format = Format::named(value.as_str().ok_or("it must be a string")?);
+            return Ok(format.map(|format| ("allOf".into(), json!([format_schema(format)]))));
+        }
         "minimum" | "exclusiveMinimum" => bound(keyword, value, siblings, -1.0)?,
         "maximum" | "exclusiveMaximum" => bound(keyword, value, siblings, 1.0)?,
         "multipleOf" => ensure(value.as_f64().is_some_and(|step| step > 0.0), value, "it must be a number above 0")?,
         "minLength" | "minItems" | "minProperties" | "maxLength" | "maxItems" | "maxProperties" => {
             let count = value.as_f64().filter(|&count| count >= 0.0 && count.fract() == 0.0);
             let count = count.ok_or("it must be a whole number, 0 or more")? as u64;
-            let required = siblings.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
-            if keyword == "minProperties" && count > required + 1 {
-                return Err("a grammar cannot keep names from repeating; list the properties in `required`".into());
-            }
             if keyword.starts_with("min") && count > MAX_COUNT {
                 return Err(format!("it must be at most {MAX_COUNT}"));
             }
             count.min(MAX_COUNT).into()
         }
-        "not" if allows_all => return Ok(Some(("allOf".into(), json!([false])))),
-        "uniqueItems" if value == false || count_of("maxItems").is_some_and(|most| most < 2) => return Ok(None),
-        "propertyNames" if allows_all || *value == json!({ "type": "string" }) => return Ok(None),
-        "unevaluatedItems" | "unevaluatedProperties" if allows_all => return Ok(None),
         _ if UNSUPPORTED.contains(&keyword) => return Err("it is not supported; remove it".into()),
         _ => return Ok(None),
     };
@@ -127,7 +94,7 @@ fn ensure(holds: bool, value: &Value, otherwise: &str) -> Result<Value, String> 
     if holds { Ok(value.clone()) } else { Err(otherwise.into()) }
 }
 
-fn may_be(schema: &Map<String, Value>, name: &str) -> bool {
+pub(super) fn may_be(schema: &Map<String, Value>, name: &str) -> bool {
     match schema.get("type") {
         Some(Value::Array(names)) => names.iter().any(|other| other == name),
         other => other.is_none_or(|other| other == name),
@@ -171,15 +138,41 @@ fn off_whole(keyword: &str, bound: f64, siblings: &Map<String, Value>, outward: 
 }
 
 /// A schema whose strings all have the format.
-fn format(name: &str) -> Result<Value, String> {
-    Ok(match name {
-        "date" => json!({ "pattern": format!("^{DATE}$") }),
-        "time" => json!({ "pattern": format!("^{TIME}$") }),
-        "date-time" => json!({ "pattern": format!("^{DATE}T{TIME}$") }),
-        "hostname" | "idn-hostname" => json!({ "format": "hostname", "maxLength": 253 }),
-        "email" | "idn-email" => json!({ "format": "email" }),
-        "uri" | "uri-reference" | "iri" | "iri-reference" | "url" => json!({ "format": "uri" }),
-        "duration" | "ipv4" | "ipv6" | "uuid" => json!({ "format": name }),
-        _ => return Err(format!("the format `{name}` is not supported; use `pattern`")),
-    })
+fn format_schema(format: &Format) -> Value {
+    let mut schema = json!({ "pattern": format.pattern });
+    if let Some(most) = format.max_length {
+        schema["maxLength"] = most.into();
+    }
+    schema
+}
+
+/// What stands for a keyword in the solver's input, given what [`sanitize`] made of it. Nothing may be narrowed there,
+/// since a value may have to fail it.
+pub(super) fn exactly(keyword: &str, value: &Value, sanitized: (String, Value)) -> (String, Value) {
+    let constants = match (keyword, value) {
+        ("enum", Value::Array(constants)) => constants,
+        ("const", _) => std::slice::from_ref(value),
+        _ => return (keyword.into(), value.clone()),
+    };
+    let (composites, scalars): (Vec<_>, Vec<_>) = constants.iter().partition(|it| it.is_array() || it.is_object());
+    if composites.is_empty() {
+        return sanitized;
+    }
+    ("anyOf".into(), composites.into_iter().map(only).chain([json!({ "enum": scalars })]).collect())
+}
+
+/// A schema of just this value, in which no constant has parts.
+fn only(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => {
+            let (prefix, count) = (Value::from_iter(items.iter().map(only)), items.len());
+            json!({ "type": "array", "prefixItems": prefix, "minItems": count, "maxItems": count })
+        }
+        Value::Object(members) => {
+            let properties = Value::from_iter(members.iter().map(|(name, member)| (name, only(member))));
+            let required = Value::from_iter(members.keys().cloned());
+            json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false })
+        }
+        _ => json!({ "const": value }),
+    }
 }

@@ -1,13 +1,20 @@
 //! Rewrites a client's JSON Schema into one that llguidance enforces exactly.
 //!
 //! Only keywords that are known to be enforced are passed on, so none is ignored downstream. The rest are annotations,
-//! which JSON Schema itself ignores, or faults. References become `#/$defs/N`, and `oneOf` becomes `anyOf`.
+//! which JSON Schema itself ignores, or faults. References become `#/$defs/N`, and a `oneOf` whose branches are
+//! disjoint becomes `anyOf`. A schema with any other logic then goes through the [`solver`].
 
 mod disjoint;
 mod excerpts;
+mod formats;
 mod keywords;
+mod lexemes;
+mod logic;
+mod lookaheads;
 mod references;
+mod regexes;
 mod size;
+mod solver;
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -16,19 +23,26 @@ use llguidance::api::GrammarWithLexer;
 use serde_json::{Map, Value, json};
 
 pub use self::excerpts::Excerpts;
+use self::formats::Format;
 pub(crate) use self::keywords::{ascii_classes, check_pattern};
+pub(crate) use self::lexemes::{OTHERS, Replacements};
 use self::references::{References, is_schema};
+use self::regexes::Regex;
+pub(crate) use self::regexes::whole_text_pattern;
 use crate::Problem;
 
 /// What may stand between two JSON tokens: a space, or a line break and its indentation. It cannot repeat.
 pub(crate) const WHITESPACE: &str = r"\x20|\n{1,2}[\x20\t]{0,64}";
 
+/// A format's pattern counts as one more subschema for each so many bytes.
+const SUBSCHEMA_BYTES: usize = 256;
+
 /// Keywords that apply other schemas to the same value.
 const APPLICATORS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
 /// Keywords that say what values look like at all. Bisection never drops them.
-const SHAPES: [&str; 7] =
-    ["type", "properties", "additionalProperties", "items", "prefixItems", "additionalItems", "anyOf"];
+const SHAPES: [&str; 9] =
+    ["type", "properties", "additionalProperties", "items", "prefixItems", "additionalItems", "anyOf", "then", "else"];
 
 /// A keyword in its place.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,49 +51,95 @@ pub(crate) struct KeywordSite {
     pub(crate) keyword: String,
 }
 
-/// The subschema at `pointer` without the `dropped` keywords, and the keywords that could still be dropped from it.
-/// Unless `strict`, keywords that are at fault are dropped too.
+/// A schema that was vetted.
+pub(crate) struct Sanitized {
+    /// An error is why the solver gave up.
+    pub(crate) schema: Result<Value, String>,
+    /// Whether it went through the solver.
+    pub(crate) is_solved: bool,
+    /// The keywords that could still be dropped from it.
+    pub(crate) sites: Vec<KeywordSite>,
+}
+
+/// The subschema at `pointer` without the `dropped` keywords. Unless `strict`, keywords that are at fault are dropped
+/// too. It goes through the solver if it needs to, or if `solves`.
 pub(crate) fn sanitize(
     root: &Value,
     pointer: &str,
     strict: bool,
     dropped: &HashSet<KeywordSite>,
-) -> Result<(Value, Vec<KeywordSite>), Problem> {
+    solves: bool,
+) -> Result<Sanitized, Problem> {
     size::check_source(root)?;
-    let walk = |closes| {
-        let (references, sites, steps) = (References::new(root), Vec::new(), Cell::new(0));
-        let mut walk = Sanitizer { references, strict, dropped, closes, combines: false, sites, subschemas: 0, steps };
+    let walk = |mode| {
+        let (references, sites, steps, found) = (References::new(root), Vec::new(), Cell::new(0), Found::default());
+        let mut walk = Sanitizer { references, strict, dropped, mode, found, sites, subschemas: 0, steps };
         let schema = walk.document(pointer)?;
         Ok::<_, Problem>((schema, walk))
     };
-    let (schema, mut walk) = match walk(true)? {
-        (_, Sanitizer { combines: true, .. }) => walk(false)?,
-        first => first,
+    let first = walk(Mode::Closed)?;
+    let Found { combines, has_logic, has_gap } = first.1.found;
+    let is_solved = solves || has_logic;
+    let (schema, mut walk) = match (is_solved, combines) {
+        (true, _) => walk(Mode::Exact { negates: strict || !has_gap })?,
+        (false, true) => walk(Mode::Open)?,
+        (false, false) => first,
     };
-    size::check_expansion(&schema, walk.references.targets())?;
     // A contradiction inside a property shows only once that is required, so the outermost `required` goes first.
-    walk.sites.sort_by_key(|site| if site.keyword == "required" { site.pointer.len() } else { usize::MAX });
-    Ok((schema, walk.sites))
+    // Logic goes last, since it is at fault only if all that it applies is in place.
+    walk.sites.sort_by_key(|site| match site.keyword.as_str() {
+        "required" => (0, site.pointer.len()),
+        keyword => (1 + usize::from(logic::KEYWORDS.contains(&keyword)), 0),
+    });
+    let ignores_siblings = root["$schema"].as_str().is_some_and(|dialect| dialect.contains("/draft-0"));
+    let schema = if is_solved { solver::solve(&schema, strict, ignores_siblings) } else { Ok(schema) };
+    if let Ok(schema) = &schema {
+        size::check_expansion(schema, walk.references.targets())?;
+    }
+    Ok(Sanitized { schema, is_solved, sites: walk.sites })
 }
 
 /// The grammar of a schema that [`sanitize`] gave.
-pub(crate) fn grammar(mut schema: Value) -> GrammarWithLexer {
+pub(crate) fn grammar(mut schema: Value, is_solved: bool) -> GrammarWithLexer {
     // With `\u`, an extra property could spell the name of a listed one and so escape its schema. It is allowed only
     // where the schema itself holds a character that has no other spelling.
     let text = schema.to_string();
-    let escapes = if text.contains("\\u00") || text.contains('\x7f') { "nrbtf\\\"u" } else { "nrbtf\\\"" };
+    let needs_unicode = text.contains("\\u00") || text.contains('\x7f');
+    let escapes = if needs_unicode { lexemes::ALL_ESCAPES } else { lexemes::SHORT_ESCAPES };
+    if is_solved {
+        lexemes::insert_placeholders(&mut schema, escapes);
+    }
     schema["x-guidance"] = json!({ "whitespace_pattern": WHITESPACE, "json_allowed_escapes": escapes });
     GrammarWithLexer::from_json_schema(schema)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// For llguidance. An object that lists its properties gets no others, which models otherwise invent without end.
+    Closed,
+    /// For llguidance, with objects as they are.
+    Open,
+    /// For the solver, with nothing narrowed. Unless it `negates`, no value is made to fail a subschema.
+    Exact { negates: bool },
+}
+
+/// What a walk has come across.
+#[derive(Clone, Copy, Default)]
+struct Found {
+    /// Several schemas that describe one object, so that closing one could shut out another's properties.
+    combines: bool,
+    /// A keyword that takes the solver.
+    has_logic: bool,
+    /// A keyword that was left out. What then fails a subschema would not be all that should.
+    has_gap: bool,
 }
 
 struct Sanitizer<'a> {
     references: References<'a>,
     strict: bool,
     dropped: &'a HashSet<KeywordSite>,
-    /// Whether an object that lists its properties gets no others. Models otherwise invent them without end.
-    closes: bool,
-    /// Whether several schemas describe one object, so that closing one could shut out another's properties.
-    combines: bool,
+    mode: Mode,
+    found: Found,
     sites: Vec<KeywordSite>,
     /// Those sanitized so far. One that lies inside the target of a reference is sanitized again with it.
     subschemas: usize,
@@ -121,7 +181,10 @@ impl Sanitizer<'_> {
             let site = KeywordSite { pointer: pointer.into(), keyword: keyword.clone() };
             let index = self.sites.len();
             let kept = match self.dropped.contains(&site) {
-                true => None,
+                true => {
+                    self.found.has_gap |= !logic::KEYWORDS.contains(&keyword.as_str());
+                    None
+                }
                 false => self.keyword(&site, value, source)?,
             };
             match kept {
@@ -141,8 +204,11 @@ impl Sanitizer<'_> {
         if source.contains_key("patternProperties") && !sanitized.contains_key("patternProperties") {
             sanitized.shift_remove("additionalProperties");
         }
-        self.combines |= combines(source);
-        if self.closes && lists_all_properties(source) && sanitized.contains_key("properties") {
+        if !sanitized.contains_key("if") {
+            sanitized.retain(|keyword, _| keyword != "then" && keyword != "else");
+        }
+        self.found.combines |= combines(source);
+        if self.mode == Mode::Closed && lists_all_properties(source) && sanitized.contains_key("properties") {
             sanitized.insert("additionalProperties".into(), false.into());
         }
         Ok(sanitized.into())
@@ -176,12 +242,10 @@ impl Sanitizer<'_> {
                 return same(self.children(value, site)?);
             }
             "oneOf" if is_schema_list(value) => {
-                match disjoint::branches(&self.references, &self.steps, value, siblings) {
-                    true => return Ok(Some(("anyOf".into(), self.children(value, site)?))),
-                    false => {
-                        "its branches may overlap; tell them apart by type or by a constant, or use `anyOf`".into()
-                    }
+                if disjoint::branches(&self.references, &self.steps, value, siblings) {
+                    return Ok(Some(("anyOf".into(), self.children(value, site)?)));
                 }
+                return if self.negates() { same(self.children(value, site)?) } else { Ok(None) };
             }
             "properties" | "patternProperties" if value.is_object() => match keywords::check_members(site, value) {
                 Err(reason) if self.strict || site.keyword != "properties" => reason,
@@ -190,12 +254,47 @@ impl Sanitizer<'_> {
             "items" | "additionalItems" | "additionalProperties" => "it must be a schema".into(),
             "prefixItems" | "allOf" | "anyOf" | "oneOf" => "it must be an array of one or more schemas".into(),
             "properties" | "patternProperties" => "it must be an object".into(),
-            keyword => match keywords::sanitize(keyword, value, siblings) {
+            keyword if logic::KEYWORDS.contains(&keyword) => match self.logic(site, value, siblings)? {
+                Ok(entry) => return Ok(entry),
+                Err(reason) => reason,
+            },
+            keyword => match self.assertion(keyword, value, siblings) {
                 Ok(entry) => return Ok(entry),
                 Err(reason) => reason,
             },
         };
+        self.found.has_gap = true;
         if self.strict { Err(Problem::keyword(&site.keyword, &site.pointer, reason)) } else { Ok(None) }
+    }
+
+    /// The same for a keyword that holds no subschema. An error is the reason.
+    fn assertion(
+        &mut self,
+        keyword: &str,
+        value: &Value,
+        siblings: &Map<String, Value>,
+    ) -> Result<Option<(String, Value)>, String> {
+        if let Some(parts) = value.as_str().filter(|_| keyword == "pattern").and_then(lookaheads::split) {
+            self.found.has_logic = true;
+            return Ok(Some(("allOf".into(), parts.into())));
+        }
+        let is_exact = matches!(self.mode, Mode::Exact { .. });
+        match (keyword, value.as_str()) {
+            // So that the fault is not laid to the logic that first needs the pattern.
+            ("pattern", Some(pattern)) if self.strict && is_exact && keywords::may_be(siblings, "string") => {
+                check_pattern(pattern)?;
+                Regex::new(&regexes::search(pattern))?;
+            }
+            ("format", Some(name)) => {
+                self.subschemas += Format::named(name).map_or(0, |format| format.pattern.len() / SUBSCHEMA_BYTES);
+            }
+            _ => {}
+        }
+        // llguidance would count a name twice.
+        let required = siblings.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+        self.found.has_logic |= keyword == "minProperties" && value.as_f64() > Some(required as f64 + 1.0);
+        let entry = keywords::sanitize(keyword, value, siblings)?;
+        Ok(entry.map(|entry| if is_exact { keywords::exactly(keyword, value, entry) } else { entry }))
     }
 
     /// Vets each schema of an array or an object.

@@ -42,10 +42,22 @@ fn a_schema_past_a_limit_is_refused_and_a_tool_with_it_takes_any_object() {
 }
 
 #[test]
-fn a_one_of_that_is_too_much_work_to_tell_apart_is_refused() {
-    let numbers = |first: usize| json!({"enum": (first..first + 20_000).collect::<Vec<_>>()});
-    let message = strict(json!({"oneOf": [numbers(0), numbers(20_000)]})).unwrap_err().to_string();
-    assert!(message.contains("`oneOf`"), "{message}");
+fn logic_with_too_many_cases_is_refused_by_keyword() {
+    let needs =
+        |count| (0..count).map(|index| (format!("a{index}"), json!([format!("b{index}")]))).collect::<Map<_, _>>();
+    let pairs = (0..40).map(|index| json!({"required": [format!("a{index}"), format!("b{index}")]}));
+    for (keyword, value) in [("dependentRequired", needs(40).into()), ("oneOf", Value::from_iter(pairs))] {
+        let schema = json!({"type": "object", keyword: value});
+        let message = strict(schema.clone()).unwrap_err().to_string();
+        assert!(message.contains(&format!("`{keyword}`")) && message.contains("too many cases"), "{message}");
+        check(relaxed(schema), &[r#"{"a0":1,"b0":1}"#], &["1"]);
+    }
+    check(strict(json!({"dependentRequired": needs(6)})), &[r#"{"a5":1,"b5":1}"#], &[r#"{"a5":1}"#]);
+    let mut wide = properties(400);
+    wide["dependentRequired"] = needs(4).into();
+    assert!(strict(wide).unwrap_err().to_string().contains("too many cases"));
+    let looping = json!({"not": {"$ref": "#"}});
+    assert!(strict(looping).unwrap_err().to_string().contains("`not`"));
 }
 
 #[test]

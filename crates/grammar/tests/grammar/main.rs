@@ -4,6 +4,8 @@ mod composition;
 mod drafts;
 mod formats;
 mod limits;
+mod logic;
 mod numbers;
 mod schemas;
 mod support;
+mod unique;

@@ -99,6 +99,30 @@ fn what_llguidance_would_approximate_is_exact() {
 }
 
 #[test]
+fn a_known_format_is_enforced_and_any_other_is_an_annotation() {
+    for (format, good, bad) in [
+        ("uri", &["https://u@[::1]:80/a%20b?c=d#e", "urn:x:1", "file:///a"][..], &["/a", "a b:c", "a:%2"][..]),
+        ("uri-reference", &["../a?b", "//host/a", "#a", "", "a:b"], &["a b", "1:b"]),
+        ("uri-template", &["/a/{id}{?b,c*}"], &["/a/{", "{}"]),
+        ("email", &["a.b+c@d-e.f"], &["a..b@c", "a@-b", "a"]),
+        ("hostname", &["a-b.c"], &["a-.b", "a_b"]),
+        ("ipv4", &["10.0.255.1"], &["1.2.3.256", "01.2.3.4"]),
+        ("ipv6", &["::", "1::8", "1:2:3:4:5:6:7:8", "1:2:3:4:5:6:7::"], &["1::2::3", "1:2:3:4::5:6:7:8"]),
+        ("duration", &["P1Y2M", "PT5S", "P2W", "P1DT2H"], &["P", "PT", "P1S"]),
+        ("uuid4", &["123e4567-e89b-42d3-a456-426614174000"], &["123e4567-e89b-12d3-a456-426614174000"]),
+        ("json-pointer", &["", "/a/0"], &["a"]),
+        ("relative-json-pointer", &["0#", "1/a"], &["01", "/a"]),
+        ("regex", &[r"^(?:[a-z]+|(\d{2,10}))\.x?$"], &["(", "*", "a{3,2}", "[z-a]"]),
+        ("path", &["any text"], &[]),
+        ("binary", &["any text"], &[]),
+    ] {
+        let constraint = strict(json!({"type": "string", "format": format})).unwrap();
+        good.iter().for_each(|text| check(Ok(constraint.clone()), &[&json!(text).to_string()], &[]));
+        bad.iter().for_each(|text| check(Ok(constraint.clone()), &[], &[&json!(text).to_string()]));
+    }
+}
+
+#[test]
 fn whitespace_cannot_run_on() {
     let constraint = strict(object(json!({"a": {"type": "array"}}))).unwrap();
     for start in ["", "{", r#"{"a""#, r#"{"a":"#, r#"{"a":[1"#, r#"{"a":[1,"#, r#"{"a":[]"#, r#"{"a":[]}"#] {
@@ -113,15 +137,14 @@ fn whitespace_cannot_run_on() {
 /// A keyword that cannot be enforced, a schema that has it, and a value that is valid without it.
 fn faults() -> Vec<(&'static str, Value, &'static str)> {
     vec![
-        ("pattern", json!({"type": "string", "pattern": "^(?=.*a)b"}), r#""x""#),
+        ("pattern", json!({"type": "string", "pattern": "^b(?=.*a)"}), r#""x""#),
         ("pattern", json!({"type": "string", "maxLength": 3, "pattern": r"\bx"}), r#""y""#),
-        ("format", json!({"type": "string", "format": "colour"}), r#""x""#),
-        ("uniqueItems", json!({"type": "array", "uniqueItems": true}), "[1,1]"),
-        ("not", json!({"type": "integer", "not": {"const": 1}}), "1"),
-        ("dependencies", json!({"type": "object", "dependencies": {"a": ["b"]}}), r#"{"a":1}"#),
+        ("uniqueItems", json!({"type": "array", "items": {"const": 1}, "minItems": 2, "uniqueItems": true}), "[1,1]"),
+        ("not", json!({"type": "array", "not": {"uniqueItems": true}}), "[1]"),
+        ("contains", json!({"type": "array", "contains": {"const": 1}, "minContains": 2}), "[]"),
+        ("dependencies", json!({"type": "object", "dependencies": {"a": 1}}), r#"{"a":1}"#),
+        ("unevaluatedItems", json!({"type": "array", "anyOf": [{}], "unevaluatedItems": false}), "[1]"),
         ("minProperties", json!({"type": "object", "minProperties": 2}), "{}"),
-        ("maxProperties", json!({"type": "object", "properties": {"a": {}, "b": {}}, "maxProperties": 2}), "{}"),
-        ("oneOf", json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "1"),
         ("oneOf", json!({"type": "integer", "oneOf": [{"const": 1}, {"const": 1.0}]}), "1"),
         ("maximum", json!({"type": "integer", "minimum": 5, "maximum": 4}), "6"),
         ("minimum", json!({"type": "integer", "minimum": "5"}), "1"),
@@ -131,11 +154,6 @@ fn faults() -> Vec<(&'static str, Value, &'static str)> {
         ("required", json!({"type": "object", "additionalProperties": false, "required": ["a"]}), "{}"),
         ("$ref", json!({"type": "integer", "$ref": "other.json"}), "1"),
         ("$ref", json!({"type": "integer", "$ref": "#/$defs/missing"}), "1"),
-        (
-            "patternProperties",
-            json!({"type": "object", "patternProperties": {"a": {}, "b": {}}, "additionalProperties": false}),
-            r#"{"ab":1}"#,
-        ),
     ]
 }
 

@@ -8,7 +8,7 @@ use dalsegno_plan::sampling::allows;
 use serde_json::Value;
 
 /// Some reach across the edge of a marker or a JSON token.
-const WORDS: [&str; 7] = ["true", "\":", "\"}", "{\"", ".</", ">\n{", "  "];
+const WORDS: [&str; 11] = ["true", "\":", "\"}", "{\"", ".</", ">\n{", "  ", "\",\"", "[1,1", "1]", "red"];
 const CONTROLS: [&str; 7] = ["<|end|>", "<|eot|>", "<|turn|>", "<think>", "</think>", "<call>", "</call>"];
 
 pub fn vocabulary() -> Vocabulary {

@@ -104,6 +104,13 @@ fn a_strict_keyword_is_enforced_in_every_format() {
         (json!({"type": "integer", "minimum": 3}), json!(3), json!(2)),
         (json!({"type": "array", "minItems": 1, "maxItems": 1}), json!([1]), json!([1, 2])),
         (json!({"type": "string", "maxLength": 2.0}), json!("ab"), json!("abc")),
+        (json!({"type": "string", "pattern": "^a|(b$)"}), json!("cb"), json!("bc")),
+        (json!({"type": "string", "format": "date"}), json!("2024-02-29"), json!("2023-02-29")),
+        (json!({"type": "string", "format": "path", "minLength": 1}), json!("/a b"), json!("")),
+        (json!({"type": "string", "not": {"enum": ["a", "b"]}}), json!("ab"), json!("b")),
+        (json!({"type": "string", "pattern": r"^(?!^[.]*$)(?=.*\d)[\d.]*$"}), json!(".5"), json!("..")),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), json!(1.5), json!(1)),
+        (json!({"type": "array", "items": {"type": "integer"}, "uniqueItems": true}), json!([1, 2]), json!([1, 1])),
         (tree, json!([[], [[]]]), json!([[[], [], []]])),
     ] {
         let asked = requiring(strict("f", object(property)));
@@ -117,10 +124,51 @@ fn a_strict_keyword_is_enforced_in_every_format() {
 }
 
 #[test]
+fn logic_over_the_arguments_is_enforced_in_every_format() {
+    let properties = json!({"a": {"type": "string"}, "b": {"type": "boolean"}, "c": {"type": "integer"}});
+    let one_of = json!({"oneOf": [{"required": ["a"]}, {"required": ["b"]}], "dependentRequired": {"b": ["c"]}});
+    let mut schema = json!({"type": "object", "properties": properties});
+    schema.as_object_mut().unwrap().extend(one_of.as_object().unwrap().clone());
+    let asked = requiring(strict("f", schema));
+    for (sample, chat) in models() {
+        let judge = Judge::new(&chat, &asked, None).unwrap();
+        let takes = |arguments| judge.read(&written(&chat, sample, &asked, &[("f", arguments)])).is_ok();
+        let good = [json!({"a": "x"}), json!({"a": "x", "c": 1}), json!({"b": true, "c": 1})];
+        let bad = [json!({"c": 1}), json!({"b": true}), json!({"a": "x", "b": true, "c": 1})];
+        assert_eq!([good.map(takes), bad.map(takes)], [[true; 3], [false; 3]], "{}", sample.format);
+    }
+}
+
+#[test]
+fn an_argument_that_only_a_condition_lists_is_read_back_by_its_type() {
+    let mut schema = object(json!({"type": "integer"}));
+    schema["dependentSchemas"] = json!({"x": {"properties": {"zip": {"type": "string"}}, "required": ["zip"]}});
+    let (chat, asked) = (model("qwen-xml"), requiring(strict("f", schema)));
+    let call = written(&chat, sample("qwen-xml"), &asked, &[("f", json!({"x": 1, "zip": "12345"}))]);
+    assert_eq!(Judge::new(&chat, &asked, None).unwrap().read(&call), Ok(()));
+    assert_blocks(&layout(&chat, &asked), &call, false, &[("f", r#"{"x": 1, "zip": "12345"}"#)]);
+}
+
+#[test]
+fn a_set_of_strings_is_enforced_and_read_back_in_every_format() {
+    let asked =
+        requiring(strict("f", object(json!({"type": "array", "items": {"type": "string"}, "uniqueItems": true}))));
+    for (sample, chat) in models() {
+        let judge = Judge::new(&chat, &asked, None).unwrap();
+        let call = written(&chat, sample, &asked, &[("f", json!({"x": [77]}))]);
+        let [good, bad] = [r#""a", "ab""#, r#""a", "a""#].map(|items| call.replace("77", items));
+        assert_eq!(judge.read(&good), Ok(()), "{good}");
+        assert!(judge.read(&bad).is_err(), "{bad}");
+        let read = blocks(&layout(&chat, &asked), [good.as_str()], false);
+        assert_eq!(serde_json::from_str::<Value>(&read.last().unwrap().1).unwrap(), json!({"x": ["a", "ab"]}));
+    }
+}
+
+#[test]
 fn a_keyword_that_cannot_be_enforced_is_refused_by_name_or_relaxed() {
     for (keyword, property, value) in [
         ("pattern", json!({"type": "string", "pattern": "(?=a)a"}), json!("b")),
-        ("uniqueItems", json!({"type": "array", "uniqueItems": true}), json!([1, 1])),
+        ("contains", json!({"type": "array", "contains": {}, "maxContains": 1}), json!([1, 1])),
     ] {
         let relaxed = requiring(Tool::function("f", None, Some(object(property.clone()))));
         for (sample, chat) in models() {
