@@ -53,6 +53,8 @@ pub enum Levels {
     Offset(u8),
     /// The entry at the code, which has four bits.
     Table([i8; 16]),
+    /// The entry at the code's low three bits, negated if the fourth is set. Magnitudes are below 64.
+    Signed([i8; 8]),
 }
 
 impl Levels {
@@ -62,6 +64,7 @@ impl Levels {
         match self {
             Self::Offset(zero) => i32::from(code) - i32::from(*zero),
             Self::Table(table) => i32::from(table[usize::from(code & 15)]),
+            Self::Signed(table) => i32::from(table[usize::from(code & 7)]) * if code & 8 == 0 { 1 } else { -1 },
         }
     }
 }

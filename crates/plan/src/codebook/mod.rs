@@ -1,7 +1,7 @@
 //! Vector quantization: weights that are stored four or eight at a time, as an index into a fixed codebook.
 //!
-//! An entry has a code of three bits for each of its weights. With the weight's sign above it, that is a code of an
-//! ordinary [`Levels::Table`], and [`Codebook::expand`] defines the weights and their arithmetic by way of that.
+//! An entry has a code of three bits for each of its weights. With the weight's sign above it, that is an ordinary
+//! code of [`Levels::Signed`], and [`Codebook::expand`] defines the weights and their arithmetic by way of that.
 //! The entries are part of the GGUF format, and `tools/codebooks.py` writes their files.
 
 use std::sync::OnceLock;
@@ -156,7 +156,7 @@ impl Codebook {
     /// The scheme of [`Self::expand`].
     pub fn expanded(self) -> Scheme {
         let Geometry { levels, group, .. } = self.geometry();
-        let levels = Levels::Table(bytemuck::cast([levels, levels.map(|level| -level)]));
+        let levels = Levels::Signed(levels);
         Scheme { bits: 4, group: group.min(32), levels, scales: Scales::Direct(Float::F32), mins: false }
     }
 

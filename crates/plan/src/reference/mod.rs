@@ -161,6 +161,7 @@ pub fn zero_code(levels: &Levels) -> u8 {
     match levels {
         Levels::Offset(zero) => *zero,
         Levels::Table(_) => 128,
+        Levels::Signed(table) => table.iter().map(|level| level.unsigned_abs()).fold(0, u8::max),
     }
 }
 

@@ -1,9 +1,10 @@
 //! One block of two panels, as matmuls read it: straight from its bit planes, or unpacked beforehand.
 
+use std::array::from_fn;
 use std::mem::MaybeUninit;
 
 use dalsegno_plan::reference::{BLOCK, zero_code};
-use dalsegno_plan::{Float, Levels, Scheme};
+use dalsegno_plan::{Float, Scheme};
 
 use crate::simd::{LANES, QUAD, Wide};
 use crate::weights::{Layout, place, planes};
@@ -85,11 +86,10 @@ impl<W: Wide, const STORED: usize, const BITS: usize, const RUNS: usize> Format<
     pub fn new(wide: W, scheme: &Scheme) -> Self {
         let (layout, zero) = (Layout::new(scheme), zero_code(&scheme.levels));
         assert!(usize::from(scheme.bits) == STORED && layout.runs == RUNS);
-        let table = match scheme.levels {
-            Levels::Table(table) if STORED < BITS => table.map(|level| zero.wrapping_add_signed(level)),
-            _ => [0; 16],
-        };
-        let tables = if W::BYTE_DOTS { [table; 2] } else { [0, DIGIT].map(|bit| table.map(|code| code >> bit & 15)) };
+        let entry = |code: usize| zero.wrapping_add(scheme.levels.of(code as u8) as u8);
+        let table: [u8; 16] = if STORED < BITS { from_fn(entry) } else { [0; 16] };
+        let has_digits = BITS == 8 && !W::BYTE_DOTS;
+        let tables = if has_digits { [0, DIGIT].map(|bit| table.map(|code| code >> bit & 15)) } else { [table; 2] };
         Self { wide, layout, mins: scheme.mins, minus_zero: -f32::from(zero), tables }
     }
 

@@ -62,7 +62,13 @@ struct Multiply<'a> {
 impl Kernel for Multiply<'_> {
     fn run<W: Wide>(self, wide: W) {
         match (self.scheme.levels, self.scheme.bits) {
-            (Levels::Table(_), _) => self.run_as::<W, 4, 8>(wide),
+            (Levels::Table(_) | Levels::Signed(_), _) => {
+                // Without byte dots, seven bits take one pass where eight take two.
+                if const { !W::BYTE_DOTS && !W::PLAIN } && matches!(self.scheme.levels, Levels::Signed(_)) {
+                    return self.run_as::<W, 4, 7>(wide);
+                }
+                self.run_as::<W, 4, 8>(wide)
+            }
             (_, 2) => self.run_as::<W, 2, 2>(wide),
             (_, 3) => self.run_as::<W, 3, 3>(wide),
             (_, 4) => self.run_as::<W, 4, 4>(wide),
