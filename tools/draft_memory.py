@@ -2,7 +2,7 @@
 """Sends `dalsegno serve` 1,000 drafted requests, four at a time, and hangs up on every third. Fails if its memory has
 grown since the first hundred.
 
-The default model is a made-up recurrent one with a prediction head. A GPU's memory is read with nvidia-smi.
+The default model is a made-up recurrent one with an MTP head. A GPU's memory is read with nvidia-smi.
 """
 
 import argparse

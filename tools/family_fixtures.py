@@ -210,7 +210,7 @@ def save_multimodal(family: str) -> None:
         magnify(model)
     model.to(torch.bfloat16).save_pretrained(FIXTURES / family)
     if family == "qwen3_5":
-        add_prediction_head(FIXTURES / family / "model.safetensors")
+        add_mtp_head(FIXTURES / family / "model.safetensors")
 
 
 def magnify(model: Any) -> None:
@@ -225,7 +225,7 @@ def magnify(model: Any) -> None:
     assert min(peaks) > 65_504
 
 
-def add_prediction_head(path: Path) -> None:
+def add_mtp_head(path: Path) -> None:
     """Published Qwen3.5 checkpoints have one, which transformers does not save."""
     tensors = safetensors.torch.load_file(path)
     layer = "model.language_model.layers.1."

@@ -22,8 +22,8 @@ import torch
 from attention_fixtures import QWEN_TOWER, named, wrapped
 from expert_fixtures import EXPERTS, FULL, Maker
 from family_fixtures import MULTIMODAL, QWEN3_5, TOKENS, YARN, Config, randomize, write_lines
-from prediction_fixtures import KNOWN, ROWS
-from prediction_fixtures import TOKENS as HEAD_TOKENS
+from mtp_fixtures import KNOWN, ROWS
+from mtp_fixtures import TOKENS as HEAD_TOKENS
 from transformers.masking_utils import create_compression_mask
 from transformers.modeling_layers import MtpLayerHC
 

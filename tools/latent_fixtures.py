@@ -4,7 +4,7 @@ and what transformers computes from them.
 
 Usage: latent_fixtures.py LLAMA_CPP_SOURCE [FAMILY...]
 
-mlx-lm has no DeepSeek-V4, and transformers runs no prediction head of GLM's: `predictions` builds that from its layers.
+mlx-lm has no DeepSeek-V4, and transformers runs no MTP head of GLM's: `mtp_logprobs` builds that from its layers.
 """
 
 import json
@@ -128,8 +128,8 @@ def to_fp8(weight: torch.Tensor, block: list[int], powers: bool) -> tuple[torch.
     return codes, scales.to(torch.float8_e8m0fnu) if powers else scales, codes.float() * spread
 
 
-def predictions(model: Any, whole: Any, head: Tensors) -> list[float]:
-    """The log-probability that the prediction head, which is the last layer of `whole`, gives each token after next."""
+def mtp_logprobs(model: Any, whole: Any, head: Tensors) -> list[float]:
+    """The log-probability that the MTP head, which is the last layer of `whole`, gives each token after next."""
 
     def norm(rows: torch.Tensor, name: str) -> torch.Tensor:
         return torch.nn.functional.rms_norm(rows, rows.shape[-1:], head[f"{name}.weight"].float(), GLM["rms_norm_eps"])
@@ -153,7 +153,7 @@ def glm_moe_dsa(maker: Maker) -> None:
     head = {part: tensor.bfloat16() for part, tensor in (head | {"eh_proj.weight": torch.randn(32, 64) / 8}).items()}
     tensors = tensors_of(whole, maker) | {f"model.layers.3.{part}": tensor for part, tensor in head.items()}
     model = save(maker, name, config, tensors)
-    dense.write_lines(f"experts/{name}-head.jsonl", [{"tokens": TOKENS, "logprobs": predictions(model, whole, head)}])
+    dense.write_lines(f"experts/{name}-head.jsonl", [{"tokens": TOKENS, "logprobs": mtp_logprobs(model, whole, head)}])
     maker.add(f"{name}-v5", model, name, json.loads(model.config.to_json_string()))
     maker.vary(name, "shared", {"index_topk_pattern": "FSS", "norm_topk_prob": False})
     maker.vary(name, "yarn", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}})

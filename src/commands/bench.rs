@@ -227,7 +227,7 @@ fn middle(mut values: Vec<f64>) -> f64 {
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-/// Steps a second with windows of one row and of several, in turns and after a brief run of each.
+/// Steps a second with segments of one row and of several, alternating and after a brief run of each.
 fn windows(bench: &mut Bench<'_>, case: Case, repeats: usize) -> anyhow::Result<Vec<[f64; 2]>> {
     let mut pair = |case| Ok([bench.speculative_steps(case, 1)?, bench.speculative_steps(case, WINDOW_ROWS)?]);
     pair(Case { generated: 2, prompt: 1, ..case })?;

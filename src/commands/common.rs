@@ -16,7 +16,7 @@ pub fn locate(model: impl AsRef<Path>, room: Room<'_>) -> anyhow::Result<Located
 /// What guesses tokens ahead.
 #[derive(clap::Args, Clone, Debug)]
 pub struct DraftArgs {
-    /// What guesses tokens ahead, which never changes a reply: look-up, and the checkpoint's prediction head (mtp) or a
+    /// What guesses tokens ahead, which never changes a reply: look-up, and the checkpoint's MTP head (mtp) or a
     /// smaller MODEL with the same tokenizer [default: auto]
     #[arg(long, env = "DALSEGNO_DRAFT", value_name = "auto|off|lookup|mtp|MODEL")]
     pub draft: Option<Draft<PathBuf>>,

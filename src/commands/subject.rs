@@ -75,11 +75,11 @@ fn skew(text: &str) -> Result<f32, &'static str> {
 }
 
 impl SubjectArgs {
-    /// With the prediction head only if it `predicts`, and with the model that `draft` plans for it. On a GPU, weights
+    /// With the MTP head only if it `has_mtp`, and with the model that `draft` plans for it. On a GPU, weights
     /// make room for the largest of `cases`.
     pub fn load(
         &self,
-        predicts: bool,
+        has_mtp: bool,
         cases: &[Case],
         draft: impl FnOnce(&Plan) -> anyhow::Result<Option<Plan>>,
     ) -> anyhow::Result<Subject> {
@@ -94,7 +94,7 @@ impl SubjectArgs {
             }
         };
         let mut plan = dalsegno_models::plan(&checkpoint)?;
-        if !predicts {
+        if !has_mtp {
             plan.drop_mtp();
         }
         plan.kv_type = self.state.kv.unwrap_or_default();

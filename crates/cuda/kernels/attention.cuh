@@ -38,7 +38,7 @@ struct Attention {
   const float* query_norm;  // Null if there is none.
   const float* key_norm;
   const float* sinks;  // If SINKS: each query head's, times log2(e).
-  u8* queries;      // Folded attention: the rotated queries in f16, by row and head.
+  u8* queries;      // Prefill attention: the rotated queries in f16, by row and head.
   float* sums;      // Split attention: each KV split's weighted values, by slot and head,
   float2* weights;  // and its top and total weight.
   u64 layer;        // Bytes from the start of a page: to its f16 values,
@@ -54,7 +54,7 @@ struct Attention {
     return page + (ROW_BYTES < HEAD_SIZE * 2 ? codes : layer) + page_row(kv_head, value, position) * ROW_BYTES;
   }
 
-  INLINE u8* step_in_page(u8* page, int kv_head, bool value, int position) const {
+  INLINE u8* scale_in_page(u8* page, int kv_head, bool value, int position) const {
     return page + layer + page_row(kv_head, value, position) * 2;
   }
 
@@ -93,7 +93,7 @@ struct Keys {
         if (key < held || key >= end) chunks[round].widen(to + swizzled<KV_SPLIT>(key - first, chunk));
       } else if (chunk * 8 < HEAD_SIZE && key >= seen && key < min(held, end)) {
         u8* page = pages[(u32)key / PAGE_TOKENS];
-        chunks[round].load(p.in_page(page, kv_head, values, key), p.step_in_page(page, kv_head, values, key), chunk);
+        chunks[round].load(p.in_page(page, kv_head, values, key), p.scale_in_page(page, kv_head, values, key), chunk);
       }
     }
 #else

@@ -54,20 +54,20 @@ struct AttentionWork {
 };
 
 // A segment of a model with recurrent layers, or a few consecutive tokens of it.
-struct Stretch {
+struct TokenChunk {
   float* state;
   int row;     // The segment's first row in the batch,
   int start;   // its first position
   int tokens;  // and its length.
-  int first;   // The first token of this stretch, counted within the segment.
+  int first;   // The first token of this chunk, counted within the segment.
   int saved;   // A speculative segment's first row in the journal, or -1. Its state is then only read.
   int unused;
 };
 
 // The work of every recurrent layer.
 struct RecurrentWork {
-  const Stretch* segment;
-  const Stretch* stretch;
+  const TokenChunk* segment;
+  const TokenChunk* chunk;
   int segments;
-  int stretches;
+  int chunks;
 };

@@ -69,7 +69,7 @@ struct Head {
 
   INLINE void store_in_page(const Attention& p, u8* page, int kv_head, bool value, int position, int lane) const {
 #ifdef KV_BITS
-    coded.store(p.in_page(page, kv_head, value, position), p.step_in_page(page, kv_head, value, position), lane);
+    coded.store(p.in_page(page, kv_head, value, position), p.scale_in_page(page, kv_head, value, position), lane);
 #else
     store(p.in_page(page, kv_head, value, position), lane);
 #endif

@@ -34,7 +34,7 @@ struct Part {
 // Where blocks that each take one K split meet.
 struct SplitK {
   float4* sums;
-  u32* arrivals;  // By patch and warp. Each is zero between launches.
+  u32* arrivals;  // By block tile and warp. Each is zero between launches.
 };
 
 // With EXPERTS, the rows are slots and the first part is one of that many, which lie one after another. SETTLED says
@@ -63,7 +63,7 @@ struct Matmul {
   }
 };
 
-// The rows that a block or a patch multiplies.
+// The rows that a block or a block tile multiplies.
 struct Share {
   int first, end;  // Of the output.
   int expert = 0;

@@ -1,13 +1,13 @@
-// The matmul for many rows on cards without `wgmma`. A block takes one patch after another, and its warps, ACROSS
+// The matmul for many rows on cards without `wgmma`. A block takes one block tile after another, and its warps, ACROSS
 // by DOWN, each take TILES tiles by 8 * OCTETS rows of it. Weights and activations (BLOCKS) pass through a ring of stages
 // in SHARED bytes. A warp unpacks its next step's operands while the tensor core multiplies those of this one, and the
-// next patch's first stages arrive while this one's results are stored.
+// next block tile's first stages arrive while this one's results are stored.
 //
-// A block adds the K splits in registers. With SPLIT_K it takes one K split of one patch and leaves the sums in
+// A block adds the K splits in registers. With SPLIT_K it takes one K split of one block tile and leaves the sums in
 // memory, and the warp that finishes last adds them up. `matmul.cuh` gives the order of arithmetic, which is the same.
-constexpr int PATCH_TILES = TILES * ACROSS;
-constexpr int PATCH_ROWS = 8 * OCTETS * DOWN;
-#include "patch.cuh"
+constexpr int TILES_PER_BLOCK = TILES * ACROSS;
+constexpr int ROWS_PER_BLOCK = 8 * OCTETS * DOWN;
+#include "block_tile.cuh"
 
 constexpr int WARPS = ACROSS * DOWN, THREADS = 32 * WARPS;
 constexpr int FRAGMENTS_PER_WARP = TILES * OCTETS;
@@ -34,7 +34,7 @@ struct Slice<Dense<IS_BF16>> {
   }
 };
 
-// How far a thread has come in copying a patch.
+// How far a thread has come in copying a block tile.
 struct Cursor {
   const u8 *activations, *weights;  // Its first bytes of the next stage.
   int unfetched;                    // Stages.
@@ -46,13 +46,13 @@ template <class Format>
 struct Pipeline {
   using Weights = Slice<Format>;
   static constexpr int STEPS = Weights::STEPS, PANELS = STEPS / 4, STAGES_PER_UNIT = UNIT_STEPS / STEPS;
-  static constexpr int STAGE_BYTES = (PANELS * PANEL_BYTES + PATCH_TILES * Weights::BYTES + 127) / 128 * 128;
+  static constexpr int STAGE_BYTES = (PANELS * PANEL_BYTES + TILES_PER_BLOCK * Weights::BYTES + 127) / 128 * 128;
   static constexpr int STAGES = SHARED / STAGE_BYTES;
   static_assert(STAGES >= 2);
   // A single M tile reads all its weights from memory, and a ring of two stages has too few of them on their way.
   static constexpr int PREFETCHED = ONE_M_TILE && STAGES == 2 ? 2 : 0;
   // A thread copies 16 bytes at a time: of one tile's slice, and then of the panels.
-  static constexpr int THREADS_PER_TILE = THREADS / PATCH_TILES;
+  static constexpr int THREADS_PER_TILE = THREADS / TILES_PER_BLOCK;
   static constexpr int TILE_COPIES = (Weights::BYTES / 16 + THREADS_PER_TILE - 1) / THREADS_PER_TILE;
   static constexpr int PANEL_COPIES = PANEL_BYTES / 16 / THREADS;
   static constexpr int COPIES = TILE_COPIES + PANELS * PANEL_COPIES;
@@ -60,10 +60,10 @@ struct Pipeline {
 
   Cursor& at;
 
-  // Starts on the units from `first` to `end` of a patch, in all stages but one. No warp may be reading the ring.
-  INLINE void start(const Matmul& p, const Patch& patch, int first, int end) {
-    const u8* tile = p.weights<Format>(patch.part, patch.share.expert, patch.tile + threadIdx.x / THREADS_PER_TILE);
-    at.activations = patch.activations(p) + first * 2 * BLOCK_BYTES + threadIdx.x * 16;
+  // Starts on the units from `first` to `end` of a block tile, in all stages but one. No warp may be reading the ring.
+  INLINE void start(const Matmul& p, const BlockTile& block_tile, int first, int end) {
+    const u8* tile = p.weights<Format>(block_tile.part, block_tile.share.expert, block_tile.tile + threadIdx.x / THREADS_PER_TILE);
+    at.activations = block_tile.activations(p) + first * 2 * BLOCK_BYTES + threadIdx.x * 16;
     at.weights = tile + first * Format::BYTES + threadIdx.x % THREADS_PER_TILE * 16;
     at.unfetched = (end - first) * STAGES_PER_UNIT, at.writing = 0, at.reading = (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
@@ -112,19 +112,19 @@ struct Pipeline {
 
 using Sums = float[FRAGMENTS_PER_WARP][4];
 
-// Starts to bring the values that a patch is added to into the L2 cache.
-INLINE void expect_outputs(const Matmul& p, const Patch& patch) {
-  constexpr int LINES = PATCH_TILES * TILE_ROWS / 32;
-  const Part& part = p.parts[patch.part];
-  for (int at = threadIdx.x; at < PATCH_ROWS * LINES; at += THREADS) {
-    int row = patch.share.first + at / LINES, column = part.column + patch.tile * TILE_ROWS + at % LINES * 32;
-    if (row < patch.share.end && column < part.end) prefetch_line(p.output.plain(row) + column);
+// Starts to bring the values that a block tile is added to into the L2 cache.
+INLINE void expect_outputs(const Matmul& p, const BlockTile& block_tile) {
+  constexpr int LINES = TILES_PER_BLOCK * TILE_ROWS / 32;
+  const Part& part = p.parts[block_tile.part];
+  for (int at = threadIdx.x; at < ROWS_PER_BLOCK * LINES; at += THREADS) {
+    int row = block_tile.share.first + at / LINES, column = part.column + block_tile.tile * TILE_ROWS + at % LINES * 32;
+    if (row < block_tile.share.end && column < part.end) prefetch_line(p.output.plain(row) + column);
   }
 }
 
-// Adds the K splits from `first` to `end` of a started patch to `total`.
+// Adds the K splits from `first` to `end` of a started block tile to `total`.
 template <class Format>
-INLINE void multiply(const Matmul& p, const Patch& patch, Cursor& cursor, int first, int end, int warp, int lane, Sums& total) {
+INLINE void multiply(const Matmul& p, const BlockTile& block_tile, Cursor& cursor, int first, int end, int warp, int lane, Sums& total) {
   using Ring = Pipeline<Format>;
   using Weights = typename Ring::Weights;
   // Many rows keep shared memory busy, so their copies are spread over the first steps.
@@ -148,7 +148,7 @@ INLINE void multiply(const Matmul& p, const Patch& patch, Cursor& cursor, int fi
   read(0);
 #pragma unroll 1
   for (int k_split = first; k_split < end; k_split++) {
-    if (FINISH == ADD && !ONE_M_TILE && k_split == K_SPLITS - 1) expect_outputs(p, patch);
+    if (FINISH == ADD && !ONE_M_TILE && k_split == K_SPLITS - 1) expect_outputs(p, block_tile);
     Sums sum = {};
 #pragma unroll 1
     for (int left = (p.k_split_start(k_split + 1) - p.k_split_start(k_split)) * Ring::STAGES_PER_UNIT; left > 0; left--) {
@@ -220,22 +220,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_WARPS / WARPS) ma
   stage_codebooks();
   await_inputs();
   admit_next_kernel();
-  Patches patches(p);
-  if (index >= patches.count()) return;
+  BlockTiles block_tiles(p);
+  if (index >= block_tiles.count()) return;
   Cursor cursor;
-  auto start = [&](const Patch& patch) {
-    patch.with_format([&](auto format) { Pipeline<decltype(format)>{cursor}.start(p, patch, p.k_split_start(first), p.k_split_start(end)); });
+  auto start = [&](const BlockTile& block_tile) {
+    block_tile.with_format([&](auto format) { Pipeline<decltype(format)>{cursor}.start(p, block_tile, p.k_split_start(first), p.k_split_start(end)); });
   };
-  Patch patch = patches.at(p, index);
-  start(patch);
+  BlockTile block_tile = block_tiles.at(p, index);
+  start(block_tile);
 
   for (;; index += gridDim.x) {
-    bool has_next = !SPLIT_K && index + gridDim.x < patches.count();
-    Patch next = has_next ? patches.at(p, index + gridDim.x) : patch;
-    bool has_rows = DOWN == 1 || patch.share.first + warp / ACROSS * 8 * OCTETS < patch.share.end;
+    bool has_next = !SPLIT_K && index + gridDim.x < block_tiles.count();
+    BlockTile next = has_next ? block_tiles.at(p, index + gridDim.x) : block_tile;
+    bool has_rows = DOWN == 1 || block_tile.share.first + warp / ACROSS * 8 * OCTETS < block_tile.share.end;
     Sums total = {};
-    patch.with_format([&](auto format) {
-      if (has_rows) multiply<decltype(format)>(p, patch, cursor, first, end, warp, lane, total);
+    block_tile.with_format([&](auto format) {
+      if (has_rows) multiply<decltype(format)>(p, block_tile, cursor, first, end, warp, lane, total);
       else only_copy<decltype(format)>(cursor, p.k_split_start(end) - p.k_split_start(first));
     });
     if (has_next) {
@@ -254,14 +254,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_WARPS / WARPS) ma
 #pragma unroll
         for (int i = some; i < some + TOGETHER; i++) {
           if (SPLIT_K) meeting.add_up(i, total[i]);
-          int tile = patch.tile + warp % ACROSS * TILES + i / OCTETS;
-          outputs[i - some].load(p, patch.part, tile, patch.share, warp / ACROSS * OCTETS + i % OCTETS, lane);
+          int tile = block_tile.tile + warp % ACROSS * TILES + i / OCTETS;
+          outputs[i - some].load(p, block_tile.part, tile, block_tile.share, warp / ACROSS * OCTETS + i % OCTETS, lane);
         }
 #pragma unroll
         for (int i = some; i < some + TOGETHER; i++) outputs[i - some].store(p, total[i]);
       }
     }
     if (!has_next) return;
-    patch = next;
+    block_tile = next;
   }
 }

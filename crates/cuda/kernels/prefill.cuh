@@ -1,5 +1,5 @@
 // What the two kernels for long segments share. A block takes one key head and 128 queries, 16 a warp, through all
-// their KV splits, and folds the KV splits in registers. `attention.cuh` gives the order of arithmetic.
+// their KV splits, and merges the KV splits in registers. `attention.cuh` gives the order of arithmetic.
 #pragma once
 #include "attention.cuh"
 

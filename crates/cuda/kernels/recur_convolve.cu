@@ -1,24 +1,24 @@
-// A gated short convolution, into plain rows. A thread takes one channel through a stretch of up to STRETCH tokens. Only
-// a segment's first stretch reads the convolution's history, and it also replaces it.
+// A gated short convolution, into plain rows. A thread takes one channel through a chunk of up to CHUNK_TOKENS tokens. Only
+// a segment's first chunk reads the convolution's history, and it also replaces it.
 //
 // Order of arithmetic: a channel is the product of the input's first and last parts. Its sum is one chain of fused
 // multiply-adds from its bias, oldest tap first, which the input's second part then multiplies.
 #include "recurrence.cuh"
 
 constexpr int KEPT = TAPS - 1;
-static_assert(KEPT <= STRETCH);
+static_assert(KEPT <= CHUNK_TOKENS);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_convolve(const __grid_constant__ Recurrence p) {
   admit_next_kernel();
-  int channel = blockIdx.x * 32 * WARPS + threadIdx.x, stretches = p.work->stretches;
-  if (channel >= CHANNELS || blockIdx.y >= stretches) return;
+  int channel = blockIdx.x * 32 * WARPS + threadIdx.x, chunks = p.work->chunks;
+  if (channel >= CHANNELS || blockIdx.y >= chunks) return;
   float weight[TAPS], bias = p.convolution_bias ? p.convolution_bias[channel] : 0.0f;
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++) weight[tap] = p.convolution[tap * CHANNELS + channel];
   await_inputs();
 
-  for (int item = blockIdx.y; item < stretches; item += gridDim.y) {
-    Stretch s = p.work->stretch[item];
+  for (int item = blockIdx.y; item < chunks; item += gridDim.y) {
+    TokenChunk s = p.work->chunk[item];
     float* history = s.state + p.layer + channel;
     auto part = [&](int token, int which) { return __ldcg(p.input.plain(s.row + token) + which * CHANNELS + channel); };
     // The channel at a token of the segment, or before it.
@@ -27,9 +27,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_convolve(const __
       return token < 0 ? __ldcg(history + (token + KEPT) * CHANNELS) : part(token, 0) * part(token, 2);
     };
 
-    float x[KEPT + STRETCH], last[KEPT];
+    float x[KEPT + CHUNK_TOKENS], last[KEPT];
 #pragma unroll
-    for (int i = 0; i < KEPT + STRETCH; i++) x[i] = input(s.first + i - KEPT);
+    for (int i = 0; i < KEPT + CHUNK_TOKENS; i++) x[i] = input(s.first + i - KEPT);
     if (s.saved < 0 && s.first == 0) {
 #pragma unroll
       for (int i = 0; i < KEPT; i++) last[i] = input(s.tokens - KEPT + i);
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_convolve(const __
     }
 
 #pragma unroll
-    for (int i = 0; i < STRETCH; i++) {
+    for (int i = 0; i < CHUNK_TOKENS; i++) {
       int token = s.first + i;
       if (token >= s.tokens) break;
       float sum = bias;

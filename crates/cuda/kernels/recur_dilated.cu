@@ -1,5 +1,5 @@
 // The SiLU of a convolution whose taps are DILATION tokens apart, into plain rows. A thread takes one channel through a
-// stretch of up to STRETCH tokens. A segment's first stretch also takes the others that read the convolution's history,
+// chunk of up to CHUNK_TOKENS tokens. A segment's first chunk also takes the others that read the convolution's history,
 // since it replaces that.
 //
 // Order of arithmetic: a sum is one chain of fused multiply-adds from its bias, oldest tap first. The result is
@@ -7,19 +7,19 @@
 #include "recurrence.cuh"
 
 constexpr int KEPT = (TAPS - 1) * DILATION;
-constexpr int LEAD = (KEPT + STRETCH - 1) / STRETCH * STRETCH;  // The tokens that the first stretch takes.
+constexpr int LEAD = (KEPT + CHUNK_TOKENS - 1) / CHUNK_TOKENS * CHUNK_TOKENS;  // The tokens that the first chunk takes.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_dilated(const __grid_constant__ Recurrence p) {
   admit_next_kernel();
   await_inputs();
-  int channel = blockIdx.x * 32 * WARPS + threadIdx.x, stretches = p.work->stretches;
+  int channel = blockIdx.x * 32 * WARPS + threadIdx.x, chunks = p.work->chunks;
   if (channel >= CHANNELS) return;
   float weight[TAPS], bias = p.convolution_bias ? p.convolution_bias[channel] : 0.0f;
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++) weight[tap] = p.convolution[tap * CHANNELS + channel];
 
-  for (int item = blockIdx.y; item < stretches; item += gridDim.y) {
-    Stretch s = p.work->stretch[item];
+  for (int item = blockIdx.y; item < chunks; item += gridDim.y) {
+    TokenChunk s = p.work->chunk[item];
     if (s.first > 0 && s.first < LEAD) continue;
     // Its reads and writes must stay in order.
     volatile float* history = s.state + p.layer + channel;
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_dilated(const __g
       return history[(token + KEPT) * CHANNELS];
     };
 
-    int end = min(s.tokens, s.first ? s.first + STRETCH : LEAD);
+    int end = min(s.tokens, s.first ? s.first + CHUNK_TOKENS : LEAD);
     for (int token = s.first; token < end; token++) {
       float sum = bias;
 #pragma unroll

@@ -1,22 +1,22 @@
 // Convolves and activates the channels, scales the queries and keys, and works out each value head's decay and
-// strength. A warp takes one query, key or value head through a stretch of up to STRETCH tokens; lane l has columns
-// l, l + 32 and so on. Only a segment's first stretch reads the convolution's history, and it also replaces it.
+// beta. A warp takes one query, key or value head through a chunk of up to CHUNK_TOKENS tokens; lane l has columns
+// l, l + 32 and so on. Only a segment's first chunk reads the convolution's history, and it also replaces it.
 //
 // Order of arithmetic: a channel is one chain of fused multiply-adds from its bias, oldest tap first. For a head's length, a lane
 // adds the squares of its columns in order and the warp adds its lanes by butterfly.
 #include "recurrence.cuh"
 
 constexpr int KEPT = TAPS - 1;
-// From a value head's strength to its step. MAMBA2 has only the step, and under KDA the steps go with the keys.
+// From a value head's beta to its step. MAMBA2 has only the step, and under KDA the steps go with the keys.
 constexpr int STEP_OFFSET = MAMBA2 || KDA ? 0 : VALUE_HEADS;
 constexpr int COLUMNS = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32;
-static_assert(KEPT <= STRETCH && STRETCH <= 32);
+static_assert(KEPT <= CHUNK_TOKENS && CHUNK_TOKENS <= 32);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_constant__ Recurrence p) {
   admit_next_kernel();
   int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + threadIdx.x / 32, value_head = head - 2 * KEY_HEADS;
-  int stretches = p.work->stretches;
-  if (value_head >= VALUE_HEADS || blockIdx.y >= stretches) return;
+  int chunks = p.work->chunks;
+  if (value_head >= VALUE_HEADS || blockIdx.y >= chunks) return;
   bool is_value = value_head >= 0;
   int size = is_value ? VALUE_SIZE : KEY_SIZE;
   int channel = lane + (is_value ? 2 * KEY_HEADS * KEY_SIZE + value_head * VALUE_SIZE : head * KEY_SIZE);
@@ -32,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_
   for (int j = 0; j < COLUMNS; j++) bias[j] = p.convolution_bias && inside(j) ? p.convolution_bias[channel + 32 * j] : 0.0f;
   float rate = is_value ? p.rates[value_head] : 0.0f, step_bias = is_value ? p.step_bias[value_head] : 0.0f;
 
-  for (int item = blockIdx.y; item < stretches; item += gridDim.y) {
-    Stretch s = p.work->stretch[item];
+  for (int item = blockIdx.y; item < chunks; item += gridDim.y) {
+    TokenChunk s = p.work->chunk[item];
     float* history = s.state + p.layer + VALUE_HEADS * KEY_SIZE * VALUE_SIZE + channel;
     // A channel's input at a token of the segment, or before it.
     auto input = [&](int token, int j) {
@@ -42,26 +42,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_
     };
     if (item == blockIdx.y) await_inputs();
 
-    float x[KEPT + STRETCH][COLUMNS], last[KEPT][COLUMNS], strength = 0.0f, step = 0.0f;
+    float x[KEPT + CHUNK_TOKENS][COLUMNS], last[KEPT][COLUMNS], beta = 0.0f, step = 0.0f;
 #pragma unroll
-    for (int i = 0; i < KEPT + STRETCH; i++)
+    for (int i = 0; i < KEPT + CHUNK_TOKENS; i++)
 #pragma unroll
       for (int j = 0; j < COLUMNS; j++) x[i][j] = input(s.first + i - KEPT, j);
-    // Lane l has the scalars of the stretch's token l.
-    bool has_scalars = is_value && lane < STRETCH && s.first + lane < s.tokens;
+    // Lane l has the scalars of the chunk's token l.
+    bool has_scalars = is_value && lane < CHUNK_TOKENS && s.first + lane < s.tokens;
     if (has_scalars) {
       const float* scalars = p.input.plain(s.row + s.first + lane) + CHANNELS + VALUE_HEADS * VALUE_SIZE + value_head;
-      strength = __ldcg(scalars), step = __ldcg(scalars + STEP_OFFSET);
+      beta = __ldcg(scalars), step = __ldcg(scalars + STEP_OFFSET);
     }
     if (s.saved >= 0) {
 #pragma unroll
-      for (int i = 0; i < STRETCH; i++)
+      for (int i = 0; i < CHUNK_TOKENS; i++)
 #pragma unroll
         for (int j = 0; j < COLUMNS; j++)
           if (s.first + i < s.tokens && inside(j)) p.saved(s.saved + s.first + i)[channel + 32 * j] = x[KEPT + i][j];
       if (has_scalars) {
         float* scalars = p.saved(s.saved + s.first + lane) + CHANNELS + VALUE_HEADS * VALUE_SIZE + value_head;
-        scalars[0] = strength, scalars[STEP_OFFSET] = step;
+        scalars[0] = beta, scalars[STEP_OFFSET] = step;
       }
     } else if (s.first == 0) {
 #pragma unroll
@@ -73,12 +73,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_mix(const __grid_
     }
     if (has_scalars) {
       step = softplus(step + step_bias);
-      float4 both = make_float4(KDA ? 1.0f : exp_or_nan(rate * step), MAMBA2 ? step : sigmoid(strength), 0.0f, 0.0f);
+      float4 both = make_float4(KDA ? 1.0f : exp_or_nan(rate * step), MAMBA2 ? step : sigmoid(beta), 0.0f, 0.0f);
       *(float4*)(p.value(s.row + s.first + lane, value_head) + VALUE_SIZE) = both;
     }
 
 #pragma unroll
-    for (int i = 0; i < STRETCH; i++) {
+    for (int i = 0; i < CHUNK_TOKENS; i++) {
       if (s.first + i >= s.tokens) break;
       float y[COLUMNS], squares = 0.0f;
 #pragma unroll

@@ -1,10 +1,10 @@
 // Runs a segment's tokens through the matrices, which stay in registers. Columns never meet, so a block takes 8 * WARPS
 // columns of one value head, and a warp 8 of them. With g = lane / 4 and t = lane % 4, a lane has the warp's columns
-// 2t and 2t + 1, and of every 32 keys the four from 4g. Tokens arrive in shared memory a stretch ahead.
+// 2t and 2t + 1, and of every 32 keys the four from 4g. Tokens arrive in shared memory a chunk ahead.
 //
 // Order of arithmetic: to read a column by a key or a query, each lane runs one chain of fused multiply-adds over its
 // keys in order, and the eight lanes are added by butterfly. With `recalled` read by the key before the decay, a cell
-// becomes fma(key, fma(recalled, -decay, value) * strength, cell * decay), and then the query reads.
+// becomes fma(key, fma(recalled, -decay, value) * beta, cell * decay), and then the query reads.
 // Under KDA each row is first multiplied by its own decay.
 // Under MAMBA2 nothing is recalled, and the result is fma(skip, value, what the query reads).
 #include "recurrence.cuh"
@@ -16,7 +16,7 @@ struct alignas(16) Token {
   float4 query[KEY_PADDED / 4];
   float4 key[(KEY_HEAD_WIDTH - KEY_PADDED) / 4];  // Under KDA, the decays follow.
   float2 value[4 * WARPS];
-  float decay, strength, gaps[2];
+  float decay, beta, gaps[2];
 };
 
 // A lane's part of a matrix.
@@ -49,7 +49,7 @@ struct Cells {
     }
     float2 recalled = MAMBA2 ? make_float2(0.0f, 0.0f) : read(key), value = token.value[pair];
     float decay = token.decay;
-    float first = fmaf(recalled.x, -decay, value.x) * token.strength, second = fmaf(recalled.y, -decay, value.y) * token.strength;
+    float first = fmaf(recalled.x, -decay, value.x) * token.beta, second = fmaf(recalled.y, -decay, value.y) * token.beta;
 #pragma unroll
     for (int i = 0; i < 4 * QUADS; i++)
       cell[i] = make_float2(fmaf(key[i], first, cell[i].x * decay), fmaf(key[i], second, cell[i].y * decay));
@@ -60,7 +60,7 @@ struct Cells {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_scan(const __grid_constant__ Recurrence p) {
   constexpr int TILES = VALUE_SIZE / (8 * WARPS), CHUNKS = sizeof(Token) / 16;
-  __shared__ Token staged[2][STRETCH];
+  __shared__ Token staged[2][CHUNK_TOKENS];
   admit_next_kernel();
   int head = blockIdx.x / TILES, tile = blockIdx.x % TILES * 8 * WARPS;
   int key_head = TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
@@ -69,14 +69,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_scan(const __grid
   auto key_of = [&](int i) { return i / 4 * 32 + 4 * g + i % 4; };
 
   for (int item = blockIdx.y, items = p.work->segments; item < items; item += gridDim.y) {
-    Stretch segment = p.work->segment[item];
+    TokenChunk segment = p.work->segment[item];
     auto fetch = [&](int first) {
-      int count = min(STRETCH, segment.tokens - first);
+      int count = min(CHUNK_TOKENS, segment.tokens - first);
       for (int at = threadIdx.x; at < count * CHUNKS; at += 32 * WARPS) {
         int row = segment.row + first + at / CHUNKS, offset = at % CHUNKS * 4, past = offset - KEY_HEAD_WIDTH;
         const float* from = past < 0 ? p.query_and_key(row, key_head) + offset
                                      : p.value(row, head) + (past < 8 * WARPS ? tile + past : VALUE_SIZE);
-        copy_async(shared_address(staged[first / STRETCH % 2]) + 16 * at, from);
+        copy_async(shared_address(staged[first / CHUNK_TOKENS % 2]) + 16 * at, from);
       }
       commit_copies();
     };
@@ -92,18 +92,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) recur_scan(const __grid
     if (item == blockIdx.y) await_inputs();
 
     fetch(0);
-    for (int first = 0; first < segment.tokens; first += STRETCH) {
+    for (int first = 0; first < segment.tokens; first += CHUNK_TOKENS) {
       await_copies<0>();
       __syncthreads();
-      fetch(first + STRETCH);
+      fetch(first + CHUNK_TOKENS);
       auto run = [&](int i) {
-        float2 result = cells.advance(staged[first / STRETCH % 2][i], g, pair, skip);
+        float2 result = cells.advance(staged[first / CHUNK_TOKENS % 2][i], g, pair, skip);
         if (g == 0) *(float2*)(p.value(segment.row + first + i, head) + tile + 2 * pair) = result;
       };
       // Without a test between them, one token's last sums overlap the next one's first.
-      if (first + STRETCH <= segment.tokens) {
+      if (first + CHUNK_TOKENS <= segment.tokens) {
 #pragma unroll
-        for (int i = 0; i < STRETCH; i++) run(i);
+        for (int i = 0; i < CHUNK_TOKENS; i++) run(i);
       } else {
 #pragma unroll 1
         for (int i = 0; first + i < segment.tokens; i++) run(i);

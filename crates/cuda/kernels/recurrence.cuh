@@ -1,10 +1,10 @@
 // What the kernels of recurrent layers share. For the gated delta rule, KDA and MAMBA2, `recur_mix` convolves, `recur_scan`
 // runs through the tokens, and `recur_finish` normalizes and gates. A mere convolution is `recur_convolve` or `recur_dilated`.
-// KEY_HEADS, KEY_SIZE, VALUE_HEADS, VALUE_SIZE, TAPS, TILED (the order of the value heads) and STRETCH are fixed when they
+// KEY_HEADS, KEY_SIZE, VALUE_HEADS, VALUE_SIZE, TAPS, TILED (the order of the value heads) and CHUNK_TOKENS are fixed when they
 // are compiled. Each has one way to do a token, whatever its segment.
 //
 // They pass rows of f32 through `mixed`. A row holds each key head's query and key, both padded with zeros, and then
-// for each value head its value (which the scan replaces with its result), its decay, its strength and two gaps. Under
+// for each value head its value (which the scan replaces with its result), its decay, its beta and two gaps. Under
 // KDA each key is followed by the decays of its rows, and the head's own decay is one.
 //
 // A speculative segment writes no state. Its accepted rows pass `recur_mix` and `recur_scan` again, from the journal.

@@ -31,7 +31,7 @@ INLINE void fetch(const SelectedAttention& s, const Row& row, int index, int kv_
       const u8* from = p.in_page(pages[round], kv_head, value, positions[round]);
 #ifdef KV_BITS
       Chunk codes;
-      if (present) codes.load(from, p.step_in_page(pages[round], kv_head, value, positions[round]), chunk);
+      if (present) codes.load(from, p.scale_in_page(pages[round], kv_head, value, positions[round]), chunk);
       codes.widen(to);
 #else
       copy_async_or_zero(to, from + (present ? chunk * 16 : 0), present);

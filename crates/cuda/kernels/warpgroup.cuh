@@ -1,11 +1,11 @@
-// What Hopper's two matmul kernels share. A patch is 8 tiles by 8 * OCTETS rows. One warp copies each unit's weights
+// What Hopper's two matmul kernels share. A block tile is 8 tiles by 8 * OCTETS rows. One warp copies each unit's weights
 // and activations (BLOCKS) into a ring of STAGES stages. Two warpgroups take a tile for each warp, and one unpacks its
 // weights while the other multiplies. `matmul.cuh` gives the order of arithmetic.
 #pragma once
-constexpr int PATCH_TILES = 8;
-constexpr int PATCH_ROWS = 8 * OCTETS;
+constexpr int TILES_PER_BLOCK = 8;
+constexpr int ROWS_PER_BLOCK = 8 * OCTETS;
 #include "hopper.cuh"
-#include "patch.cuh"
+#include "block_tile.cuh"
 
 // A stage is two panels of activations, then the weights.
 using Units = Ring<0, STAGES, STAGE_BYTES>;
@@ -16,22 +16,22 @@ struct Copier {
   const u8* from;
   int lane;
 
-  INLINE Copier(const Matmul& p, const Patch& patch, int lane) : lane(lane) {
-    from = lane < PATCH_TILES ? p.weights<Format>(patch.part, patch.share.expert, patch.tile + lane)
-                              : patch.activations(p) + (lane - PATCH_TILES) * BLOCK_BYTES;
+  INLINE Copier(const Matmul& p, const BlockTile& block_tile, int lane) : lane(lane) {
+    from = lane < TILES_PER_BLOCK ? p.weights<Format>(block_tile.part, block_tile.share.expert, block_tile.tile + lane)
+                              : block_tile.activations(p) + (lane - TILES_PER_BLOCK) * BLOCK_BYTES;
   }
 
   // Waits for the stage to be free, and starts on its weights.
   INLINE void weights(const Units& ring, int unit) const {
     barrier_wait(ring.empty(), ring.parity ^ 1);
-    if (lane == 0) barrier_expect(ring.full(), 2 * PANEL_BYTES + PATCH_TILES * Format::BYTES);
+    if (lane == 0) barrier_expect(ring.full(), 2 * PANEL_BYTES + TILES_PER_BLOCK * Format::BYTES);
     __syncwarp();
-    if (lane < PATCH_TILES)
+    if (lane < TILES_PER_BLOCK)
       copy_bulk(ring.address() + 2 * PANEL_BYTES + lane * Format::BYTES, from + unit * Format::BYTES, Format::BYTES, ring.full());
   }
 
   INLINE void activations(const Units& ring, int unit) const {
-    if (u32 panel = lane - PATCH_TILES; panel < 2)
+    if (u32 panel = lane - TILES_PER_BLOCK; panel < 2)
       copy_bulk(ring.address() + panel * PANEL_BYTES, from + unit * 2 * BLOCK_BYTES, PANEL_BYTES, ring.full());
   }
 };

@@ -11,7 +11,7 @@ use dalsegno_plan::{
 };
 
 use crate::adapter::{Adapters, Host};
-use crate::batch::{Stretch, TABLE_BYTES, Written};
+use crate::batch::{TABLE_BYTES, TokenChunk, Written};
 use crate::driver::{Context, DeviceMemory, Function, Graph, HostMemory, Result, Stream};
 use crate::experts;
 use crate::footprint::available_limits;
@@ -81,7 +81,7 @@ pub struct CudaBackend {
     /// Rows that the last head ran over.
     last_outputs: usize,
     /// The speculative segments of the last forward pass.
-    speculative: Vec<Stretch>,
+    speculative: Vec<TokenChunk>,
     /// What the MTP head would run first. `None` if there is no such head.
     carry: Option<List>,
     description: String,

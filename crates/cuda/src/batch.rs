@@ -11,7 +11,7 @@ use dalsegno_plan::{BackendError, Batch, PAGE_TOKENS, Segment};
 use crate::attention::{Geometry, PREFILL_QUERIES, SPLIT_QUERIES};
 use crate::driver::{Address, Result};
 use crate::launch::Bucket;
-use crate::recurrence::STRETCH;
+use crate::recurrence::CHUNK_TOKENS;
 use crate::store::Store;
 
 /// The size of the block. A million pages fit beside everything else.
@@ -105,7 +105,7 @@ pub struct AttentionWork {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Stretch {
+pub struct TokenChunk {
     state: Address,
     row: u32,
     start: u32,
@@ -119,9 +119,9 @@ pub struct Stretch {
 #[repr(C)]
 pub struct RecurrentWork {
     segment: Address,
-    stretch: Address,
+    chunk: Address,
     segments: u32,
-    stretches: u32,
+    chunks: u32,
 }
 
 /// The tables' place on the device, and what their contents depend on.
@@ -140,7 +140,7 @@ pub struct Written {
     /// Whether any of those has an adapter that updates the head.
     pub head_adapted: bool,
     /// The speculative segments, at their rows in the journal.
-    pub speculative: Vec<Stretch>,
+    pub speculative: Vec<TokenChunk>,
 }
 
 impl Tables {
@@ -172,7 +172,7 @@ impl Tables {
         self.address + (size_of::<Header>() + geometry * size_of::<AttentionWork>()) as Address
     }
 
-    /// Describes a batch in `block`, which is then copied to the tables' address. `sources` are those of a prediction.
+    /// Describes a batch in `block`, which is then copied to the tables' address. `sources` are those of the MTP head.
     pub fn write(&self, batch: &Batch<'_>, sources: &[usize], store: &Store, block: &mut [u8]) -> Result<Written> {
         let used = (self.work(self.geometries.len()) - self.address) as usize;
         let mut writer = Writer { block, address: self.address, used };
@@ -225,7 +225,8 @@ impl Tables {
         let sources = segments.iter().zip(sources).flat_map(|(segment, &first)| first..first + segment.tokens.len());
         let source_row = writer.push(&Vec::from_iter(sources.map(|row| row as u32)))?;
         let whole = recurrent_segments(segments, store)?;
-        let saved = |segment: &Stretch| Some(Stretch { row: segment.saved.try_into().ok()?, saved: -1, ..*segment });
+        let saved =
+            |segment: &TokenChunk| Some(TokenChunk { row: segment.saved.try_into().ok()?, saved: -1, ..*segment });
         let speculative = whole.iter().filter_map(saved).collect();
         let recurrent = recurrent_work(whole, &mut writer)?;
         writer.put(
@@ -238,13 +239,14 @@ impl Tables {
     }
 
     /// Describes the first rows of speculative segments, as many as are `kept`, and gives the bytes that this takes.
-    pub fn write_replay(&self, speculative: &[Stretch], kept: &[usize], block: &mut [u8]) -> Result<usize> {
+    pub fn write_replay(&self, speculative: &[TokenChunk], kept: &[usize], block: &mut [u8]) -> Result<usize> {
         if speculative.len() != kept.len()
             || speculative.iter().zip(kept).any(|(all, &rows)| rows > all.tokens as usize)
         {
             return Err(BackendError::not_speculative());
         }
-        let segments = speculative.iter().zip(kept).map(|(segment, &rows)| Stretch { tokens: rows as u32, ..*segment });
+        let segments =
+            speculative.iter().zip(kept).map(|(segment, &rows)| TokenChunk { tokens: rows as u32, ..*segment });
         let mut writer = Writer { block, address: self.address, used: size_of::<Header>() };
         let recurrent = recurrent_work(segments.filter(|segment| segment.tokens > 0).collect(), &mut writer)?;
         writer.put(self.address, &Header { recurrent, ..Header::zeroed() });
@@ -286,28 +288,28 @@ fn page_tables(segment: &Segment<'_>, store: &Store, writer: &mut Writer<'_>) ->
 }
 
 /// The segments of a model with recurrent layers.
-fn recurrent_segments(segments: &[Segment<'_>], store: &Store) -> Result<Vec<Stretch>> {
+fn recurrent_segments(segments: &[Segment<'_>], store: &Store) -> Result<Vec<TokenChunk>> {
     let (mut whole, mut row, mut journal) = (Vec::new(), 0, 0);
     for segment in segments.iter().filter(|_| !store.layout.state.is_empty()) {
         let missing = || BackendError::Device("the batch has a segment without its state slot".into());
         let (state, tokens) =
             (store.extent(segment.state.ok_or_else(missing)?.0)?.address, segment.tokens.len() as u32);
         let saved = if segment.speculative { journal as i32 } else { -1 };
-        whole.push(Stretch { state, row, start: segment.start as u32, tokens, first: 0, saved, unused: 0 });
+        whole.push(TokenChunk { state, row, start: segment.start as u32, tokens, first: 0, saved, unused: 0 });
         row += tokens;
         journal += if segment.speculative { segment.tokens.len() } else { 0 };
     }
     Ok(whole)
 }
 
-/// Lists the segments, longest first so that the chip's work ends together, and cuts them into stretches.
-fn recurrent_work(mut whole: Vec<Stretch>, writer: &mut Writer<'_>) -> Result<RecurrentWork> {
+/// Lists the segments, longest first so that the chip's work ends together, and cuts them into chunks.
+fn recurrent_work(mut whole: Vec<TokenChunk>, writer: &mut Writer<'_>) -> Result<RecurrentWork> {
     whole.sort_by_key(|segment| std::cmp::Reverse(segment.tokens));
     let cut: Vec<_> = (whole.iter())
-        .flat_map(|segment| (0..segment.tokens).step_by(STRETCH).map(|first| Stretch { first, ..*segment }))
+        .flat_map(|segment| (0..segment.tokens).step_by(CHUNK_TOKENS).map(|first| TokenChunk { first, ..*segment }))
         .collect();
-    let (segment, stretch) = (writer.push(&whole)?, writer.push(&cut)?);
-    Ok(RecurrentWork { segment, stretch, segments: whole.len() as u32, stretches: cut.len() as u32 })
+    let (segment, chunk) = (writer.push(&whole)?, writer.push(&cut)?);
+    Ok(RecurrentWork { segment, chunk, segments: whole.len() as u32, chunks: cut.len() as u32 })
 }
 
 /// Cuts short segments by queries and KV splits. Each row of a segment gets a slot for every KV split that any of them sees.

@@ -66,7 +66,7 @@ pub const FILES: &[(&str, &str)] = files![
     "latent_merge.cu",
     "latent_shape.cu",
     "math.cuh",
-    "patch.cuh",
+    "block_tile.cuh",
     "prepare.cu",
     "prepare.cuh",
     "matmul.cuh",

@@ -68,8 +68,8 @@ impl Format {
         let (zero, table) = match levels {
             Levels::Offset(zero) => (zero, 0),
             Levels::Table(_) | Levels::Signed(_) => {
-(128, u128::from_le_bytes(std::array::from_fn(|code| biased(levels.of(code as u8) as i8))))
-}
+                (128, u128::from_le_bytes(std::array::from_fn(|code| biased(levels.of(code as u8) as i8))))
+            }
         };
         let (nested, low, high) = (scales == Scales::Nested, table as u64, (table >> 64) as u64);
         format!("Quantized<{bits}, {group}, {zero}, {nested}, {mins}, {low}ull, {high}ull>")

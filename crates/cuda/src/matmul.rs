@@ -17,7 +17,7 @@ use crate::layout::{Format, UNIT_COLUMNS};
 use crate::tiling::{Problem, Tiling};
 
 /// Tiles that a block of the `wgmma` kernels takes.
-const PATCH_TILES: usize = 8;
+const TILES_PER_BLOCK: usize = 8;
 /// Warps of small blocks whose rings should fit on one multiprocessor.
 const RESIDENT_WARPS: usize = 24;
 
@@ -138,11 +138,11 @@ impl MatmulStep {
         } else if !chip.has_wgmma() {
             let problem = self.problem(bucket.rows);
             Tiling::choose(&problem, chip).launch(&problem, chip)
-        } else if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors / 2 {
+        } else if bucket.rows <= 64 || self.block_tiles(bucket, 8) <= chip.multiprocessors / 2 {
             self.cluster(bucket, chip)
         } else {
-            let octets = if bucket.rows <= 64 || self.patches(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
-            self.many(octets, self.patches(bucket, octets), chip)
+            let octets = if bucket.rows <= 64 || self.block_tiles(bucket, 8) <= chip.multiprocessors { 8 } else { 16 };
+            self.many(octets, self.block_tiles(bucket, octets), chip)
         };
         if let Some(reduce) = self.reduce(bucket) {
             kernel = kernel.define("ADAPTED_ROWS", bucket.rows.min(2));
@@ -173,7 +173,7 @@ impl MatmulStep {
         let (kernel, grid) = if !dealing.is_many() {
             self.few(octets, dealing.m_tiles, chip)
         } else if chip.has_wgmma() {
-            self.many(octets, self.tiles() / PATCH_TILES * dealing.m_tiles, chip)
+            self.many(octets, self.tiles() / TILES_PER_BLOCK * dealing.m_tiles, chip)
         } else {
             let problem = self.problem(dealing.m_tiles * dealing.m_tile_rows);
             Tiling::of_m_tiles(dealing.m_tile_rows, &problem, chip).launch(&problem, chip)
@@ -214,14 +214,14 @@ impl MatmulStep {
         (kernel, Grid { blocks, threads: 32 * warps, shared: (warp_bytes * warps).max(least) })
     }
 
-    fn patches(&self, bucket: Bucket, octets: usize) -> usize {
-        self.tiles() / PATCH_TILES * bucket.rows.div_ceil(8 * octets)
+    fn block_tiles(&self, bucket: Bucket, octets: usize) -> usize {
+        self.tiles() / TILES_PER_BLOCK * bucket.rows.div_ceil(8 * octets)
     }
 
     /// A kernel of `warpgroup.cuh` with up to `most` stages in `shared` bytes, and the bytes that they take.
     fn staged(&self, name: &'static str, octets: usize, shared: usize, most: usize) -> (Kernel, usize) {
         const BARRIER_BYTES: usize = 16;
-        let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + PATCH_TILES * self.unit_bytes()).next_multiple_of(1024);
+        let stage_bytes = (8 * octets * UNIT_COLUMNS * 2 + TILES_PER_BLOCK * self.unit_bytes()).next_multiple_of(1024);
         let stages = ((shared - self.codebook_bytes()) / (stage_bytes + BARRIER_BYTES)).min(most).max(2);
         let kernel = Kernel::new(name).define("OCTETS", octets).define("STAGES", stages);
         (kernel.define("STAGE_BYTES", stage_bytes), stages * (stage_bytes + BARRIER_BYTES))
@@ -232,12 +232,12 @@ impl MatmulStep {
         let resident = if octets <= 4 { 3 } else { 2 };
         let most = self.units().div_ceil(k_splits).min(8);
         let (kernel, shared) = self.staged("matmul_cluster", octets, chip.shared / resident - 1024, most);
-        let blocks = [self.tiles() / PATCH_TILES * k_splits, bucket.rows.div_ceil(8 * octets)];
+        let blocks = [self.tiles() / TILES_PER_BLOCK * k_splits, bucket.rows.div_ceil(8 * octets)];
         (kernel.define("RESIDENT", resident), Grid { blocks, threads: 288, shared })
     }
 
-    fn many(&self, octets: usize, patches: usize, chip: &Chip) -> (Kernel, Grid) {
+    fn many(&self, octets: usize, block_tiles: usize, chip: &Chip) -> (Kernel, Grid) {
         let (kernel, shared) = self.staged("matmul_many", octets, chip.shared, 8);
-        (kernel, Grid { blocks: [patches.min(chip.multiprocessors), 1], threads: 384, shared })
+        (kernel, Grid { blocks: [block_tiles.min(chip.multiprocessors), 1], threads: 384, shared })
     }
 }

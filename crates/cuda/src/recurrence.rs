@@ -3,13 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 use dalsegno_plan::{HeadOrder, RecurrentLayer, Rule};
 
-use crate::batch::{RecurrentWork, Stretch};
+use crate::batch::{RecurrentWork, TokenChunk};
 use crate::driver::{Address, Grid};
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch, Rows};
 
 /// Tokens of a segment that are convolved, or fetched for the scan, together.
-pub const STRETCH: usize = 8;
+pub const CHUNK_TOKENS: usize = 8;
 /// The most launches that a replay needs.
 pub const STATE_LAUNCHES: usize = 2;
 /// Segments that have blocks of their own. Kernels loop if a batch has more.
@@ -56,20 +56,20 @@ pub fn launches(layer: &RecurrentLayer, order: HeadOrder, parameters: &Recurrenc
             .define("SIGMOID_GATES", matches!(layer.rule, Rule::Kda | Rule::SigmoidDelta))
             .define("DILATION", layer.dilation())
             .define("MAMBA2", layer.rule == Rule::Mamba2)
-            .define("STRETCH", STRETCH)
+            .define("CHUNK_TOKENS", CHUNK_TOKENS)
             .define("WARPS", warps);
-        let kernel = kernel.mirroring::<Stretch>().mirroring::<RecurrentWork>();
+        let kernel = kernel.mirroring::<TokenChunk>().mirroring::<RecurrentWork>();
         Launch::new(kernel, Grid { blocks, threads: 32 * warps, shared: 0 }, &parameters)
     };
-    let (heads, stretches) = (2 * layer.key_heads + layer.value_heads, bucket.rows / STRETCH + SEGMENTS_AT_ONCE);
+    let (heads, chunks) = (2 * layer.key_heads + layer.value_heads, bucket.rows / CHUNK_TOKENS + SEGMENTS_AT_ONCE);
     if layer.is_convolution() {
         let name = if layer.rule == Rule::ShortConvolution { "recur_convolve" } else { "recur_dilated" };
-        return vec![launch(name, [layer.channels().div_ceil(128), stretches.min(bucket.rows)], 4)];
+        return vec![launch(name, [layer.channels().div_ceil(128), chunks.min(bucket.rows)], 4)];
     }
     let octets = layer.value_size / 8;
     let tile = 1 << octets.trailing_zeros().min(2);
     vec![
-        launch("recur_mix", [heads.div_ceil(4), stretches.min(bucket.rows)], 4),
+        launch("recur_mix", [heads.div_ceil(4), chunks.min(bucket.rows)], 4),
         launch("recur_scan", [layer.value_heads * octets / tile, SEGMENTS_AT_ONCE.min(bucket.rows)], tile),
         launch("recur_finish", [bucket.rows, 1], layer.value_heads.min(16)),
     ]

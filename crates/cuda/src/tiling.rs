@@ -37,7 +37,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// The wide and the narrow patch of `rows` rows.
+    /// The wide and the narrow block tile of `rows` rows.
     fn of_height(rows: usize, split_k: bool) -> [Self; 2] {
         let (octets, down) = (rows.min(64) / 8, rows.div_ceil(64));
         let (tiles, across) = if rows == 64 { (1, 8) } else { (2, 4) };
@@ -50,7 +50,7 @@ impl Tiling {
             [128, 64, 32, 16].into_iter().filter(|&rows| rows <= problem.rows && rows >= problem.rows.min(64));
         let all = heights.flat_map(|rows| [false, true].map(|split_k| Self::of_height(rows, split_k))).flatten();
         let fitting = all.filter(|tiling| tiling.fits(problem, chip));
-        fitting.min_by_key(|tiling| tiling.cost(problem, chip)).expect("a narrow patch fits every card")
+        fitting.min_by_key(|tiling| tiling.cost(problem, chip)).expect("a narrow block tile fits every card")
     }
 
     /// The one for experts, whose M tiles set the height.
@@ -59,31 +59,31 @@ impl Tiling {
         if wide.fits(problem, chip) { wide } else { narrow }
     }
 
-    fn patch_tiles(self) -> usize {
+    fn tiles_per_block(self) -> usize {
         self.tiles * self.across
     }
 
-    fn patch_rows(self) -> usize {
+    fn rows_per_block(self) -> usize {
         8 * self.octets * self.down
     }
 
-    /// Patches, or their K splits if K is split.
+    /// Block tiles, or their K splits if K is split.
     fn items(self, problem: &Problem) -> usize {
-        let patches = problem.tiles / self.patch_tiles() * problem.rows.div_ceil(self.patch_rows());
-        if self.split_k { patches * problem.k_splits } else { patches }
+        let block_tiles = problem.tiles / self.tiles_per_block() * problem.rows.div_ceil(self.rows_per_block());
+        if self.split_k { block_tiles * problem.k_splits } else { block_tiles }
     }
 
     /// A stage holds a unit of quantized weights or half a unit of floats, with the activations that they meet.
     fn stage_bytes(self, problem: &Problem) -> usize {
         let bytes = |format: &Format| {
-            let unit = self.patch_rows() * UNIT_COLUMNS * 2 + self.patch_tiles() * format.unit_bytes();
+            let unit = self.rows_per_block() * UNIT_COLUMNS * 2 + self.tiles_per_block() * format.unit_bytes();
             (if format.is_quantized() { unit } else { unit / 2 }).next_multiple_of(128)
         };
         problem.formats.iter().map(bytes).max().unwrap_or_default()
     }
 
     fn fits(self, problem: &Problem, chip: &Chip) -> bool {
-        let sums = self.items(problem) * self.patch_tiles() * TILE_ROWS * self.patch_rows() * size_of::<f32>();
+        let sums = self.items(problem) * self.tiles_per_block() * TILE_ROWS * self.rows_per_block() * size_of::<f32>();
         let may_split = problem.k_splits > 1 && self.down == 1 && sums <= SPLIT_SUM_BYTES;
         2 * self.stage_bytes(problem) + problem.codebook_bytes <= chip.shared && (may_split || !self.split_k)
     }
@@ -94,14 +94,14 @@ impl Tiling {
         const UNPACKING_ROWS: usize = 32;
         // Starting and ending an item cost as much as a few units, and more if its sums pass through memory.
         let units = if self.split_k {
-            problem.units.div_ceil(problem.k_splits) + self.patch_tiles() * 3 / 4
+            problem.units.div_ceil(problem.k_splits) + self.tiles_per_block() * 3 / 4
         } else {
             problem.units + 2
         };
         let (rounds, warps) = (self.items(problem).div_ceil(chip.multiprocessors), self.across * self.down);
         // A multiprocessor with too few warps waits for them much of the time.
         let slowdown = if rounds * warps < RESIDENT_WARPS { 3 } else { 2 };
-        rounds * units * (self.patch_tiles() + 1) * (self.patch_rows() + UNPACKING_ROWS) * slowdown
+        rounds * units * (self.tiles_per_block() + 1) * (self.rows_per_block() + UNPACKING_ROWS) * slowdown
     }
 
     pub fn launch(self, problem: &Problem, chip: &Chip) -> (Kernel, Grid) {
@@ -119,7 +119,7 @@ impl Tiling {
             .define("DOWN", self.down)
             .define("SHARED", shared)
             .define("SPLIT_K", self.split_k)
-            .define("ONE_M_TILE", problem.rows <= self.patch_rows());
+            .define("ONE_M_TILE", problem.rows <= self.rows_per_block());
         let items = self.items(problem);
         let blocks = if self.split_k { items } else { items.min(resident * chip.multiprocessors) };
         (kernel, Grid { blocks: [blocks, 1], threads: 32 * warps, shared })

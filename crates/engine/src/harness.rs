@@ -32,7 +32,7 @@ pub enum HarnessError {
     #[error("{0} streams do not fit on the device together; ask for fewer, or for shorter prompts")]
     TooManyStreams(usize),
     /// A benchmark's segments came out shorter than it says.
-    #[error("windows of {0} rows do not fit on the device")]
+    #[error("segments of {0} rows do not fit on the device")]
     Segment(usize),
 }
 

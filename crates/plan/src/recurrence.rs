@@ -14,11 +14,11 @@ pub const MAX_TAPS: usize = 8;
 /// What a recurrent layer computes, and what a row of its input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
-    /// The gated delta rule. The input has the channels, a gate for each value, each value head's strength, and each
+    /// The gated delta rule. The input has the channels, a gate for each value, each value head's beta, and each
     /// one's step.
     ///
     /// The convolved channels pass SiLU; then keys get length 1 and queries length `1 / sqrt(key_size)`. After the
-    /// decay, `S += key ⊗ (value - key · S) * sigmoid(strength)`. A head gives `query · S`, normalized, times the SiLU
+    /// decay, `S += key ⊗ (value - key · S) * sigmoid(beta)`. A head gives `query · S`, normalized, times the SiLU
     /// of its gates.
     Delta,
     /// The same with the sigmoid of the gates.

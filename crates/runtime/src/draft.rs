@@ -25,7 +25,7 @@ const MAX_PREDICTION_BYTES: usize = 256 << 10;
 /// Which drafters a model has. None of them changes a reply.
 #[derive(Clone, Debug, Default)]
 pub enum Draft<M = Located> {
-    /// Look-up, predictions and grammars, and the checkpoint's prediction head if it has one.
+    /// Look-up, predictions and grammars, and the checkpoint's MTP head if it has one.
     #[default]
     Auto,
     /// None.
@@ -75,7 +75,7 @@ pub enum DraftError {
     #[error("--draft takes auto, off, lookup, mtp or a model: {0}")]
     Unknown(String),
     /// `mtp` was asked for by name.
-    #[error("--draft mtp needs a prediction head, and {0} has none that can be used; try --draft auto")]
+    #[error("--draft mtp needs an MTP head, and {0} has none that can be used; try --draft auto")]
     NoHead(String),
     /// The draft model's tokens mean something else.
     #[error("{draft} cannot draft for {model}, because it has another vocabulary: {difference}")]

@@ -65,7 +65,7 @@ impl<'a> Contents<'a> {
             let target = format!("{prefix}{target}");
             let treatment = match (layer, &tensor.storage) {
                 (Some(layer), storage) => {
-                    let bits = if suffers(layer, layers) { options.high_bits } else { options.bits };
+                    let bits = if is_sensitive(layer, layers) { options.high_bits } else { options.bits };
                     if bits != options.bits {
                         settings.insert(target.clone(), described(bits));
                     }
@@ -140,7 +140,7 @@ fn stacked(layer: &str, holder: &str) -> (String, Option<usize>) {
 
 /// The head, and the value and down matrices of the first and last eighth of the layers and of every third between.
 /// These are the matrices that mlx-lm's mixed recipes and llama.cpp's Q4_K_M give more bits.
-fn suffers(name: &str, layers: u64) -> bool {
+fn is_sensitive(name: &str, layers: u64) -> bool {
     let layer = name.split('.').find_map(|part| part.parse::<u64>().ok());
     let is_chosen = |layer: u64| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
     name == "lm_head" || [".v_proj", ".down_proj"].iter().any(|end| name.ends_with(end)) && layer.is_some_and(is_chosen)

@@ -158,7 +158,7 @@ impl Attend<'_> {
         queries: &[Query<'_>],
         scores: &mut [[f32; KV_SPLIT]; ROWS],
     ) -> [f32; KV_SPLIT] {
-        let (size, mut value_steps) = (self.kv_split.head_size, [0.0; KV_SPLIT]);
+        let (size, mut value_scales) = (self.kv_split.head_size, [0.0; KV_SPLIT]);
         for page in pages_of(queries) {
             let (mut held, inputs) = ([[wide.splat(0.0); 2]; ROWS], from_fn(|row| queries[row].elements));
             let halves = from_fn(|half| self.bytes[page].wrapping_add(half * LANES));
@@ -174,13 +174,13 @@ impl Attend<'_> {
                 // SAFETY: a page has a scale for each key and each value.
                 let (keys, values) =
                     unsafe { (wide.read_floats(Float::F16, scales(0)), wide.read_floats(Float::F16, scales(1))) };
-                value_steps[at..][..WIDE].copy_from_slice(&wide.values(values));
+                value_scales[at..][..WIDE].copy_from_slice(&wide.values(values));
                 for (scores, held) in scores.iter_mut().zip(&held) {
                     scores[at..][..WIDE].copy_from_slice(&wide.values(wide.mul(held[vector], keys)));
                 }
             }
         }
-        value_steps
+        value_scales
     }
 
     /// Sums the values' codes, each times its weight, into the partials from `first`.

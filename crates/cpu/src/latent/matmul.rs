@@ -1,4 +1,4 @@
-//! Small f32 matrices. Each value of a product is one chain of fused multiply-adds from zero, in the order of K.
+//! Small f32 matrices. Each value of a matmul is one chain of fused multiply-adds from zero, in the order of K.
 
 use std::array::from_fn;
 
@@ -43,7 +43,7 @@ impl Table {
         other
     }
 
-    /// The product with the first `columns` of `right`.
+    /// The matmul with the first `columns` of `right`.
     pub fn times<S: Simd>(&self, simd: S, right: &Self, columns: usize) -> Self {
         assert!(self.columns == right.rows().len() && columns <= right.columns);
         let rows = self.rows().len();

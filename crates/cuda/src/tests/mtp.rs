@@ -6,7 +6,7 @@ use dalsegno_plan::{Backend, Buffer, Graph, Mtp, Norm, Op, Plan, Token, Write};
 use super::{cuda, error, hold, plans, tokens};
 
 /// A model whose head is its own trunk again, on other pages and with the hidden row added to the embedding.
-fn predicting() -> Plan {
+fn with_mtp() -> Plan {
     let mut plan = plans::shape("tiny-qwen3", "q8_0");
     let (width, mut ops) = (plan[plan.hidden()].width, plan.trunk.ops.clone());
     let norm =
@@ -40,7 +40,7 @@ fn logits(backend: &mut dyn Backend, tokens: &[Token]) -> Vec<Vec<f32>> {
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_an_mtp_head_is_close_to_the_cpu_s() {
     // The second has a hidden row of several residual streams. In a near-tie, a row of it may choose other keys.
-    for (plan, percentile) in [(predicting(), 100), (plans::fixture("gated/qwen4_exp"), 50)] {
+    for (plan, percentile) in [(with_mtp(), 100), (plans::fixture("gated/qwen4_exp"), 50)] {
         let (tokens, mut cpu) = (tokens(&plan, 43, 0), dalsegno_cpu::load(&plan, CpuOptions::default()).unwrap());
         let error = error(&logits(&mut cuda(&plan, false), &tokens), &logits(&mut *cpu, &tokens), percentile);
         assert!(error < 0.08, "{error}");

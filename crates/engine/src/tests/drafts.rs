@@ -49,7 +49,7 @@ fn a_drafter_that_is_the_model_itself_is_always_right_with_sampling_and_penaltie
     for (layout, source) in
         layouts().into_iter().flat_map(|layout| [(layout.clone(), DraftSource::Mtp), (layout, DraftSource::Model)])
     {
-        let fake = || Fake { layout: layout.clone(), predicts: true, ..Fake::new(ROOMY) };
+        let fake = || Fake { layout: layout.clone(), has_mtp: true, ..Fake::new(ROOMY) };
         let engine =
             Engine::sharing(Box::new(fake()), options(), keeping(), None, Some((draft_model(fake()), keeping())));
         let requests =
@@ -128,7 +128,7 @@ proptest! {
         streams in prop::collection::vec((1..70usize, 1..50usize, 0..7usize, 2..9usize, any::<[bool; 3]>(), 0..40usize), 1..8),
     ) {
         let limits = Limits { rows, outputs: rows.min(20), bytes: pages * PAGE_BYTES };
-        let fake = || Fake { layout: layouts()[layout].clone(), predicts: true, ..Fake::new(limits) };
+        let fake = || Fake { layout: layouts()[layout].clone(), has_mtp: true, ..Fake::new(limits) };
         let mut small = Fake { distort: |position, _, logit| if position % 4 == 0 { -logit } else { logit }, ..fake() };
         small.memory /= 2;
         let (store, mut small, mut fake) = (Arc::clone(&small.store), draft_model(small), fake());

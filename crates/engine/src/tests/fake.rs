@@ -74,7 +74,7 @@ pub(super) struct Fake {
     /// Whether rows that are taken back stay in the state all the same: another.
     pub(super) keeps_all: bool,
     /// Whether it has an MTP head, which is then always right.
-    pub(super) predicts: bool,
+    pub(super) has_mtp: bool,
     /// The value of each row of the last batch.
     pub(super) hidden: Vec<f32>,
     /// Changes each logit, given the row's position and the token that the logit is for.
@@ -95,7 +95,7 @@ impl Fake {
             memory: limits.bytes / PAGE_BYTES,
             reverses: |_| false,
             keeps_all: false,
-            predicts: false,
+            has_mtp: false,
             hidden: Vec::new(),
             distort: |_, _, logit| logit,
             before_batch: Box::new(|| Ok(())),
@@ -247,7 +247,7 @@ impl Executor for Fake {
     }
 
     fn has_mtp(&self) -> bool {
-        self.predicts
+        self.has_mtp
     }
 
     fn run_mtp(&mut self, batch: &dalsegno_plan::Batch<'_>, sources: &[usize]) -> Result<(), BackendError> {

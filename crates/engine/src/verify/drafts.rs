@@ -39,7 +39,7 @@ pub(super) fn run(driver: &mut Driver<'_>, suite: &Suite, report: &mut dyn FnMut
     report(Check::timed("resumed after drafts", || checks.resumed(free[free.len() - 1]))?);
     report(Check::timed("drafts by look-up", || checks.drafter(DraftSource::Lookup, &cases))?);
     report(Check::timed("drafts by grammar", || checks.drafter(DraftSource::Constraint, &bound))?);
-    if checks.driver.predicts() {
+    if checks.driver.has_mtp() {
         report(Check::timed("drafts by its head", || checks.drafter(DraftSource::Mtp, &cases))?);
     }
     if checks.driver.draft_model.is_some() {

@@ -60,8 +60,8 @@ impl<'a> Driver<'a> {
         Self { capacity: Capacity::new(options, backend), backend, draft_model: None }
     }
 
-    /// Whether the model has a prediction head.
-    pub(super) fn predicts(&self) -> bool {
+    /// Whether the model has an MTP head.
+    pub(super) fn has_mtp(&self) -> bool {
         self.backend.has_mtp()
     }
 

@@ -1,4 +1,4 @@
-//! Prediction heads against a reference made of transformers' layers.
+//! MTP heads against a reference made of transformers' layers.
 
 use dalsegno_cpu::CpuOptions;
 use dalsegno_plan::reference::widened;

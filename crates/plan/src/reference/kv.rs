@@ -62,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn codes_are_the_nearest_multiples_of_the_step_that_fit() {
+    fn codes_are_the_nearest_multiples_of_the_scale_that_fit() {
         let mut codes = [0; 6];
         assert_eq!(encode(&[17.0, -16.9, 2.9, -3.1, 0.0, 5.0], 4, &mut codes).to_f32(), -2.0);
         assert_eq!(codes, [-8, 7, -1, 2, 0, -2]);
@@ -71,7 +71,7 @@ mod tests {
     }
 
     #[test]
-    fn zeros_and_overflows_stay_finite_and_nan_shows_in_the_step() {
+    fn zeros_and_overflows_stay_finite_and_nan_shows_in_the_scale() {
         let mut codes = [1; 2];
         assert_eq!((encode(&[0.0, 1e-12], 8, &mut codes), codes), (f16::ZERO, [0, 0]));
         for bits in [4, 8] {

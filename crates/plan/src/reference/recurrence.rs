@@ -76,7 +76,7 @@ pub struct Update<'a> {
     /// which also multiplies the key that recalls.
     pub recalling: Cow<'a, [f32]>,
     /// Multiplies what is written.
-    pub strength: f32,
+    pub beta: f32,
     /// Whether that is the value less what the key recalls, as in the delta rule, and not the whole value.
     pub corrects: bool,
 }
@@ -95,7 +95,7 @@ impl<'a> Update<'a> {
             decay: 1.0,
             row_decays: Vec::new(),
             recalling: Cow::Borrowed(key),
-            strength: 0.0,
+            beta: 0.0,
             corrects: layer.rule != Rule::Mamba2,
         };
         if layer.rule == Rule::Kda {
@@ -103,11 +103,11 @@ impl<'a> Update<'a> {
             update.row_decays =
                 steps.map(|(step, bias)| exp(op.decay_bound * sigmoid(-op.rates[head] * (step + bias)))).collect();
             update.recalling = key.iter().zip(&update.row_decays).map(|(key, decay)| key * decay).collect();
-            update.strength = sigmoid(scalars[head]);
+            update.beta = sigmoid(scalars[head]);
         } else {
             let step = softplus(input[input.len() - layer.value_heads + head] + op.step_bias[head]);
             update.decay = exp(op.rates[head] * step);
-            update.strength = if update.corrects { sigmoid(scalars[head]) } else { step };
+            update.beta = if update.corrects { sigmoid(scalars[head]) } else { step };
         }
         update
     }
@@ -121,7 +121,7 @@ impl<'a> Update<'a> {
     #[inline(always)]
     pub fn correction(&self, column: usize, recalled: f32) -> f32 {
         let value = self.value[column];
-        self.strength * if self.corrects { recalled.mul_add(-self.decay, value) } else { value }
+        self.beta * if self.corrects { recalled.mul_add(-self.decay, value) } else { value }
     }
 
     /// Updates a matrix, `[key][value]`, and reads it with the query.

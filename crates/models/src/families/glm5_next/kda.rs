@@ -55,7 +55,7 @@ impl Decoder<'_> {
         let normed = self.block_input(&format!("{layer}.input_layernorm"))?;
         let channels =
             self.project(normed, ["q_proj", "k_proj", "v_proj"].map(|part| (name(part), inner)), false, "channels")?;
-        let strengths = self.project(normed, [(name("b_proj"), heads)], false, "strengths")?;
+        let betas = self.project(normed, [(name("b_proj"), heads)], false, "betas")?;
         let mut in_two_steps = |[first, second]: [&str; 2], output| {
             let low_rank = self.project(normed, [(name(first), head)], false, "low-rank gates")?;
             self.project(low_rank, [(name(second), inner)], false, output)
@@ -63,7 +63,7 @@ impl Decoder<'_> {
         let gates = in_two_steps(["g_a_proj", "g_b_proj"], "output gates")?;
         let steps = in_two_steps(["f_a_proj", "f_b_proj"], "steps")?;
         let (input, output) =
-            (self.join(vec![channels, gates, strengths, steps], "delta inputs"), self.buffer("recalled", inner));
+            (self.join(vec![channels, gates, betas, steps], "delta inputs"), self.buffer("recalled", inner));
 
         let (third, order) = (RecurrentLayer::short_convolution(inner, size.taps), Vec::from_iter(0..inner));
         let thirds =

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Remakes crates/models/tests/heads: made-up Qwen3.5 checkpoints with a prediction head, in each format that carries
+"""Remakes crates/models/tests/heads: made-up Qwen3.5 checkpoints with an MTP head, in each format that carries
 one, and the logits that the head should give.
 
-Usage: prediction_fixtures.py LLAMA_CPP_SOURCE
+Usage: mtp_fixtures.py LLAMA_CPP_SOURCE
 
 The model and the head's layer are transformers' own. They are joined as vLLM and llama.cpp join them: the head reads
 the next token's embedding and the normalized hidden row, and further ahead its own normalized row.
@@ -56,9 +56,9 @@ def logits(model: Any, head: Head) -> list[list[float]]:
     for rows in range(KNOWN, len(TOKENS)):
         embedded = head.pre_fc_norm_embedding(model.model.embed_tokens(ids[:, 1 : rows + 1]))
         joined = head.fc(torch.cat([embedded, head.pre_fc_norm_hidden(hidden)], -1))
-        turns = model.model.rotary_emb(joined, torch.arange(rows).expand(3, 1, -1))
+        rope = model.model.rotary_emb(joined, torch.arange(rows).expand(3, 1, -1))
         causal = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
-        own = head.norm(head.layers[0](joined, position_embeddings=turns, attention_mask=causal))
+        own = head.norm(head.layers[0](joined, position_embeddings=rope, attention_mask=causal))
         hidden = torch.cat([hidden, own[:, -1:]], 1)
     return [[round(logit, 3) for logit in row] for row in model.lm_head(own)[0, ROWS].tolist()]
 
