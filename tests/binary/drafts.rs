@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::harness::{CHAT, COMPLETIONS, Server, content, dalsegno, failure, hi, home, with};
 use crate::models;
 
-/// Also holds `hybrid`, a recurrent model with a prediction head, and `twin`, which is `noise` again.
+/// Also holds `hybrid`, a recurrent model with an MTP head, and `twin`, which is `noise` again.
 fn home_with_drafters() -> TempDir {
     let home = home();
     let (from, to) =
@@ -102,7 +102,7 @@ fn a_drafter_that_cannot_be_had_is_refused_at_start_with_the_reason() {
     fs::write(other, swapped).unwrap();
     for (draft, reason) in [
         ("ngram", "--draft takes auto, off, lookup, mtp or a model"),
-        ("mtp", "needs a prediction head"),
+        ("mtp", "needs an MTP head"),
         ("other", "another vocabulary: its token 97 is \"b\", and the model's \"a\""),
     ] {
         let message = failure(dalsegno(home.path()).args(["serve", "noise", "--port", "0", "--draft", draft]));
