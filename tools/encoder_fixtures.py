@@ -82,6 +82,14 @@ VARIANTS: dict[str, tuple[str, dict[str, Json]]] = {
 }
 
 
+def word_piece(processor: processors.PostProcessor) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordPiece({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processor
+    tokenizer.add_special_tokens(SPECIALS)
+    return tokenizer
+
+
 def save(name: str, kind: str, config: Json, processor: processors.PostProcessor) -> Path:
     folder, family = FIXTURES / name, getattr(transformers, kind)
     model = family(family.config_class(**SIZES, **config))
@@ -90,11 +98,7 @@ def save(name: str, kind: str, config: Json, processor: processors.PostProcessor
             is_scale = "norm.weight" in key.lower()
             tensor.copy_((torch.randn_like(tensor) * 0.3 + is_scale).half())
     model.half().save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordPiece({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    tokenizer.post_processor = processor
-    tokenizer.add_special_tokens(SPECIALS)
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    word_piece(processor).save(str(folder / "tokenizer.json"), pretty=False)
     names = ["input_ids", "attention_mask", *(["token_type_ids"] if kind.startswith("Bert") else [])]
     settings = {"pad_token": "<pad>", "model_max_length": CONTEXT, "model_input_names": names}
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **settings})

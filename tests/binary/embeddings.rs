@@ -9,14 +9,14 @@ use tempfile::TempDir;
 use crate::harness::{CHAT, Server, dalsegno, failure, hi, home, stdout, with};
 use crate::pool::{model, wait_for_state};
 
-const EMBEDDINGS: &str = "/v1/embeddings";
-const RERANK: &str = "/v1/rerank";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
+pub const RERANK: &str = "/v1/rerank";
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/encoders")
 }
 
-fn expected() -> Value {
+pub fn expected() -> Value {
     serde_json::from_slice(&fs::read(fixtures().join("expected.json")).unwrap()).unwrap()
 }
 
@@ -24,7 +24,7 @@ fn serve(args: &[&str]) -> Server {
     Server::start_in(home(), |command| command.args(["greeter", "--model-dir"]).arg(fixtures()).args(args))
 }
 
-fn floats(list: &Value) -> Vec<f64> {
+pub fn floats(list: &Value) -> Vec<f64> {
     list.as_array().unwrap().iter().map(|value| value.as_f64().unwrap()).collect()
 }
 
@@ -32,18 +32,21 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn assert_close(name: &str, ours: &[f64], theirs: &[f64], tolerance: f64) {
-    let is_close = ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() <= tolerance * b.abs().max(1.0));
-    assert!(is_close && ours.len() == theirs.len(), "{name}: {ours:?} is not {theirs:?}");
+pub fn is_close(ours: &[f64], theirs: &[f64], tolerance: f64) -> bool {
+    ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() <= tolerance * b.abs().max(1.0))
 }
 
-fn embed(server: &Server, name: &str, input: &Value) -> Vec<Vec<f64>> {
+pub fn assert_close(name: &str, ours: &[f64], theirs: &[f64], tolerance: f64) {
+    assert!(is_close(ours, theirs, tolerance), "{name}: {ours:?} is not {theirs:?}");
+}
+
+pub fn embed(server: &Server, name: &str, input: &Value) -> Vec<Vec<f64>> {
     let reply = server.ask(EMBEDDINGS, &json!({"model": name, "input": input}));
     reply["data"].as_array().unwrap().iter().map(|item| floats(&item["embedding"])).collect()
 }
 
 /// In the order of the documents.
-fn scores(server: &Server, name: &str, documents: &Value) -> Vec<f64> {
+pub fn scores(server: &Server, name: &str, documents: &Value) -> Vec<f64> {
     let reply = server.ask(RERANK, &json!({"model": name, "query": expected()["query"], "documents": documents}));
     let mut results = reply["results"].as_array().unwrap().clone();
     assert!(results.is_sorted_by(|a, b| a["relevance_score"].as_f64() >= b["relevance_score"].as_f64()));

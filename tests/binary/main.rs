@@ -44,6 +44,7 @@ mod replies;
 mod request_memory;
 mod requests;
 mod responses;
+mod rotary_encoders;
 mod settings;
 mod stored;
 mod tokens;

@@ -45,7 +45,7 @@ pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
 pub use tokenizer::framed::Framer;
 pub use tokenizer::pieces::TOKENIZING_BYTES;
-pub use tokenizer::wrapper::Wrapper;
+pub use tokenizer::wrapper::{PairWrapper, Wrapper};
 pub use tool::{Syntax, Tool, ToolChoice, ToolInput};
 
 use caps::TemplateCaps;

@@ -33,6 +33,7 @@ pub use generation::Generation;
 pub use json::{Config, parse_json, read_json, read_json_list};
 pub use outline::write_outline;
 pub use quantize::Quantize;
+pub use safetensors::read_safetensors;
 pub use synthetic::{Initializer, Spread, weight_names};
 pub use tensor::{Order, Restore, Tensor, Tensors};
 

@@ -26,6 +26,8 @@ macro_rules! tests {
             batches::the_sampler_chooses_as_the_reference_does,
             batches::a_batch_that_breaks_the_contract_is_refused_and_harms_no_later_one,
             encoders::an_encoder_is_close_to_the_reference_and_alike_in_any_batch,
+            encoders::rope_windows_and_shared_keys_are_close_to_the_reference_and_alike_in_any_batch,
+            encoders::a_text_that_is_not_finite_changes_no_other_in_its_batch,
             encoders::a_cross_encoder_scores_the_first_row_of_each_text,
             encoders::an_encoder_refuses_what_it_has_no_embedding_for,
             slices::two_slices_have_the_bits_of_the_whole,

@@ -4,7 +4,7 @@
 use dalsegno_plan::{Adapter, Backend, Plan, PrivateKv, RowInputs, Segment, Token};
 
 use crate::Load;
-use crate::encoders::encoder;
+use crate::encoders::{encoder, rotary_encoders};
 use crate::support::{Outputs, assert_same_bits, families, hold, tokens};
 
 /// A plan on a back end, with one stream.
@@ -62,4 +62,7 @@ pub fn two_slices_have_the_bits_of_the_whole(load: Load) {
 
 pub fn slices_of_an_encoder_have_the_bits_of_the_whole(load: Load) {
     check_every_cut(load, "MPNet", &encoder("mpnet", "gelu", false), &[40]);
+    for (name, plan) in rotary_encoders() {
+        check_every_cut(load, name, &plan, &[40]);
+    }
 }

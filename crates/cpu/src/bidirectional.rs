@@ -1,8 +1,9 @@
 //! [`Op::AttendBidirectional`].
 //!
-//! One thread takes one head of one segment. It lays out the keys and the values as N tiles of float weights, so both
-//! halves are [`float::multiply`]: a score is one chain over the head's elements, and an element of the result one
-//! chain over the keys. A softmax's total is a chain for each key modulo an N tile, and then their sum in order.
+//! One thread takes one head of a block of a segment's queries. It lays out the keys and the values that they see as N
+//! tiles of float weights, so both halves are [`float::multiply`]: a score is one chain over the head's elements, and an
+//! element of the result one chain over the keys. A softmax's total is a chain for each key modulo an N tile, and then
+//! their sum in order. A key outside a query's window has the weight zero, which changes no sum.
 
 use std::ops::Range;
 
@@ -15,10 +16,12 @@ use crate::kernels::Sums;
 use crate::kernels::float::{self, CHUNK, Chunk};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::{LANES, Simd};
-use crate::weights::{N_TILE, NTile};
+use crate::weights::{N_TILE, NTile, PANELS};
 
 /// Queries whose scores are held at once.
 const QUERIES: usize = 24;
+/// Queries that share one laying out of keys and values, which then takes a small part of their time.
+const BLOCK: usize = 20 * QUERIES;
 
 const _: () = assert!(N_TILE == SOFTMAX_LANES);
 
@@ -55,59 +58,85 @@ struct Scratch {
 
 impl<S: Simd> Bidirectional<'_, S> {
     pub fn run(&self, pool: &mut Pool, rows: &[Row], output: &mut [f32]) {
-        let mut spans: Vec<Range<usize>> = rows.iter().map(|row| row.segment_rows.clone()).collect();
-        spans.dedup();
+        let starts_block = |(row, it): &(usize, &Row)| (row - it.segment_rows.start).is_multiple_of(BLOCK);
+        let blocks: Vec<_> = rows.iter().enumerate().filter(starts_block).collect();
         let (heads, output) = (self.op.heads, Disjoint::new(output));
-        pool.run(spans.len() * heads, &|items| {
+        pool.run(blocks.len() * heads, &|items| {
             let mut scratch = Scratch::default();
             self.simd.enter(
                 #[inline(always)]
                 || {
                     for item in items {
-                        // SAFETY: each head of each segment is in one range only.
-                        unsafe { self.head(spans[item / heads].clone(), item % heads, &mut scratch, &output) };
+                        let (row, Row { segment_rows: span, .. }) = blocks[item / heads];
+                        let queries = row - span.start..span.len().min(row - span.start + BLOCK);
+                        // SAFETY: each head of each block is in one range only.
+                        unsafe { self.block(span, queries, item % heads, &mut scratch, &output) };
                     }
                 },
             );
         });
     }
 
+    /// `queries` are counted within the segment, whose rows are `span`.
+    ///
     /// # Safety
     /// Nothing else may use this head's columns of these rows of the output meanwhile.
     #[inline(always)]
-    unsafe fn head(&self, span: Range<usize>, head: usize, scratch: &mut Scratch, output: &Disjoint<'_, f32>) {
+    unsafe fn block(
+        &self,
+        span: &Range<usize>,
+        queries: Range<usize>,
+        head: usize,
+        scratch: &mut Scratch,
+        output: &Disjoint<'_, f32>,
+    ) {
         let Scratch { keys, values, input, sums } = scratch;
-        let (width, size, length) = (self.width, self.width / self.op.heads, span.len());
-        let part = |row: usize, kind: usize| &self.input[((span.start + row) * 3 + kind) * width + head * size..];
-        keys.resize(length.next_multiple_of(N_TILE) * size, 0.0);
-        values.resize(size.next_multiple_of(N_TILE) * length, 0.0);
-        for key in 0..length {
+        let (op, width, size) = (self.op, self.width, self.width / self.op.heads);
+        let all_heads = op.heads + 2 * op.kv_heads;
+        let part = |row: usize, head: usize| &self.input[((span.start + row) * all_heads + head) * size..][..size];
+        // From a whole N tile on, so that a key's lane follows from its place in the segment.
+        let keys_of = |queries| {
+            let Range { start, end } = op.keys(queries, span.len());
+            start / N_TILE * N_TILE..end
+        };
+
+        let (laid, [key_head, value_head]) = (keys_of(queries.clone()), op.key_and_value(head));
+        keys.resize(laid.len().next_multiple_of(N_TILE) * size, 0.0);
+        values.resize(size.next_multiple_of(N_TILE) * laid.len(), 0.0);
+        for (key, row) in laid.clone().enumerate() {
             let panel = keys[key / LANES * LANES * size..].as_chunks_mut::<LANES>().0;
-            panel.iter_mut().zip(&part(key, 1)[..size]).for_each(|(lanes, &value)| lanes[key % LANES] = value);
-            for (panel, lanes) in part(key, 2)[..size].chunks(LANES).enumerate() {
-                values[(panel * length + key) * LANES..][..lanes.len()].copy_from_slice(lanes);
+            panel.iter_mut().zip(part(row, key_head)).for_each(|(lanes, &value)| lanes[key % LANES] = value);
+            for (panel, lanes) in part(row, value_head).chunks(LANES).enumerate() {
+                values[(panel * laid.len() + key) * LANES..][..lanes.len()].copy_from_slice(lanes);
             }
         }
 
-        let (scale, chunks) = (self.op.scale, size.max(length).div_ceil(CHUNK));
-        input.resize(chunks * QUERIES, Chunk::zeroed());
-        for first in (0..length).step_by(QUERIES) {
-            let count = QUERIES.min(length - first);
+        input.resize(size.max(laid.len()).div_ceil(CHUNK) * QUERIES, Chunk::zeroed());
+        for first in queries.clone().step_by(QUERIES) {
+            let count = QUERIES.min(queries.end - first);
             for row in 0..count {
-                for (chunk, query) in part(first + row, 0)[..size].chunks(CHUNK).enumerate() {
-                    input[chunk * count + row].0.iter_mut().zip(query).for_each(|(to, from)| *to = from * scale);
+                for (chunk, query) in part(first + row, head).chunks(CHUNK).enumerate() {
+                    input[chunk * count + row].0.iter_mut().zip(query).for_each(|(to, from)| *to = from * op.scale);
                 }
             }
-            self.multiply(keys, size, count, input, sums);
+            let scored = keys_of(first..first + count);
+            let (from, to) = (scored.start - laid.start, scored.end - laid.start);
+            self.multiply(&keys[from * size..to.next_multiple_of(N_TILE) * size], size, 0..size, count, input, sums);
             let mut totals = [0.0; QUERIES];
             for (row, total) in totals[..count].iter_mut().enumerate() {
-                let bias = self.op.bias(head, first + row);
+                let bias = op.bias(head, first + row).get(scored.start..).unwrap_or_default();
                 for (scores, bias) in sums[row..].iter_mut().step_by(count).zip(bias.chunks(N_TILE)) {
                     scores.0.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias);
                 }
-                *total = soften(&mut sums[row..], length, count, &mut input[row..]);
+                let seen = op.keys(first + row..first + row + 1, span.len());
+                for key in
+                    (0..seen.start - scored.start).chain(seen.end - scored.start..scored.len().next_multiple_of(N_TILE))
+                {
+                    sums[key / N_TILE * count + row].0[key % N_TILE] = f32::NEG_INFINITY;
+                }
+                *total = soften(&sums[row..], scored.len().div_ceil(N_TILE), count, &mut input[row..]);
             }
-            self.multiply(values, length, count, input, sums);
+            self.multiply(values, laid.len(), from..to, count, input, sums);
             for (row, total) in totals[..count].iter().enumerate() {
                 // SAFETY: passed on from the caller.
                 let output = unsafe { output.part((span.start + first + row) * width + head * size, size) };
@@ -118,24 +147,31 @@ impl<S: Simd> Bidirectional<'_, S> {
         }
     }
 
-    /// Replaces `sums` with the products of whole N tiles and `rows` rows. Lanes that only pad an N tile mean nothing.
-    fn multiply(&self, n_tiles: &[f32], columns: usize, rows: usize, input: &[Chunk], sums: &mut Vec<Sums>) {
+    /// Replaces `sums` with the products of `rows` rows and the columns `used` of whole N tiles that have `columns`.
+    /// Lanes that only pad an N tile mean nothing.
+    fn multiply(
+        &self,
+        n_tiles: &[f32],
+        columns: usize,
+        used: Range<usize>,
+        rows: usize,
+        input: &[Chunk],
+        sums: &mut Vec<Sums>,
+    ) {
         sums.clear();
         sums.resize(n_tiles.len() / (N_TILE * columns) * rows, Sums::zeroed());
-        let input = &input[..columns.div_ceil(CHUNK) * rows];
+        let (input, pitch) = (&input[..used.len().div_ceil(CHUNK) * rows], LANES * size_of::<f32>());
         for (n_tile, sums) in n_tiles.chunks_exact(N_TILE * columns).zip(sums.chunks_exact_mut(rows)) {
-            let pitch = LANES * size_of::<f32>();
-            let n_tile = NTile { bytes: cast_slice(n_tile), stride: columns * pitch, pitch };
-            float::multiply(self.simd, Float::F32, columns, n_tile, input, sums);
+            let bytes = cast_slice(&n_tile[used.start * LANES..((PANELS - 1) * columns + used.end) * LANES]);
+            let n_tile = NTile { bytes, stride: columns * pitch, pitch };
+            float::multiply(self.simd, Float::F32, used.len(), n_tile, input, sums);
         }
     }
 }
 
 /// Turns one query's scores into weights, and returns their sum. Its items are `stride` apart in both slices.
 #[inline(always)]
-fn soften(scores: &mut [Sums], keys: usize, stride: usize, weights: &mut [Chunk]) -> f32 {
-    let n_tiles = keys.div_ceil(N_TILE);
-    scores[(n_tiles - 1) * stride].0[keys - (n_tiles - 1) * N_TILE..].fill(f32::NEG_INFINITY);
+fn soften(scores: &[Sums], n_tiles: usize, stride: usize, weights: &mut [Chunk]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
     let mut lanes = [f32::NEG_INFINITY; N_TILE];
     for n_tile in 0..n_tiles {

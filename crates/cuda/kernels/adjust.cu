@@ -1,23 +1,25 @@
-// Changes plain rows in place, as one macro says: SCALE, SCALE_BY_POSITION, SOFT_CAP, NORMALIZE, LAYER_NORM, ADD, GATHER, a
-// gate (SILU, GELU) or a plain activation (GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, TANH). A warp takes a run of a row's
-// columns, which for NORMALIZE is one head and for LAYER_NORM the row. COPY replaces the columns with a row of the input.
+// Changes plain rows in place, as one macro says: SCALE, SCALE_BY_POSITION, SOFT_CAP, NORMALIZE, ROTATE, LAYER_NORM, ADD,
+// MULTIPLY, GATHER, a gate (SILU, GELU) or a plain activation (GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, TANH). A warp takes a
+// run of a row's columns, which for NORMALIZE and ROTATE is one head and for LAYER_NORM the row. COPY replaces the columns with
+// a row of the input.
 //
 // Order of arithmetic of NORMALIZE: a lane adds the squares of its columns in order, and the warp adds its lanes by
 // butterfly. A value is (x * weight) * (1 / sqrt(sum / run + epsilon)). LAYER_NORM sums the columns so, and then the squares
 // of their distances from the mean. Its value is fma(distance * (1 / sqrt(sum / run + epsilon)), weight, bias).
+// ROTATE gives fma(partner, ±sin, x * cos).
 #include "batch.cuh"
 #include "math.cuh"
 #include "rows.cuh"
 
 struct Adjust {
   Rows output;
-  Rows input;  // COPY, ADD, GATHER, SILU and GELU.
+  Rows input;  // COPY, ADD, MULTIPLY, GATHER, SILU and GELU.
   const int* rows;
   const Row* const* row;
-  const float* weight;  // NORMALIZE, and LAYER_NORM, whose biases follow. For GATHER, the input's columns.
+  const float* weight;  // NORMALIZE, and LAYER_NORM, whose biases follow. For GATHER, the input's columns. ROTATE's frequencies.
   int first, end, run;  // The output's columns.
   int input_first;
-  float constant;  // The factor, beta, the cap or the epsilon.
+  float constant;  // The factor, beta, the cap, the epsilon or RoPE's magnitude.
   int period;      // SCALE_BY_POSITION.
 };
 
@@ -31,6 +33,15 @@ extern "C" __global__ void __launch_bounds__(32) adjust(const __grid_constant__ 
   if (row >= *p.rows) return;
   await_inputs();
   float* values = p.output.plain(row) + first;
+#ifdef ROTATE
+  for (int at = threadIdx.x; at < count / 2; at += 32) {
+    float x = __ldcg(values + at), partner = __ldcg(values + count / 2 + at), sine, cosine;
+    sincosf((float)(*p.row)[row].position_id * p.weight[at], &sine, &cosine);
+    sine *= p.constant, cosine *= p.constant;
+    values[at] = fmaf(partner, -sine, x * cosine);
+    values[count / 2 + at] = fmaf(x, sine, partner * cosine);
+  }
+#else
 #ifdef NORMALIZE
   float squares = 0.0f;
   for (int at = threadIdx.x; at < count; at += 32) {
@@ -82,6 +93,8 @@ extern "C" __global__ void __launch_bounds__(32) adjust(const __grid_constant__ 
     float other = __ldcg(p.input.plain(row) + p.input_first + first + at);
 #if defined(ADD)
     x += other;
+#elif defined(MULTIPLY)
+    x *= other;
 #elif defined(GELU)
     x = gelu_tanh(x) * other;
 #else
@@ -90,4 +103,5 @@ extern "C" __global__ void __launch_bounds__(32) adjust(const __grid_constant__ 
 #endif
     values[at] = x;
   }
+#endif
 }

@@ -6,7 +6,7 @@ use dalsegno_plan::{EmbedKey, HeadOrder, RecurrentLayer, Write};
 use crate::adjust::Adjust;
 use crate::attention::{self, Attention, Geometry};
 use crate::batch::Row;
-use crate::bidirectional::BidirectionalAttention;
+use crate::bidirectional::{BidirectionalAttention, Heads};
 use crate::driver::{Address, Grid};
 use crate::experts::{Experts, Mixture, RouteStep, Stage};
 use crate::gpu::Chip;
@@ -97,8 +97,7 @@ pub enum Step {
     /// With its name in the kernel, and the number of residual streams.
     Hyper(&'static str, usize, Hyper),
     Attend(Geometry, Attention),
-    /// With the number of heads and their size.
-    AttendBidirectional(usize, usize, BidirectionalAttention),
+    AttendBidirectional(Heads, BidirectionalAttention),
     Recur(RecurrentLayer, HeadOrder, Recurrence),
     /// A recurrence for its state alone.
     Replay(RecurrentLayer, HeadOrder, Recurrence),
@@ -155,7 +154,7 @@ impl Step {
             Self::Latent(step) => return step.launches(bucket, chip),
             Self::Hyper(step, streams, hyper) => hyper.launch(step, *streams, bucket),
             Self::Attend(geometry, parameters) => return attention::launches(geometry, parameters, bucket, chip),
-            Self::AttendBidirectional(heads, size, parameters) => parameters.launch(*heads, *size, bucket),
+            Self::AttendBidirectional(heads, parameters) => parameters.launch(*heads, bucket),
             Self::Recur(layer, order, parameters) => {
                 return recurrence::launches(layer, *order, parameters, bucket);
             }

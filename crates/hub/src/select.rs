@@ -27,6 +27,8 @@ const OPTIONAL: [&str; 11] = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 ];
+/// The modules of sentence-transformers that have folders of their own, such as `2_Dense`.
+const MODULES: [&str; 3] = ["Dense", "LayerNorm", "LogitScore"];
 /// For an id that names no quantization, best first. Those after F32 are mostly for when the others are too large.
 const DEFAULT_QUANTS: [&str; 26] = [
     "Q4_K_M",
@@ -122,11 +124,30 @@ pub(crate) fn format(id: &ModelId, names: &[String]) -> Result<Format, HubError>
     if let Some(name) = lacking {
         return Err(unusable(format!("the repository has no {name}; use a copy that has one, or a GGUF version")));
     }
-    Ok(Format::Folder(REQUIRED.into_iter().chain(OPTIONAL).filter(|name| has(name)).map(str::to_owned).collect()))
+    let settings = REQUIRED.into_iter().chain(OPTIONAL).filter(|name| has(name)).map(str::to_owned);
+    Ok(Format::Folder(settings.chain(of_modules(names, "config.json")).collect()))
 }
 
-/// A folder's safetensors, after their index if they have one.
+/// The file of this name in each module's folder.
+fn of_modules(names: &[String], file: &str) -> Vec<String> {
+    let is_module = |folder: &str| {
+        folder.split_once('_').is_some_and(|(number, kind)| number.parse::<u8>().is_ok() && MODULES.contains(&kind))
+    };
+    let is_wanted = |name: &&String| name.split_once('/').is_some_and(|(folder, own)| own == file && is_module(folder));
+    names.iter().filter(is_wanted).cloned().collect()
+}
+
+/// A folder's safetensors: those of its modules, and then its own.
 pub(crate) fn weights(
+    id: &ModelId,
+    names: &[String],
+    read: impl FnOnce(&str) -> Result<Vec<u8>, HubError>,
+) -> Result<Vec<String>, HubError> {
+    Ok([of_modules(names, WEIGHTS), shards(id, names, read)?].concat())
+}
+
+/// The model's own safetensors, after their index if they have one.
+fn shards(
     id: &ModelId,
     names: &[String],
     read: impl FnOnce(&str) -> Result<Vec<u8>, HubError>,

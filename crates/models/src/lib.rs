@@ -20,7 +20,7 @@ use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::Plan;
 
 pub use adapter::{Fitted, fit};
-pub use encoders::{Encoder, Pooled, Pooling, Recipe, bert, hidden_plan, unit};
+pub use encoders::{Encoder, Pooled, Pooling, Readout, Recipe, encoder, unit};
 pub use error::Error;
 use families::{FAMILIES, Family};
 pub use import::{open, open_adapter};

@@ -6,6 +6,7 @@ use dalsegno_checkpoint::Checkpoint;
 use dalsegno_plan::{Matrix, Rows};
 
 use crate::Error;
+use crate::encoders::modules;
 
 /// Old versions of transformers saved these, although they follow from the config.
 const DERIVED_SUFFIXES: [&str; 3] = ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"];
@@ -17,7 +18,12 @@ pub(crate) struct Weights<'a> {
 
 impl<'a> Weights<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, taken: HashSet::new() }
+        let mut weights = Self { checkpoint, taken: HashSet::new() };
+        // They are no part of a plan.
+        if checkpoint.config().contains_key(modules::KEY) {
+            weights.leave_out(modules::PREFIX);
+        }
+        weights
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Matrix, Error> {

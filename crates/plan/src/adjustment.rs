@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Activation, BufferId, Norm};
+use crate::{Activation, BufferId, Norm, Rope};
 
 /// Changes each row of a buffer.
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub enum Change {
     SoftCap(f32),
     /// Normalizes each head of these columns by itself. A head is as long as the norm's weight.
     Normalize(Range<usize>, Norm),
+    /// Rotates each head of these columns by the row's position id. A head has two values for each frequency.
+    Rotate(Range<usize>, Rope),
     /// Brings the row to mean zero and variance one, multiplies it by the norm's weight, and adds these biases. The row
     /// is a multiple of 8 wide.
     LayerNorm(Norm, Vec<f32>),
@@ -39,6 +41,8 @@ pub enum Change {
     Activate(Unary),
     /// Adds the row of another buffer of the same width.
     Add(BufferId),
+    /// Multiplies by the row of another buffer of the same width.
+    Multiply(BufferId),
     /// Replaces each value with that of another buffer's row in the column that is listed for it.
     Gather(BufferId, Arc<[u32]>),
     /// `activation(x) * partner`.
@@ -71,11 +75,14 @@ impl Change {
     /// The other buffer that it reads.
     pub fn input(&self) -> Option<BufferId> {
         match *self {
-            Self::Add(input) | Self::Gather(input, _) | Self::Gate { partner: input, .. } => Some(input),
+            Self::Add(input) | Self::Multiply(input) | Self::Gather(input, _) | Self::Gate { partner: input, .. } => {
+                Some(input)
+            }
             Self::Scale(_)
             | Self::ScaleByPosition { .. }
             | Self::SoftCap(_)
             | Self::Normalize(..)
+            | Self::Rotate(..)
             | Self::LayerNorm(..)
             | Self::Activate(_) => None,
         }

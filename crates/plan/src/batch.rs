@@ -148,7 +148,7 @@ pub struct Row {
     pub position_id: usize,
     /// As in [`RowInputs::token_types`].
     pub token_type: usize,
-    /// The rows of its segment, all of which bidirectional attention sees.
+    /// The rows of its segment, within which bidirectional attention sees.
     pub segment_rows: Range<usize>,
 }
 

@@ -4,6 +4,7 @@
 //! An operation never writes a buffer that it reads, except that [`Write::Add`] and [`Op::Adjust`] read their own
 //! output.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
@@ -66,7 +67,7 @@ pub enum Op {
     },
     /// Causal attention over the stream's pages.
     Attend(Attention),
-    /// Attention over the whole segment, with no KV cache.
+    /// Attention within the segment, in both directions, with no KV cache.
     AttendBidirectional(BidirectionalAttention),
     /// A recurrent layer over the stream's state slot.
     Recur(Recurrence),
@@ -255,13 +256,17 @@ pub struct Attention {
     pub output: BufferId,
 }
 
-/// Attention in f32 in which every row sees all of its segment, as in BERT.
+/// Attention in f32 in which a row sees the rows of its segment before and after it, as in BERT.
 #[derive(Clone, Debug)]
 pub struct BidirectionalAttention {
-    /// The query heads, the key heads and the value heads, as many of each.
+    /// The query heads, the key heads and the value heads.
     pub input: BufferId,
-    /// Query heads.
+    /// Query heads: a multiple of the key heads. Consecutive query heads share a key head.
     pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Half of a sliding window: how many keys a query sees on each side of its own. `None` is all of them.
+    pub radius: Option<usize>,
     /// Multiplies each query.
     pub scale: f32,
     /// For each head, what is added to a score when the key lies `d` after the query, at `context - 1 + d`. All layers
@@ -272,6 +277,20 @@ pub struct BidirectionalAttention {
 }
 
 impl BidirectionalAttention {
+    /// The keys that any of these queries sees, in a segment of `length` rows.
+    #[inline(always)]
+    pub fn keys(&self, queries: Range<usize>, length: usize) -> Range<usize> {
+        let radius = self.radius.unwrap_or(length);
+        queries.start.saturating_sub(radius)..length.min(queries.end.saturating_add(radius))
+    }
+
+    /// Among the input's heads, this query head's key head and value head.
+    #[inline(always)]
+    pub fn key_and_value(&self, head: usize) -> [usize; 2] {
+        let key = self.heads + head / (self.heads / self.kv_heads);
+        [key, key + self.kv_heads]
+    }
+
     /// What is added to the scores of the segment's `query`th row, from its first key on. It is empty if nothing is.
     #[inline(always)]
     pub fn bias(&self, head: usize, query: usize) -> &[f32] {

@@ -101,6 +101,10 @@ impl Order {
                     overflow: Some(Overflow { prompt: tokens, context }),
                     ..refusal("context_length_exceeded")
                 },
+                InputError::LongQuery { tokens, context } => ApiError {
+                    overflow: Some(Overflow { prompt: tokens, context }),
+                    ..ApiError::field("context_length_exceeded", "query", format_args!("cannot be used: {error}"))
+                },
                 InputError::Text(..) => refusal("invalid_value"),
                 InputError::NeedsMemory(bytes) => ApiError::needs_memory(bytes),
                 InputError::Prompt(_) => ApiError::field("invalid_value", "prompt_name", error),

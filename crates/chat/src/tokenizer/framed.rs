@@ -52,8 +52,9 @@ impl Framer {
                 let tokenizer = gguf::load(metadata)?;
                 let end = tokenizer.eos().filter(|_| metadata.flag("tokenizer.ggml.add_eos_token") == Some(true));
                 let start = tokenizer.0.traits.prefix.iter().copied().map(FramePart::Special);
-                let single = start.chain([FramePart::Text(0)]).chain(end.map(FramePart::Special));
-                let frames = [single.map(|part| (part, 0)).collect(), Vec::new()];
+                let ended = |text| [FramePart::Text(text)].into_iter().chain(end.map(FramePart::Special));
+                let frames =
+                    [1, 2].map(|texts| start.clone().chain((0..texts).flat_map(ended)).map(|part| (part, 0)).collect());
                 Ok(Self { tokenizer, frames })
             }
             Source::Synthetic => Err(LoadError::Synthetic),

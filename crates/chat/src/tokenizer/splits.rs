@@ -96,6 +96,7 @@ const ALL: &[Splits] = &[
     Splits { nfc: true, ..plain(&["qwen35"], &[QWEN35]) },
     plain(&["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"], &[r"\p{N}", GPT2]),
     plain(&["gpt-2", "phi-2", "mpt", "olmo", "mellum", "trillion", "granite-docling"], &[GPT2]),
+    Splits { nfc: true, ..plain(&["modern-bert"], &[GPT2]) },
     plain(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     plain(&["stablelm2", "megrez"], &[QWEN2]),
     plain(&["gpt-4o", "llama4"], &[GPT4O]),

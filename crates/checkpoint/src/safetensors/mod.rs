@@ -44,6 +44,11 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<(Origin, Stored), E
     ))
 }
 
+/// The tensors of one file that is no shard of its model, as they are stored.
+pub fn read_safetensors(path: &Path) -> Result<Tensors, Error> {
+    read_header(&ModelFile::open(path)?)
+}
+
 /// Sampling defaults come from the generation config, or from the config if there is none. Both give stop tokens.
 fn generation(config_path: &Path, config: &Config) -> Result<Generation, Error> {
     let path = config_path.with_file_name("generation_config.json");

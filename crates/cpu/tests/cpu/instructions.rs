@@ -93,12 +93,15 @@ fn attention_follows_the_reference_for_heads_of_whole_and_half_vectors() {
 
 #[test]
 fn an_encoder_follows_the_reference() {
-    let plan = dalsegno_conformance::encoders::encoder("mpnet", "gelu", false);
-    let tokens = dalsegno_conformance::support::tokens(&plan, 131, 0);
-    let expected = forward(&plan, &tokens).unwrap().concat();
-    for set in Instructions::available() {
-        let mut backend = load_on(&plan, 2, Some(set));
-        backend.forward(&[Segment { tokens: &tokens, ..Segment::default() }]).unwrap();
-        assert_same_bits(&backend.outputs().unwrap(), std::slice::from_ref(&expected), &set.to_string());
+    use dalsegno_conformance::encoders::{LONG, encoder, rotary_encoders};
+    let rotary = rotary_encoders().map(|(_, plan)| (plan, LONG));
+    for (plan, length) in [(encoder("mpnet", "gelu", false), 131)].into_iter().chain(rotary) {
+        let tokens = dalsegno_conformance::support::tokens(&plan, length, 0);
+        let expected = forward(&plan, &tokens).unwrap().concat();
+        for set in Instructions::available() {
+            let mut backend = load_on(&plan, 2, Some(set));
+            backend.forward(&[Segment { tokens: &tokens, ..Segment::default() }]).unwrap();
+            assert_same_bits(&backend.outputs().unwrap(), std::slice::from_ref(&expected), &set.to_string());
+        }
     }
 }

@@ -45,6 +45,13 @@ impl Lowering<'_> {
             }
             Change::SoftCap(constant) => ("SOFT_CAP", Adjust { constant, ..whole }),
             Change::Add(_) => ("ADD", whole),
+            Change::Multiply(_) => ("MULTIPLY", whole),
+            Change::Rotate(ref columns, ref rope) => {
+                let [first, end, run] =
+                    [columns.start, columns.end, 2 * rope.frequencies.len()].map(|count| count as u32);
+                let weight = self.vector(Some(rope.frequencies.clone()))?;
+                ("ROTATE", Adjust { weight, first, end, run, constant: rope.magnitude, ..whole })
+            }
             Change::Gather(_, ref columns) => {
                 let weight = self.vector(Some(columns.iter().map(|&column| column as f32).collect()))?;
                 ("GATHER", Adjust { weight, ..whole })

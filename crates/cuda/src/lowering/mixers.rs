@@ -2,11 +2,11 @@
 
 use std::f32::consts::LOG2_E;
 
-use dalsegno_plan::{self as plan, Norm, Plan, RopeId, SPECULATIVE_ROWS};
+use dalsegno_plan::{self as plan, BackendError, MAX_HEAD_SIZE, Norm, Plan, RopeId, SPECULATIVE_ROWS};
 
 use super::Lowering;
 use crate::attention::{Attention, Geometry};
-use crate::bidirectional::BidirectionalAttention;
+use crate::bidirectional::{BidirectionalAttention, Heads};
 use crate::driver::{Address, Result};
 use crate::launch::Rows;
 use crate::program::List;
@@ -58,6 +58,10 @@ impl Lowering<'_> {
     }
 
     pub(super) fn attend_bidirectional(&mut self, op: &plan::BidirectionalAttention, output: Rows) -> Result<()> {
+        let size = self.plan[op.output].width / op.heads;
+        if size > MAX_HEAD_SIZE {
+            return Err(BackendError::Device(format!("attention on CUDA takes heads of {MAX_HEAD_SIZE}, not {size}")));
+        }
         let parameters = BidirectionalAttention {
             input: self.buffer(op.input)?,
             output,
@@ -66,8 +70,10 @@ impl Lowering<'_> {
             bias: self.vector(op.distance_bias.as_ref().map(|bias| bias.concat()))?,
             reach: op.distance_bias.as_ref().map_or(0, |bias| bias[0].len() / 2) as u32,
             scale: op.scale,
+            radius: op.radius.unwrap_or(usize::MAX).min(self.program.rows) as u32,
+            unused: 0,
         };
-        self.push(Step::AttendBidirectional(op.heads, self.plan[op.output].width / op.heads, parameters));
+        self.push(Step::AttendBidirectional(Heads { queries: op.heads, keys: op.kv_heads, size }, parameters));
         Ok(())
     }
 

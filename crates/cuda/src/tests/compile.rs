@@ -45,6 +45,7 @@ fn no_launch_asks_for_more_shared_memory_than_its_card_has() {
         .chain(&plans::variants())
         .chain(&latent::all())
         .chain(&large)
+        .chain(&dalsegno_conformance::encoders::rotary_encoders().map(|(name, plan)| (name.to_owned(), plan)))
     {
         for chip in &CHIPS {
             for (kernel, shared) in kernels(plan, chip) {
@@ -112,6 +113,10 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         for (model_type, activation) in [("bert", "gelu"), ("roberta", "gelu_new"), ("bert", "relu")] {
             let plan = dalsegno_conformance::encoders::encoder(model_type, activation, true);
             let is_new = |kernel: &Kernel| ["adjust", "attend_bidirectional", "embed"].contains(&kernel.name);
+            all.extend(kernels(&plan, chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
+        }
+        for (_, plan) in dalsegno_conformance::encoders::rotary_encoders() {
+            let is_new = |kernel: &Kernel| ["adjust", "attend_bidirectional"].contains(&kernel.name);
             all.extend(kernels(&plan, chip).into_iter().map(|(kernel, _)| kernel).filter(is_new));
         }
         // Each kind of matmul, with a codebook.

@@ -22,6 +22,16 @@ fn only_the_files_that_a_model_needs_are_downloaded() {
 }
 
 #[test]
+fn the_modules_of_sentence_transformers_come_with_their_weights() {
+    let wanted = ["2_Dense/config.json", "2_Dense/model.safetensors", "3_LogitScore/config.json"];
+    let others = ["2_Dense/pytorch_model.bin", "old_Dense/config.json"];
+    let world = World::new(&[&PLAIN[..], &wanted, &others].concat());
+    let snapshot = world.pull("org/repo").unwrap();
+    assert_eq!(wanted.map(|name| snapshot.join(name).exists()), [true; 3]);
+    assert_eq!(others.map(|name| snapshot.join(name).exists()), [false; 2]);
+}
+
+#[test]
 fn an_index_may_name_only_the_repositorys_own_files() {
     let message = sharded(&[SHARDS[0], "../outside"]).pull("org/repo").unwrap_err().to_string();
     assert!(message.contains(INDEX) && message.contains("../outside"), "{message}");

@@ -1,6 +1,6 @@
 //! The attention layer.
 
-use dalsegno_plan::{Attention, Change, KvId, KvLayer, Op, Rope, RopeId};
+use dalsegno_plan::{Attention, BidirectionalAttention, Change, KvId, KvLayer, Op, Rope, RopeId};
 
 use super::Decoder;
 use super::decoder::interleaved;
@@ -28,6 +28,8 @@ pub(crate) struct AttentionParts {
     /// Scores are divided by the root of this instead of the head's size.
     pub scalar: Option<f64>,
     pub window: Option<usize>,
+    /// A query sees ahead as it sees back, half of any window each way. Such a layer has no gates and no sinks.
+    pub bidirectional: bool,
     /// Queries and keys are not rotated.
     pub without_positions: bool,
     /// The name of the vector of its sinks, within the attention.
@@ -110,21 +112,34 @@ impl Decoder<'_> {
             true => self.norm(&name(part), head_size).map(Some),
             false => Ok(parts.bare_head_norms.then(|| self.bare_norm(head_size))),
         };
+        let (query_norm, key_norm) = (head_norm("q_norm")?, if lender.is_some() { None } else { head_norm("k_norm")? });
+        let scale = (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32;
+        let post_norm = self.style.post_norms.then(|| format!("{layer}.post_attention_layernorm"));
+        if parts.bidirectional {
+            let (key_end, rope) = (query_end + kv_heads * head_size, self.rotation(&parts));
+            for (columns, norm) in [(0..query_end, query_norm), (query_end..key_end, key_norm)] {
+                norm.into_iter().for_each(|norm| self.adjust(input, Change::Normalize(columns.clone(), norm)));
+            }
+            self.adjust(input, Change::Rotate(0..key_end, self.plan[rope].clone()));
+            let radius = parts.window.map(|window| window / 2);
+            let op = BidirectionalAttention { input, heads, kv_heads, radius, scale, distance_bias: None, output };
+            self.plan.trunk.push(Op::AttendBidirectional(op));
+            return self.add_to_residual(name("o_proj"), output, parts.output_bias, post_norm);
+        }
         let attention = Attention {
-            query_norm: head_norm("q_norm")?,
-            key_norm: if lender.is_some() { None } else { head_norm("k_norm")? },
+            query_norm,
+            key_norm,
             input,
             kv: lender.unwrap_or_else(|| self.plan.add_kv_layer(KvLayer { heads: kv_heads, head_size, window })),
             borrows: lender.is_some(),
             heads,
             rope: self.rotation(&parts),
-            scale: (1.0 / parts.scalar.unwrap_or(head_size as f64).sqrt()) as f32,
+            scale,
             sinks: parts.sinks.map(|part| self.weights.vector(&name(part), heads)).transpose()?,
             gated,
             output,
         };
         self.mix_positions(Op::Attend(attention));
-        let post_norm = self.style.post_norms.then(|| format!("{layer}.post_attention_layernorm"));
         self.add_to_residual(name("o_proj"), output, parts.output_bias, post_norm)
     }
 

@@ -1,15 +1,25 @@
-//! What sentence-transformers does around a model, read from the files that it saves beside the weights.
+//! What sentence-transformers does around a model, read from the files that it saves beside the weights, or from what a
+//! GGUF file keeps of them.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::Path;
 
-use dalsegno_checkpoint::{Checkpoint, Config, Source, read_json, read_json_list};
+use dalsegno_checkpoint::gguf::Metadata;
+use dalsegno_checkpoint::{Checkpoint, Config, Source, read_json};
 use serde_json::Value;
 
-use super::Pooling;
-use super::names::family;
+use super::modules::{self, Module};
+use super::scoring::{QWEN3_FORMAT, Scoring, is_classifier, is_qwen3_reranker, require_one_label, squashes};
+use super::{Pooling, is_bidirectional, model_type, modernbert, names};
 use crate::Error;
+use crate::families::is_embedding_gemma;
 use crate::settings::Settings;
+
+/// GGUF's `pooling_type` of a reranker.
+const RANK: i64 = 4;
+/// EmbeddingGemma's for retrieval, which its GGUF files lack.
+const GEMMA_PROMPTS: [(&str, &str); 2] =
+    [("query", "task: search result | query: "), ("document", "title: none | text: ")];
 
 /// Each mode's name, and its flag in older files.
 const MODES: [(&str, &str, Pooling); 6] = [
@@ -24,8 +34,9 @@ const MODES: [(&str, &str, Pooling); 6] = [
 /// How a model's rows become its result.
 #[derive(Clone, Debug, Default)]
 pub struct Recipe {
-    /// Their results lie side by side. A cross-encoder has none.
+    /// Their results lie side by side. There are none if the plan's head gives the result.
     pub pooling: Vec<Pooling>,
+    pub(super) scoring: Option<Scoring>,
     /// The vector has length one.
     pub normalizes: bool,
     /// A cross-encoder's score passes through a sigmoid.
@@ -38,8 +49,10 @@ pub struct Recipe {
     pub cuts_start: bool,
     /// The values that are kept of a vector, if not all.
     pub dimensions: Option<usize>,
-    /// If present, a text is a user's message in the chat template, which gets these variables.
+    /// If present, texts are messages in the chat template, which gets these variables.
     pub template_variables: Option<Config>,
+    /// Otherwise a pair may take the places of `{query}` and `{document}` in this.
+    pub pair_format: Option<String>,
     /// What may go before a text, by name.
     pub prompts: BTreeMap<String, String>,
     /// The one that does unless another is asked for.
@@ -49,44 +62,99 @@ pub struct Recipe {
 impl Recipe {
     /// `None` for a model that generates text.
     pub fn read(checkpoint: &Checkpoint) -> Result<Option<Self>, Error> {
-        let config = Settings::new(checkpoint.config());
-        let is_bert = config.text("model_type")?.and_then(family).is_some();
-        let folder = match checkpoint.source() {
-            Source::Folder(folder) if is_bert || folder.join("modules.json").exists() => folder,
-            Source::Gguf(metadata) => {
-                let key = format!("{}.pooling_type", metadata.string("general.architecture").unwrap_or_default());
-                let pooling = match metadata.integer(&key) {
-                    None | Some(..=0) if is_bert => vec![Pooling::Mean],
-                    None | Some(..=0) => return Ok(None),
-                    Some(1) => vec![Pooling::Mean],
-                    Some(2) => vec![Pooling::First],
-                    Some(3) => vec![Pooling::Last],
-                    Some(other) => return Err(Error::UnknownSetting { key, value: other.to_string() }),
-                };
-                return Ok(Some(Self { pooling, normalizes: true, ..Self::default() }));
-            }
-            _ => return Ok(None),
+        let mut recipe = match checkpoint.source() {
+            Source::Folder(folder) => Self::of_folder(checkpoint, folder)?,
+            Source::Gguf(metadata) => Self::of_gguf(checkpoint, metadata)?,
+            Source::Synthetic => Self::of_config(checkpoint)?,
         };
+        if is_qwen3_reranker(checkpoint) && (recipe.scores() || recipe.pooling.is_empty()) {
+            if !recipe.scores() {
+                (recipe.scoring, recipe.pooling, recipe.squashes) =
+                    (Some(Scoring::yes_or_no()), vec![Pooling::Last], true);
+            }
+            recipe.pair_format.get_or_insert(QWEN3_FORMAT.into());
+        }
+        match (recipe.scores() || !recipe.pooling.is_empty(), modules::configs(checkpoint).is_empty()) {
+            (true, _) => Ok(Some(recipe)),
+            (false, true) => Ok(None),
+            (false, false) => {
+                Err(Error::Recipe("it has layers that follow a pooling, but does not say how it pools".into()))
+            }
+        }
+    }
 
+    /// Whether it scores a query and a document together.
+    pub fn scores(&self) -> bool {
+        self.scoring.is_some()
+    }
+
+    /// What a model does if nothing but its config is known.
+    fn of_config(checkpoint: &Checkpoint) -> Result<Self, Error> {
         let mut recipe = Self::default();
+        if is_classifier(checkpoint.config()) {
+            require_one_label(&Settings::new(checkpoint.config()))?;
+            recipe.classify(checkpoint)?;
+        } else if is_bidirectional(checkpoint.config()) {
+            recipe.pooling.push(Pooling::Mean);
+        }
+        Ok(recipe)
+    }
+
+    fn classify(&mut self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        self.pooling = match model_type(checkpoint.config()) {
+            name if names::family(name).is_some() => Vec::new(),
+            modernbert::MODEL_TYPE => vec![modernbert::classifier_pooling(&Settings::new(checkpoint.config()))?],
+            _ => vec![Pooling::Last],
+        };
+        (self.scoring, self.squashes) = (Some(Scoring::Classifier), true);
+        Ok(())
+    }
+
+    fn of_gguf(checkpoint: &Checkpoint, metadata: &Metadata) -> Result<Self, Error> {
+        let key = |name| format!("{}.{name}", metadata.string("general.architecture").unwrap_or_default());
+        let mut recipe = Self::default();
+        let pooling = match metadata.integer(&key("pooling_type")) {
+            stated if stated == Some(RANK) || checkpoint.stores("classifier.weight") => {
+                recipe.classify(checkpoint)?;
+                if metadata.strings(&key("classifier.output_labels")).is_some_and(|labels| labels == ["yes", "no"]) {
+                    recipe.scoring = Some(Scoring::YesAndNo);
+                }
+                recipe.pair_format = metadata.string("tokenizer.chat_template.rerank").map(String::from);
+                return Ok(recipe);
+            }
+            None | Some(..=0) if !is_bidirectional(checkpoint.config()) => return Ok(recipe),
+            None | Some(..=1) => Pooling::Mean,
+            Some(2) => Pooling::First,
+            Some(3) => Pooling::Last,
+            Some(other) => return Err(Error::UnknownSetting { key: key("pooling_type"), value: other.to_string() }),
+        };
+        if is_embedding_gemma(checkpoint.config()) {
+            recipe.prompts.extend(GEMMA_PROMPTS.map(|(name, prompt)| (name.into(), prompt.into())));
+        }
+        Ok(Self { pooling: vec![pooling], normalizes: true, ..recipe })
+    }
+
+    fn of_folder(checkpoint: &Checkpoint, folder: &Path) -> Result<Self, Error> {
+        let (modules, mut recipe) = (Module::list(folder)?, Self::default());
+        if modules.is_empty() && !is_bidirectional(checkpoint.config()) && !is_classifier(checkpoint.config()) {
+            return Ok(recipe);
+        }
         let (own, transformer) = (file(folder, "config_sentence_transformers")?, file(folder, "sentence_bert_config")?);
         recipe.read_prompts(&own)?;
-        if !recipe.read_modules(folder)? {
-            return Ok(None);
+        recipe.read_modules(checkpoint, &modules)?;
+        if recipe.pooling.is_empty() {
+            let Self { pooling, scoring, .. } = Self::of_config(checkpoint)?;
+            (recipe.pooling, recipe.scoring) = (pooling, scoring);
+        }
+        // A decoder that scores messages with images is left to generate text.
+        let has_media = matches!(recipe.scoring, Some(Scoring::Logits(_))) && is_structured(&transformer);
+        if has_media || recipe.pooling.is_empty() && !recipe.scores() {
+            return Ok(Self::default());
         }
         recipe.dimensions = own.count("truncate_dim", 1..=usize::MAX)?;
         recipe.read_tokenizing(&transformer, &file(folder, "tokenizer_config")?)?;
-        if !recipe.pooling.is_empty() {
-            return Ok(Some(recipe));
-        }
-        let architecture = config.get("architectures").and_then(|names| names[0].as_str());
-        if architecture.is_some_and(|name| name.ends_with("ForSequenceClassification")) {
-            transformer.require_neutral("modality_config", |_| recipe.template_variables.is_none())?;
-            recipe.squashes = squashes(&own, &config)?;
-        } else {
-            recipe.pooling.push(Pooling::Mean);
-        }
-        Ok(is_bert.then_some(recipe))
+        recipe.squashes = recipe.scores() && squashes(&own, &Settings::new(checkpoint.config()))?;
+        Ok(recipe)
     }
 
     fn read_tokenizing(&mut self, transformer: &Settings, tokenizer: &Settings) -> Result<(), Error> {
@@ -108,7 +176,7 @@ impl Recipe {
             }
         }
         if transformer.get("modality_config").is_some_and(|modalities| modalities.get("message").is_some()) {
-            transformer.require_neutral("modality_config", |all| all["message"]["format"] != "structured")?;
+            transformer.require_neutral("modality_config", |_| !is_structured(transformer))?;
             let variables = processing.get("chat_template").and_then(Value::as_object);
             self.template_variables = Some(variables.cloned().unwrap_or_default());
         }
@@ -129,26 +197,39 @@ impl Recipe {
         }
     }
 
-    /// False for a decoder that scores by its logits, which generates text.
-    fn read_modules(&mut self, folder: &Path) -> Result<bool, Error> {
-        let path = folder.join("modules.json");
-        for module in if path.exists() { read_json_list(&path)? } else { Vec::new() } {
-            let [kind, place] = ["type", "path"].map(|key| module[key].as_str().unwrap_or_default());
-            let stays_inside = Path::new(place).components().all(|part| matches!(part, Component::Normal(_)));
-            match kind.strip_prefix("sentence_transformers.").and_then(|name| name.rsplit('.').next()) {
-                Some("Transformer") if place.is_empty() => {}
-                Some("Pooling") if stays_inside => {
-                    self.read_pooling(&Settings::new(&read_json(&folder.join(place).join("config.json"))?))?;
+    fn read_modules(&mut self, checkpoint: &Checkpoint, modules: &[Module]) -> Result<(), Error> {
+        let read = |path: &Path| read_json(path).map(|config| Settings::new(&config));
+        for module in modules {
+            match (module.kind(), module.file("config.json"), &module.folder) {
+                ("Transformer", ..) if module.is_at_top => {}
+                ("Pooling", None, _) if is_embedding_gemma(checkpoint.config()) => self.pooling = vec![Pooling::Mean],
+                ("Pooling", _, Some(folder)) => self.read_pooling(&read(&folder.join("config.json"))?)?,
+                ("LogitScore", Some(path), _) if !is_bidirectional(checkpoint.config()) => {
+                    (self.scoring, self.pooling) = (Some(Scoring::logits(&read(&path)?)?), vec![Pooling::Last]);
                 }
-                Some("LogitScore") => return Ok(false),
-                Some("Normalize") => self.normalizes = true,
+                // Without its tokens, the model is a decoder like any other.
+                ("LogitScore", None, _) => {}
+                ("Normalize", ..) => self.normalizes = true,
+                _ if module.has_weights() && !self.pooling.is_empty() && !self.normalizes => {}
                 _ => {
-                    let known = "Transformer, Pooling and Normalize are";
-                    return Err(Error::Recipe(format!("`{kind:.120}` in modules.json is not supported; {known}")));
+                    let known = "Transformer, then Pooling, Dense, LayerNorm and Normalize or else LogitScore are";
+                    return Err(Error::Recipe(format!(
+                        "`{:.120}` in modules.json is not supported there; {known}",
+                        module.class
+                    )));
                 }
             }
         }
-        Ok(true)
+        let configs = modules::configs(checkpoint);
+        if configs.len() < modules.iter().filter(|module| module.has_weights()).count() {
+            return Err(Error::Recipe(
+                "the folder of a module in modules.json is missing; download the model again".into(),
+            ));
+        }
+        if configs.last().is_some_and(|last| last.get("module_output_name").is_some_and(|name| name == "scores")) {
+            self.scoring = Some(Scoring::Modules);
+        }
+        Ok(())
     }
 
     fn read_pooling(&mut self, settings: &Settings) -> Result<(), Error> {
@@ -165,22 +246,9 @@ impl Recipe {
     }
 }
 
-/// Each generation of sentence-transformers names a cross-encoder's activation in another place.
-fn squashes(own: &Settings, config: &Settings) -> Result<bool, Error> {
-    if config.get("id2label").and_then(Value::as_object).is_some_and(|labels| labels.len() != 1) {
-        return Err(config.invalid("id2label", "one label, as a reranker has"));
-    }
-    let section = config.section("sentence_transformers")?.unwrap_or_default();
-    let places =
-        [(own, "activation_fn"), (&section, "activation_fn"), (config, "sbert_ce_default_activation_function")];
-    let Some((settings, key)) = places.into_iter().find(|(settings, key)| settings.get(key).is_some()) else {
-        return Ok(true);
-    };
-    match settings.text(key)?.and_then(|name| name.rsplit('.').next()) {
-        Some("Sigmoid") => Ok(true),
-        Some("Identity") => Ok(false),
-        _ => Err(settings.unknown(key)),
-    }
+/// Whether messages are lists of parts.
+fn is_structured(transformer: &Settings) -> bool {
+    transformer.get("modality_config").is_some_and(|all| all["message"]["format"] == "structured")
 }
 
 /// Empty if there is no such file.

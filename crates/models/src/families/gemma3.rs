@@ -1,7 +1,8 @@
 //! Gemma 3: most layers slide, with a RoPE table of their own, and what attention and the MLP add is normalized too.
+//! EmbeddingGemma is the same with bidirectional attention.
 
 use dalsegno_checkpoint::gguf::Value as Key;
-use dalsegno_checkpoint::{Checkpoint, Error as FileError, Restore};
+use dalsegno_checkpoint::{Checkpoint, Config, Error as FileError, Restore};
 use dalsegno_plan::{Activation, Plan};
 use serde_json::{Value, json};
 
@@ -14,11 +15,14 @@ use crate::settings::Settings;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("gemma3", plan), ("gemma3_text", plan)],
-    gguf: &[("gemma3", from_gguf)],
+    gguf: &[("gemma3", from_gguf), (EMBEDDING_ARCHITECTURE, from_gguf)],
     shapes: &[("gemma3-4b", gemma3_4b), ("tiny-gemma3", tiny_gemma3)],
     style: STYLE,
     ..Family::PLAIN
 };
+
+const BIDIRECTIONAL: &str = "use_bidirectional_attention";
+const EMBEDDING_ARCHITECTURE: &str = "gemma-embedding";
 
 /// Published multimodal configs leave out whatever equals these.
 const DEFAULTS: [(&str, usize); 11] = [
@@ -45,7 +49,21 @@ const STYLE: Style = Style {
 };
 
 fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
-    let settings = Settings::new(checkpoint.config()).with_defaults(&DEFAULTS);
+    layers(checkpoint, Settings::new(checkpoint.config()), false)
+}
+
+pub(crate) fn is_embedding_gemma(config: &Config) -> bool {
+    config.get("model_type").is_some_and(|name| name == "gemma3_text")
+        && config.get(BIDIRECTIONAL).is_some_and(|flag| flag == true)
+}
+
+/// Its head is still that of a decoder.
+pub(crate) fn embedding_gemma(checkpoint: &Checkpoint) -> Result<Plan, Error> {
+    layers(checkpoint, Settings::new(checkpoint.config()).without(&[BIDIRECTIONAL, "is_causal"]), true)
+}
+
+fn layers(checkpoint: &Checkpoint, settings: Settings, bidirectional: bool) -> Result<Plan, Error> {
+    let settings = settings.with_defaults(&DEFAULTS);
     let (bias, scalar) =
         (settings.is_on("attention_bias")?, Some(settings.required_positive("query_pre_attn_scalar")?));
     let parts = AttentionParts { input_bias: bias, output_bias: bias, head_norms: true, scalar, ..Default::default() };
@@ -54,7 +72,7 @@ fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
     let mut decoder = Decoder::styled(checkpoint, &rest, STYLE)?;
     let layers = decoder.layers();
     for (layer, window) in layers.iter().zip(windows::periodic(&settings, layers.len())?) {
-        decoder.attention(layer, AttentionParts { window, ..parts })?;
+        decoder.attention(layer, AttentionParts { window, bidirectional, ..parts })?;
         decoder.mlp(layer, false)?;
     }
     decoder.finish_capped(&settings)
@@ -74,6 +92,7 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.carry(&[("rope.freq_base_swa", "rope_local_base_freq")]);
     file.read_windows();
     undo_ollama(file);
+    read_embedding_model(file);
     if file.count("sliding_window").unwrap_or(0) == 0 {
         file.remove("layer_types");
         file.set("sliding_window_pattern", 1);
@@ -86,7 +105,22 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     for (_, tensor) in file.stored.tensors.iter_mut().filter(|(name, _)| name.ends_with("norm.weight")) {
         tensor.restore = Some(Restore::Shift);
     }
-    file.rename_tensors(POST_NORMS)
+    file.rename_tensors(&[POST_NORMS, &[("norm", "model.norm")]].concat())
+}
+
+/// Ollama's first EmbeddingGemma calls itself `gemma3`, and only its Dense modules tell it apart.
+fn read_embedding_model(file: &mut Gguf<'_>) {
+    if file.architecture != EMBEDDING_ARCHITECTURE && !file.has("dense.0.weight") {
+        return;
+    }
+    file.set(BIDIRECTIONAL, true);
+    file.supply("tokenizer.ggml.add_space_prefix", Key::Flag(false));
+    file.supply("tokenizer.ggml.add_eos_token", Key::Flag(true));
+    if file.architecture != EMBEDDING_ARCHITECTURE {
+        // Ollama never reads the pattern of these files.
+        file.remove("layer_types");
+        file.remove("sliding_window_pattern");
+    }
 }
 
 const LAYERS_OF_1B: usize = 26;

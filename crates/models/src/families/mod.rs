@@ -35,6 +35,8 @@ use crate::Error;
 use crate::blocks::Style;
 use crate::import::gguf;
 
+pub(crate) use gemma3::{embedding_gemma, is_embedding_gemma};
+
 pub(crate) const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     deepseek_v4::FAMILY,

@@ -3,7 +3,8 @@
 use dalsegno_checkpoint::{Config, Error, Stored};
 use serde_json::Value;
 
-use crate::families::Family;
+use crate::encoders::modules;
+use crate::families::{Family, is_embedding_gemma};
 
 /// Where transformers 5, and transformers 4 or MLX, keep the text model, and what each prefix becomes.
 const PREFIXES: [(&str, &str); 3] =
@@ -36,10 +37,12 @@ pub(super) fn import(stored: &mut Stored) -> Result<(), Error> {
 
     // A decoder that embeds is often saved bare: without `model.` before its names, and without the head that its
     // config speaks of.
-    if stored.tensors.contains_key("embed_tokens.weight") && stored.path.join("modules.json").exists() {
+    let embeds = stored.path.join("modules.json").exists() || is_embedding_gemma(&stored.config);
+    if stored.tensors.contains_key("embed_tokens.weight") && embeds {
         stored.config.insert("tie_word_embeddings".into(), true.into());
         stored.rewrite(|name, tensor| [(format!("model.{name}"), tensor)])?;
     }
+    modules::from_folder(stored)?;
     stored.generation.add_stop_tokens(&stored.path.join("config.json"), &stored.config)
 }
 

@@ -3,7 +3,7 @@
 use dalsegno_chat::{Chat, Conversation, Framer, Message, Role};
 use dalsegno_checkpoint::gguf::Value::{Flag, Float, Integer, String as Text};
 use dalsegno_checkpoint::{Checkpoint, Source};
-use dalsegno_models::{Pooling, Recipe, bert, open, plan};
+use dalsegno_models::{Pooling, Recipe, encoder, open, plan};
 use dalsegno_plan::Token;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -127,7 +127,7 @@ fn gemma_3_gets_its_turns_and_any_other_file_takes_the_template_beside_it() {
 
 /// Asserts that two checkpoints of BERT have the same operations, weights and tokens.
 fn assert_same_bert(theirs: &Checkpoint, source: &Checkpoint) {
-    let [ours, expected] = [theirs, source].map(|it| bert(it, usize::MAX, false).unwrap().unwrap().plan);
+    let [ours, expected] = [theirs, source].map(|it| encoder(it, &Recipe::default(), usize::MAX).unwrap().plan);
     assert!(format!("{:?}", ours.trunk) == format!("{:?}", expected.trunk) && ours.context == expected.context);
     for (ours, expected) in ours.matrices.iter().zip(&expected.matrices) {
         let [found, wanted] = [ours, expected].map(|matrix| values(matrix, 0..matrix.rows));

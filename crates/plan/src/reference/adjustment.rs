@@ -1,7 +1,7 @@
 //! An [`Adjustment`](crate::Adjustment) of one row.
 
 use super::encoder::{activate, layer_norm};
-use super::{gate, normalize, sigmoid};
+use super::{gate, normalize, place_head, sigmoid};
 use crate::Change;
 use crate::math::ln;
 
@@ -26,9 +26,16 @@ pub fn adjust(change: &Change, position_id: usize, input: &[f32], row: &mut [f32
                 normalize(head, norm);
             }
         }
+        Change::Rotate(ref columns, ref rope) => {
+            let rope_table: Vec<_> = (0..rope.frequencies.len()).map(|pair| rope.cos_sin(position_id, pair)).collect();
+            for head in row[columns.clone()].chunks_exact_mut(2 * rope_table.len()) {
+                place_head(head, None, &rope_table);
+            }
+        }
         Change::LayerNorm(ref norm, ref bias) => layer_norm(row, norm, bias),
         Change::Activate(function) => activate(row, function),
         Change::Add(_) => row.iter_mut().zip(input).for_each(|(value, addend)| *value += addend),
+        Change::Multiply(_) => row.iter_mut().zip(input).for_each(|(value, factor)| *value *= factor),
         Change::Gather(_, ref columns) => {
             row.iter_mut().zip(&**columns).for_each(|(value, &column)| *value = input[column as usize]);
         }

@@ -4,7 +4,7 @@ use super::{LANES, add_lanes, dot, gate};
 use crate::math::exp;
 use crate::{Activation, BidirectionalAttention, Norm, Unary};
 
-/// Partial sums in the total of a softmax: key `i` goes to lane `i % SOFTMAX_LANES`.
+/// Partial sums in the total of a softmax: the segment's key `i` goes to lane `i % SOFTMAX_LANES`.
 pub const SOFTMAX_LANES: usize = 32;
 
 /// Formula 7.1.26 of Abramowitz and Stegun for the error function, highest power first. It is within 1.5e-7.
@@ -72,21 +72,22 @@ fn tanh(x: f32) -> f32 {
 
 /// The result for the row `index` of a segment, given the input's rows for all of it.
 pub(super) fn attend(op: &BidirectionalAttention, rows: &[&[f32]], index: usize) -> Vec<f32> {
-    let size = rows[0].len() / 3 / op.heads;
+    let (size, keys) = (rows[0].len() / (op.heads + 2 * op.kv_heads), op.keys(index..index + 1, rows.len()));
+    let seen = &rows[keys.clone()];
     let mut output = Vec::new();
     for head in 0..op.heads {
-        let [query, key, value] = [0, 1, 2].map(|part| (part * op.heads + head) * size);
-        let query: Vec<f32> = rows[index][query..][..size].iter().map(|element| element * op.scale).collect();
-        let mut scores: Vec<f32> = rows.iter().map(|row| dot(&row[key..][..size], &query)).collect();
-        scores.iter_mut().zip(op.bias(head, index)).for_each(|(score, bias)| *score += bias);
+        let [key, value] = op.key_and_value(head).map(|head| head * size);
+        let query: Vec<f32> = rows[index][head * size..][..size].iter().map(|element| element * op.scale).collect();
+        let mut scores: Vec<f32> = seen.iter().map(|row| dot(&row[key..][..size], &query)).collect();
+        scores.iter_mut().zip(op.bias(head, index).iter().skip(keys.start)).for_each(|(score, bias)| *score += bias);
 
         let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let weights: Vec<f32> = scores.iter().map(|score| exp(score - largest)).collect();
         let mut lanes = [0.0; SOFTMAX_LANES];
-        weights.iter().enumerate().for_each(|(key, weight)| lanes[key % SOFTMAX_LANES] += weight);
+        keys.clone().zip(&weights).for_each(|(key, weight)| lanes[key % SOFTMAX_LANES] += weight);
         let total: f32 = lanes.into_iter().sum();
         for column in value..value + size {
-            output.push(dot(&Vec::from_iter(rows.iter().map(|row| row[column])), &weights) / total);
+            output.push(dot(&Vec::from_iter(seen.iter().map(|row| row[column])), &weights) / total);
         }
     }
     output

@@ -44,7 +44,7 @@ impl Task {
     }
 
     pub(crate) fn of(recipe: &Recipe) -> Self {
-        if recipe.pooling.is_empty() { Self::Rerank } else { Self::Embed }
+        if recipe.scores() { Self::Rerank } else { Self::Embed }
     }
 }
 
@@ -57,16 +57,11 @@ impl Design {
     /// `None` for a model that generates text.
     pub fn read(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Option<Self>, LoadError> {
         let Some(recipe) = Recipe::read(checkpoint)? else { return Ok(None) };
-        let context = |usual: usize| options.context.unwrap_or(usual).min(recipe.context.unwrap_or(usize::MAX));
-        let classifies = Task::of(&recipe) == Task::Rerank;
-        let encoder = match dalsegno_models::bert(checkpoint, context(usize::MAX), classifies)? {
-            Some(bert) => bert,
-            None => {
-                let mut decoder = dalsegno_models::hidden_plan(checkpoint)?;
-                decoder.plan.context = context(DECODER_CONTEXT).min(decoder.plan.context);
-                decoder
-            }
-        };
+        let context = options.context.into_iter().chain(recipe.context).min().unwrap_or(usize::MAX);
+        let mut encoder = dalsegno_models::encoder(checkpoint, &recipe, context)?;
+        if options.context.is_none() && !encoder.plan.sees_ahead() {
+            encoder.plan.context = encoder.plan.context.min(DECODER_CONTEXT);
+        }
         Ok(Some(Self { recipe, encoder }))
     }
 }

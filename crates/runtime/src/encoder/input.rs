@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use dalsegno_chat::PromptError;
+use dalsegno_chat::{PairWrapper, PromptError};
 use dalsegno_plan::Token;
 
-use super::Encoder;
+use super::{Encoder, Wrapping};
 
 /// Of a text, this much is tokenized for each token of the context. If that does not fill it, more is, up to a limit.
 const BYTES_PER_TOKEN: usize = 128;
@@ -13,6 +13,8 @@ const MOST_BYTES: usize = 1 << 20;
 
 /// The memory for a byte of the text that is being tokenized: its copies in the template, and its tokens.
 const TEXT_BYTES: usize = 16;
+/// The same in the template of a pair, where every byte may need an escape.
+const ESCAPED_TEXT_BYTES: usize = 64;
 
 /// A text to embed.
 #[derive(Clone, Debug)]
@@ -67,6 +69,14 @@ pub enum InputError {
         /// The most that it may have.
         context: usize,
     },
+    /// A reranker's template and the query leave no room for a document.
+    #[error("the query has at least {tokens} tokens in the model's template, and the model reads at most {context}")]
+    LongQuery {
+        /// With the template's.
+        tokens: usize,
+        /// The most that a pair may have.
+        context: usize,
+    },
     /// One cannot be used for another reason.
     #[error("text {0} {1}")]
     Text(usize, String),
@@ -112,8 +122,12 @@ impl Encoder {
     ) -> Result<Inputs, InputError> {
         let (usual, truncate) = (self.prompt(options.prompt.as_ref())?, options.truncate);
         let mut all = Inputs { allowance, ..Inputs::default() };
+        if let Wrapping::Pair(wrapper) = &self.wrapping {
+            self.add_wrapped_pairs(&mut all, wrapper, [usual, query], documents, truncate)?;
+            return Ok(all);
+        }
         let named = |name: &str| self.recipe.prompts.get(name).map_or(usual, String::as_str);
-        let is_pair = self.recipe.pooling.is_empty();
+        let is_pair = self.recipe.scores();
         let query = self.bare(&all, if is_pair || options.prompt.is_some() { usual } else { named("query") }, query)?;
         for document in documents {
             let document = self.bare(&all, if is_pair { "" } else { named("document") }, document)?;
@@ -125,6 +139,30 @@ impl Encoder {
         Ok(all)
     }
 
+    /// A pair that is too long loses the end of its document, so a query must leave room for some of that.
+    fn add_wrapped_pairs(
+        &self,
+        all: &mut Inputs,
+        wrapper: &PairWrapper,
+        [prompt, query]: [&str; 2],
+        documents: &[String],
+        truncate: bool,
+    ) -> Result<(), InputError> {
+        let encode = |all: &Inputs, pair: [&str; 2]| {
+            let copies = (pair[0].len() + pair[1].len()) * ESCAPED_TEXT_BYTES;
+            within(all, copies, |left| wrapper.encode(&self.framer, prompt, pair, left))
+        };
+        let (alone, is_cut) = self.enough_of(query, |query| encode(all, [query, ""]))?;
+        if is_cut || alone.len() >= self.context {
+            return Err(InputError::LongQuery { tokens: alone.len(), context: self.context });
+        }
+        for document in documents {
+            let whole = self.enough_of(document, |document| encode(all, [query, document]))?;
+            self.add_wrapped(all, &whole, wrapper.tail(), truncate)?;
+        }
+        Ok(())
+    }
+
     fn prompt(&self, name: Option<&String>) -> Result<&str, InputError> {
         let Some(name) = name.or(self.recipe.default_prompt.as_ref()) else { return Ok("") };
         let prompts = &self.recipe.prompts;
@@ -133,13 +171,22 @@ impl Encoder {
 
     /// The tokens of the text that comes after `all`.
     fn bare(&self, all: &Inputs, prompt: &str, text: &str) -> Result<Bare, InputError> {
+        self.enough_of(text, |read| within(all, read.len() * TEXT_BYTES, |left| self.tokenize(prompt, read, left)))
+    }
+
+    /// The tokens of as much of a text as fills the context.
+    fn enough_of(
+        &self,
+        text: &str,
+        tokenize: impl Fn(&str) -> Result<Vec<Token>, InputError>,
+    ) -> Result<Bare, InputError> {
         let mut bytes = self.context * BYTES_PER_TOKEN;
         loop {
             let read = match self.recipe.cuts_start {
                 true => &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..],
                 false => &text[..text.floor_char_boundary(bytes)],
             };
-            let tokens = self.tokenize(all, prompt, read)?;
+            let tokens = tokenize(read)?;
             if read.len() == text.len() || tokens.len() > 2 * self.context || bytes >= MOST_BYTES {
                 return Ok((tokens, read.len() < text.len()));
             }
@@ -147,20 +194,14 @@ impl Encoder {
         }
     }
 
-    fn tokenize(&self, all: &Inputs, prompt: &str, text: &str) -> Result<Vec<Token>, InputError> {
-        let held = all.bytes + text.len() * TEXT_BYTES;
-        let left = all.allowance.checked_sub(held).ok_or(InputError::NeedsMemory(held))?;
-        let unreadable = |error| match error {
-            PromptError::NeedsMemory(more) => InputError::NeedsMemory(held + more),
-            _ => InputError::Text(all.texts.len(), format!("cannot be read: {error}")),
-        };
-        let whole = match &self.wrapper {
-            Some(wrapper) => wrapper.wrap(prompt, text).map_err(unreadable)?.into(),
-            None if prompt.is_empty() => Cow::from(text),
-            None => [prompt, text].concat().into(),
+    fn tokenize(&self, prompt: &str, text: &str, allowance: usize) -> Result<Vec<Token>, PromptError> {
+        let whole = match &self.wrapping {
+            Wrapping::Single(wrapper) => wrapper.wrap(prompt, text)?.into(),
+            _ if prompt.is_empty() => Cow::from(text),
+            _ => [prompt, text].concat().into(),
         };
         let whole = if self.recipe.lowercases { whole.to_lowercase().into() } else { whole };
-        self.framer.encode(&whole, left).map_err(unreadable)
+        self.framer.encode(&whole, allowance)
     }
 
     fn cut<'a>(&self, tokens: &'a [Token], most: usize) -> &'a [Token] {
@@ -173,18 +214,8 @@ impl Encoder {
 
     /// Adds one text or a pair. Of a pair, the longer text is cut first.
     fn add(&self, all: &mut Inputs, parts: &[&Bare], truncate: bool) -> Result<(), InputError> {
-        let length_of = |read: usize| if parts.iter().any(|part| part.1) { read.max(self.context + 1) } else { read };
-        if let (Some(wrapper), [(whole, _)]) = (&self.wrapper, parts) {
-            let mut tokens = self.cut(whole, self.context).to_vec();
-            if whole.len() > self.context {
-                tokens.iter_mut().rev().zip(wrapper.tail().iter().rev()).for_each(|(token, tail)| *token = *tail);
-            }
-            return self.admit(
-                all,
-                Text { token_types: vec![0; tokens.len()], tokens },
-                length_of(whole.len()),
-                truncate,
-            );
+        if let (Wrapping::Single(wrapper), [whole]) = (&self.wrapping, parts) {
+            return self.add_wrapped(all, whole, wrapper.tail(), truncate);
         }
         let overhead = self.framer.overhead(parts.len());
         let (room, mut kept) =
@@ -198,7 +229,22 @@ impl Encoder {
         }
         kept.iter_mut().for_each(|tokens| *tokens = self.cut(tokens, left));
         let (tokens, token_types) = self.framer.frame(&kept);
-        self.admit(all, Text { tokens, token_types }, length_of(length), truncate)
+        self.admit(all, Text { tokens, token_types }, self.uncut_length(parts, length), truncate)
+    }
+
+    /// Adds what a template made. If it is cut, it still ends with the template's `tail`.
+    fn add_wrapped(&self, all: &mut Inputs, whole: &Bare, tail: &[Token], truncate: bool) -> Result<(), InputError> {
+        let mut tokens = self.cut(&whole.0, self.context).to_vec();
+        if whole.0.len() > self.context {
+            tokens.iter_mut().rev().zip(tail.iter().rev()).for_each(|(token, tail)| *token = *tail);
+        }
+        let text = Text { token_types: vec![0; tokens.len()], tokens };
+        self.admit(all, text, self.uncut_length(&[whole], whole.0.len()), truncate)
+    }
+
+    /// The least length of parts of which so many tokens were `read`.
+    fn uncut_length(&self, parts: &[&Bare], read: usize) -> usize {
+        if parts.iter().any(|part| part.1) { read.max(self.context + 1) } else { read }
     }
 
     /// `length` is what the text had before it was cut.
@@ -221,4 +267,17 @@ impl Encoder {
         all.truncated.push(length > context);
         Ok(())
     }
+}
+
+/// Tokenizes the text that comes after `all`, in the memory that is left beside so many bytes of `copies` of it.
+fn within(
+    all: &Inputs,
+    copies: usize,
+    tokenize: impl FnOnce(usize) -> Result<Vec<Token>, PromptError>,
+) -> Result<Vec<Token>, InputError> {
+    let held = all.bytes + copies;
+    tokenize(all.allowance.checked_sub(held).ok_or(InputError::NeedsMemory(held))?).map_err(|error| match error {
+        PromptError::NeedsMemory(more) => InputError::NeedsMemory(held + more),
+        _ => InputError::Text(all.texts.len(), format!("cannot be read: {error}")),
+    })
 }

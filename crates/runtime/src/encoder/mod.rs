@@ -7,8 +7,8 @@ mod network;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use dalsegno_chat::{Framer, Wrapper};
-use dalsegno_models::{Recipe, unit};
+use dalsegno_chat::{Framer, PairWrapper, Wrapper};
+use dalsegno_models::{Readout, Recipe, unit};
 use dalsegno_plan::BackendError;
 use dalsegno_plan::reference::sigmoid;
 
@@ -22,14 +22,23 @@ use network::Network;
 pub struct Encoder {
     recipe: Recipe,
     framer: Framer,
-    wrapper: Option<Wrapper>,
+    wrapping: Wrapping,
+    readout: Readout,
     vocabulary: usize,
-    width: usize,
+    dimensions: usize,
     context: usize,
     device: String,
     network: Mutex<Network>,
     /// Last, so that its memory is free before anyone else is given it.
     allocation: Allocation,
+}
+
+/// What a model's texts are put in before they are tokenized.
+enum Wrapping {
+    /// Nothing. The tokenizer's special tokens go around them afterwards.
+    None,
+    Single(Box<Wrapper>),
+    Pair(Box<PairWrapper>),
 }
 
 impl Encoder {
@@ -43,16 +52,26 @@ impl Encoder {
         options.context = Some(allocation.fit.context());
         let Design { recipe, encoder } = Design::read(&checkpoint, &options)?.ok_or(LoadError::Task(Task::Generate))?;
         let framer = Framer::load(&checkpoint)?;
-        let wrapper =
-            recipe.template_variables.as_ref().map(|variables| Wrapper::load(&checkpoint, &framer, variables));
-        let wrapper = wrapper.transpose()?;
+        let wrapping = match (&recipe.template_variables, &recipe.pair_format) {
+            (Some(variables), _) if recipe.scores() => {
+                Wrapping::Pair(PairWrapper::load(&checkpoint, &framer, variables)?.into())
+            }
+            (Some(variables), _) => Wrapping::Single(Wrapper::load(&checkpoint, &framer, variables)?.into()),
+            (None, Some(format)) => Wrapping::Pair(PairWrapper::of_format(format, &framer)?.into()),
+            (None, None) => Wrapping::None,
+        };
+        let readout = encoder.readout(&|word| match framer.encode(word, usize::MAX).as_deref() {
+            Ok(&[token]) => Some(token),
+            _ => None,
+        })?;
         let network = Network::new(allocation.load(&encoder.plan)?, &encoder);
         Ok(Self {
+            dimensions: encoder.dimensions(&recipe).min(recipe.dimensions.unwrap_or(usize::MAX)),
             recipe,
             framer,
-            wrapper,
+            wrapping,
+            readout,
             vocabulary: encoder.plan.known_tokens(),
-            width: network.width,
             context: encoder.plan.context,
             device: network.backend.describe(),
             network: Mutex::new(network),
@@ -67,7 +86,7 @@ impl Encoder {
 
     /// Values in an embedding.
     pub fn dimensions(&self) -> usize {
-        (self.width * self.recipe.pooling.len()).min(self.recipe.dimensions.unwrap_or(usize::MAX))
+        if self.recipe.scores() { 0 } else { self.dimensions }
     }
 
     /// Runs the first of `texts`, as many as make a batch, and gives a result for each of those: an embedding of at
@@ -81,13 +100,15 @@ impl Encoder {
             time.acquire();
             since = Some(Instant::now());
         };
-        let mut results = network.run(texts, &self.recipe.pooling, &mut pause)?;
+        let pooled = network.run(texts, &self.recipe.pooling, &mut pause)?;
+        drop((time, network));
+        let mut results: Vec<_> = pooled.into_iter().map(|vector| self.readout.apply(vector)).collect();
         if results.iter().flatten().any(|value| !value.is_finite()) {
             return Err(BackendError::Device("the model's result is not finite; its weights may be damaged".into()));
         }
         for result in &mut results {
-            result.truncate(dimensions.min(self.recipe.dimensions.unwrap_or(usize::MAX)));
-            if self.recipe.pooling.is_empty() && self.recipe.squashes {
+            result.truncate(dimensions.min(self.dimensions));
+            if self.recipe.squashes {
                 result[0] = sigmoid(result[0]);
             }
             if self.recipe.normalizes {

@@ -12,7 +12,7 @@ type Pause<'a> = &'a mut dyn FnMut();
 pub(super) struct Network {
     pub backend: Box<dyn Backend>,
     /// Of a row of the plan's output.
-    pub width: usize,
+    width: usize,
     sees_ahead: bool,
     padding: Option<Token>,
     /// A tokenizer may tell more texts apart than the model does.
@@ -22,7 +22,7 @@ pub(super) struct Network {
 impl Network {
     pub fn new(
         backend: Box<dyn Backend>,
-        dalsegno_models::Encoder { plan, padding }: &dalsegno_models::Encoder,
+        dalsegno_models::Encoder { plan, padding, .. }: &dalsegno_models::Encoder,
     ) -> Self {
         Self {
             backend,

@@ -26,19 +26,24 @@ impl Fit {
         let (plan, layout) = (&encoder.plan, encoder.plan.layout());
         let vocabulary = plan.known_tokens();
         let tokenizer = vocabulary * if Framer::is_unigram(checkpoint) { UNIGRAM_BYTES } else { TOKENIZER_BYTES };
+        let readout = encoder.readout_bytes();
         choice::choose(name, machine, |device| {
             let footprints = device.device.footprints(plan)?;
             let slack = if device.is_gpu() && layout.page_bytes() > 0 { DEVICE_SLACK } else { 0 };
             let beside_pages = layout.state_bytes() + slack;
             Self::under(machine, |budget| {
-                let available = (budget.room() - Bytes::host(tokenizer))[device.memory];
+                let available = (budget.room() - Bytes::host(tokenizer + readout))[device.memory];
                 let footprint = Footprint::choose(&footprints, available);
                 // As long a context as half of the spare memory has pages for, if the model has pages.
                 let spare = available.saturating_sub(footprint.bytes() + beside_pages);
                 let pages = (spare / 2).checked_div(layout.page_bytes()).unwrap_or(usize::MAX).max(1);
                 let context = plan.context.min(pages.saturating_mul(PAGE_TOKENS));
                 let state_bytes = context.div_ceil(PAGE_TOKENS) * layout.page_bytes() + beside_pages;
-                let footprint = Footprint { scratch: footprint.scratch + state_bytes, ..footprint };
+                let footprint = Footprint {
+                    scratch: footprint.scratch + state_bytes,
+                    staging: footprint.staging + readout,
+                    ..footprint
+                };
                 let options = Options::sized(vocabulary, context);
                 Ok(Self {
                     summary: checkpoint.summary(),

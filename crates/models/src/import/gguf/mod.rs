@@ -14,7 +14,7 @@ use dalsegno_checkpoint::gguf::{self, Metadata};
 use dalsegno_checkpoint::{Config, Error, Generation, Stored};
 use serde_json::{Value, json};
 
-use crate::encoders::bert_from_gguf;
+use crate::encoders;
 use crate::families::Family;
 pub(crate) use names::{POST_NORMS, look_up};
 
@@ -58,8 +58,8 @@ pub(super) fn import(metadata: &Metadata, stored: &mut Stored) -> Result<(), Err
 
     let mut file = Gguf { metadata, architecture, stored, stop_names: None };
     file.read_common_keys()?;
-    let usual = if architecture == "bert" { bert_from_gguf } else { plain };
-    Family::gguf_hook(architecture).unwrap_or(usual)(&mut file)?;
+    Family::gguf_hook(architecture).or(encoders::gguf_hook(architecture)).unwrap_or(plain)(&mut file)?;
+    encoders::modules::from_gguf(file.stored)?;
 
     let mut settings = settings(metadata, "general.sampling", SAMPLING_KEYS);
     settings.insert("eos_token_id".into(), stop_tokens::find(metadata, file.stop_names).into());
