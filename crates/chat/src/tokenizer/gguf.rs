@@ -83,6 +83,8 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, LoadError> {
 
     // GGUF does not record that Phi-3's turn markers swallow the white space after them.
     let is_phi3 = model == "llama" && metadata.string("general.architecture") == Some("phi3");
+    // Nor that ModernBERT's mask swallows that before it.
+    let is_modernbert = metadata.string(&key("pre")) == Some("modern-bert");
     let added = keys.tokens.iter().enumerate().filter_map(|(id, text)| {
         // Converters have often left turn markers unflagged. Padding may be any ordinary token.
         let is_named = named.iter().any(|(name, named)| name != "pad_token" && named == text);
@@ -97,6 +99,7 @@ pub(crate) fn load(metadata: &Metadata) -> Result<Tokenizer, LoadError> {
         Some(
             AddedToken::from(text.as_str(), special)
                 .normalized(false)
+                .lstrip(is_modernbert && text == "[MASK]")
                 .rstrip(is_phi3 && is_marker && text != "<|endoftext|>"),
         )
     });
