@@ -16,7 +16,7 @@ use dalsegno_plan::reference::{KV_SPLIT, Partial};
 use dalsegno_plan::{Float, MAX_HEAD_SIZE, PAGE_TOKENS};
 use half::f16;
 
-use super::kv_split::{PAGES, Query, TILE_ROWS, soften};
+use super::kv_split::{PAGES, Query, TILE_ROWS, softmax_weights};
 use crate::simd::{Kernel, LANES, LINE, Simd, WIDE, Wide};
 
 /// Codes in a step of a tile: the keys of a page, or as many elements of a value.
@@ -140,7 +140,8 @@ impl Attend<'_> {
                 let scales = self.score(wide, queries, weights);
                 for ((weights, query), partial) in weights.iter_mut().zip(queries).zip(&mut self.partials[first..]) {
                     let keys = query.keys.clone();
-                    (partial.largest, partial.total) = soften(wide, weights, keys.clone(), self.kv_split.scale);
+                    (partial.largest, partial.total) =
+                        softmax_weights(wide, weights, keys.clone(), self.kv_split.scale);
                     weights[..keys.start].fill(0.0);
                     weights[keys.end..].fill(0.0);
                     weights[keys.clone()].iter_mut().zip(&scales[keys]).for_each(|(weight, scale)| *weight *= scale);

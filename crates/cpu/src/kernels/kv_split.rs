@@ -131,7 +131,7 @@ impl KvSplit {
         }
 
         for ((scores, query), partial) in scores.iter_mut().zip(queries).zip(&mut *partials) {
-            (partial.largest, partial.total) = soften(wide, &mut scores.0, query.keys.clone(), self.scale);
+            (partial.largest, partial.total) = softmax_weights(wide, &mut scores.0, query.keys.clone(), self.scale);
             partial.values[..self.head_size].fill(0.0);
         }
 
@@ -197,7 +197,12 @@ impl KvSplit {
 
 /// Turns the products of `keys` into weights. Returns the largest score and the sum of the weights.
 #[inline(always)]
-pub(super) fn soften<W: Wide>(wide: W, scores: &mut [f32; KV_SPLIT], keys: Range<usize>, scale: f32) -> (f32, f32) {
+pub(super) fn softmax_weights<W: Wide>(
+    wide: W,
+    scores: &mut [f32; KV_SPLIT],
+    keys: Range<usize>,
+    scale: f32,
+) -> (f32, f32) {
     let whole = keys.start / PAGE_TOKENS * PAGE_TOKENS..keys.end.next_multiple_of(PAGE_TOKENS);
     for score in &mut scores[whole.clone()] {
         *score *= scale;

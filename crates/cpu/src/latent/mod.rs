@@ -77,16 +77,16 @@ impl<'a, S: Simd> Latent<'a, S> {
             pool.rows(&mut kv_splits, 1, |kv_split, result| {
                 let latents = self.gather(row, width, latents[kv_split * KV_SPLIT..].iter().copied().take(KV_SPLIT));
                 let mut weights = latents.times(self.simd, &queries, op.heads).transposed();
-                let mut softened = Vec::with_capacity(op.heads);
+                let mut softmaxes = Vec::with_capacity(op.heads);
                 self.simd.enter(
                     #[inline(always)]
                     || {
                         for products in weights.rows_mut() {
-                            softened.push(Weights::soften(products, op.scale));
+                            softmaxes.push(Weights::softmax(products, op.scale));
                         }
                     },
                 );
-                result[0] = Some((softened, weights.times(self.simd, &latents, size)));
+                result[0] = Some((softmaxes, weights.times(self.simd, &latents, size)));
             });
             let rope_table = rope_table(&self.plan[op.norm_rope.rope], position);
             pool.rows(output, size, |head, sums| {
@@ -95,8 +95,8 @@ impl<'a, S: Simd> Latent<'a, S> {
                     || {
                         let mut merged = Weights::EMPTY;
                         sums.fill(0.0);
-                        for (softened, added) in kv_splits.iter().flatten() {
-                            merged.merge(sums, softened[head], added.row(head));
+                        for (softmaxes, added) in kv_splits.iter().flatten() {
+                            merged.merge(sums, softmaxes[head], added.row(head));
                         }
                         merged.finish(sums, op, head, &rope_table);
                     },

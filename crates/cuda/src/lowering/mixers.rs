@@ -2,11 +2,11 @@
 
 use std::f32::consts::LOG2_E;
 
-use dalsegno_plan::{self as plan, BlockSelection, Norm, Plan, RopeId, SPECULATIVE_ROWS};
+use dalsegno_plan::{self as plan, BackendError, BlockSelection, MAX_HEAD_SIZE, Norm, Plan, RopeId, SPECULATIVE_ROWS};
 
 use super::{Lowering, Spare};
 use crate::attention::{Attention, Geometry};
-use crate::bidirectional::BidirectionalAttention;
+use crate::bidirectional::{BidirectionalAttention, Heads};
 use crate::driver::{Address, Result};
 use crate::latent::SPLIT_ROWS;
 use crate::launch::Rows;
@@ -86,6 +86,10 @@ impl Lowering<'_> {
     }
 
     pub(super) fn attend_bidirectional(&mut self, op: &plan::BidirectionalAttention, output: Rows) -> Result<()> {
+        let size = self.plan[op.output].width / op.heads;
+        if size > MAX_HEAD_SIZE {
+            return Err(BackendError::Device(format!("attention on CUDA takes heads of {MAX_HEAD_SIZE}, not {size}")));
+        }
         let parameters = BidirectionalAttention {
             input: self.buffer(op.input)?,
             output,
@@ -94,8 +98,10 @@ impl Lowering<'_> {
             bias: self.vector(op.distance_bias.as_ref().map(|bias| bias.concat()))?,
             reach: op.distance_bias.as_ref().map_or(0, |bias| bias[0].len() / 2) as u32,
             scale: op.scale,
+            radius: op.radius.unwrap_or(usize::MAX).min(self.program.rows) as u32,
+            unused: 0,
         };
-        self.push(Step::AttendBidirectional(op.heads, self.plan[op.output].width / op.heads, parameters));
+        self.push(Step::AttendBidirectional(Heads { queries: op.heads, keys: op.kv_heads, size }, parameters));
         Ok(())
     }
 

@@ -119,7 +119,7 @@ impl Weights {
 
     /// Turns the products of a KV split's latents with the query into their weights.
     #[inline(always)]
-    pub fn soften(products: &mut [f32], scale: f32) -> Self {
+    pub fn softmax_weights(products: &mut [f32], scale: f32) -> Self {
         products.iter_mut().for_each(|product| *product *= scale);
         let largest = products.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         for score in &mut *products {
@@ -188,10 +188,10 @@ impl TokenState<'_> {
             let mut merged = Weights::EMPTY;
             for kv_split in latents.chunks(KV_SPLIT) {
                 let mut weights: Vec<f32> = kv_split.iter().map(|latent| dot(latent, query)).collect();
-                let softened = Weights::soften(&mut weights, op.scale);
+                let softmaxes = Weights::softmax(&mut weights, op.scale);
                 let column = |index: usize| kv_split.iter().map(|latent| latent[index]).collect::<Vec<_>>();
                 let added: Vec<f32> = (0..sums.len()).map(|index| dot(&column(index), &weights)).collect();
-                merged.merge(sums, softened, &added);
+                merged.merge(sums, softmaxes, &added);
             }
             merged.finish(sums, op, head, &rope_table);
         }
