@@ -119,7 +119,7 @@ impl Weights {
 
     /// Turns the products of a KV split's latents with the query into their weights.
     #[inline(always)]
-    pub fn softmax_weights(products: &mut [f32], scale: f32) -> Self {
+    pub fn softmax(products: &mut [f32], scale: f32) -> Self {
         products.iter_mut().for_each(|product| *product *= scale);
         let largest = products.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         for score in &mut *products {

@@ -95,12 +95,12 @@ impl Encoder {
         let mut network = self.network.lock().unwrap_or_else(PoisonError::into_inner);
         let max_stall = dalsegno_engine::Options::sized(self.vocabulary, self.context).max_stall;
         let (mut time, mut since) = (self.allocation.time_slice(max_stall), None::<Instant>);
-        let mut pause = || {
+        let mut between_layers = || {
             since.inspect(|since| time.record(since.elapsed()));
             time.acquire();
             since = Some(Instant::now());
         };
-        let pooled = network.run(texts, &self.recipe.pooling, &mut pause)?;
+        let pooled = network.run(texts, &self.recipe.pooling, &mut between_layers)?;
         drop((time, network));
         let mut results: Vec<_> = pooled.into_iter().map(|vector| self.readout.apply(vector)).collect();
         if results.iter().flatten().any(|value| !value.is_finite()) {

@@ -6,7 +6,7 @@ use dalsegno_plan::{Backend, BackendError, EmbedKey, PrivateKv, RowInputs, Segme
 
 use super::Text;
 
-type Pause<'a> = &'a mut dyn FnMut();
+type BetweenLayers<'a> = &'a mut dyn FnMut();
 
 /// A plan on its device.
 pub(super) struct Network {
@@ -34,12 +34,12 @@ impl Network {
     }
 
     /// The results of the first of `texts`, at least one. With no `pooling` they are the outputs of a cross-encoder's head.
-    /// Others may have the device whenever it calls `pause`.
+    /// Others may have the device whenever it calls `between_layers`.
     pub fn run(
         &mut self,
         texts: &[Text],
         pooling: &[Pooling],
-        pause: Pause<'_>,
+        between_layers: BetweenLayers<'_>,
     ) -> Result<Vec<Vec<f32>>, BackendError> {
         let (limits, mut rows) = (self.backend.limits(), 0);
         let fits = |text: &&Text| {
@@ -48,13 +48,13 @@ impl Network {
         };
         let count = texts.iter().take_while(fits).count().max(1).min(texts.len());
         if !self.sees_ahead {
-            return self.decode(&texts[..count], pooling, pause);
+            return self.decode(&texts[..count], pooling, between_layers);
         }
         if pooling.is_empty() {
-            let scores = self.encode(&texts[..count.min(limits.outputs)], 1, pause)?;
+            let scores = self.encode(&texts[..count.min(limits.outputs)], 1, between_layers)?;
             return Ok(scores.chunks(self.width).map(Vec::from).collect());
         }
-        let values = self.encode(&texts[..count], 0, pause)?;
+        let values = self.encode(&texts[..count], 0, between_layers)?;
         let mut rows = values.chunks(self.width);
         let pool = |text: &Text| {
             let mut pooled = Pooled::new(pooling, self.width);
@@ -65,15 +65,24 @@ impl Network {
     }
 
     /// The plan's output for a batch of segments.
-    fn output(&mut self, segments: &[Segment<'_>], pause: Pause<'_>) -> Result<Vec<f32>, BackendError> {
+    fn output(
+        &mut self,
+        segments: &[Segment<'_>],
+        between_layers: BetweenLayers<'_>,
+    ) -> Result<Vec<f32>, BackendError> {
         let batch = self.backend.batch(segments)?;
-        pause();
-        self.backend.run(&batch, pause)?;
+        between_layers();
+        self.backend.run(&batch, between_layers)?;
         Ok(self.backend.outputs()?.swap_remove(0))
     }
 
     /// One batch of whole texts, each with so many `outputs` of the head.
-    fn encode(&mut self, texts: &[Text], outputs: usize, pause: Pause<'_>) -> Result<Vec<f32>, BackendError> {
+    fn encode(
+        &mut self,
+        texts: &[Text],
+        outputs: usize,
+        between_layers: BetweenLayers<'_>,
+    ) -> Result<Vec<f32>, BackendError> {
         let ids: Vec<_> = texts.iter().map(|text| (self.position_ids(text), self.token_types(text))).collect();
         let segments = texts.iter().zip(&ids).map(|(text, (position_ids, token_types))| Segment {
             tokens: &text.tokens,
@@ -85,7 +94,7 @@ impl Network {
             outputs,
             ..Segment::default()
         });
-        self.output(&Vec::from_iter(segments), pause)
+        self.output(&Vec::from_iter(segments), between_layers)
     }
 
     fn position_ids(&self, text: &Text) -> Vec<u32> {
@@ -99,7 +108,12 @@ impl Network {
     }
 
     /// The vectors of as many texts as there are pages for.
-    fn decode(&mut self, texts: &[Text], pooling: &[Pooling], pause: Pause<'_>) -> Result<Vec<Vec<f32>>, BackendError> {
+    fn decode(
+        &mut self,
+        texts: &[Text],
+        pooling: &[Pooling],
+        between_layers: BetweenLayers<'_>,
+    ) -> Result<Vec<Vec<f32>>, BackendError> {
         let mut kvs = Vec::new();
         for text in texts {
             let mut kv = PrivateKv::default();
@@ -110,7 +124,7 @@ impl Network {
             kvs.push(kv);
         }
         let mut pooled: Vec<_> = kvs.iter().map(|_| Pooled::new(pooling, self.width)).collect();
-        let outcome = self.prefill(texts, &kvs, pooling == [Pooling::Last], &mut pooled, pause);
+        let outcome = self.prefill(texts, &kvs, pooling == [Pooling::Last], &mut pooled, between_layers);
         kvs.into_iter().for_each(|kv| kv.release(&mut *self.backend));
         outcome?;
         if pooled.is_empty() {
@@ -125,7 +139,7 @@ impl Network {
         kvs: &[PrivateKv],
         only_last: bool,
         pooled: &mut [Pooled],
-        pause: Pause<'_>,
+        between_layers: BetweenLayers<'_>,
     ) -> Result<(), BackendError> {
         let limits = self.backend.limits();
         let (mut index, mut start) = (0, 0);
@@ -141,7 +155,7 @@ impl Network {
                 (index, start) = if count == rest.len() { (index + 1, 0) } else { (index, start + count) };
                 room -= count;
             }
-            let values = self.output(&segments, pause)?;
+            let values = self.output(&segments, between_layers)?;
             owners.into_iter().zip(values.chunks(self.width)).for_each(|(owner, row)| pooled[owner].push(row));
         }
         Ok(())
