@@ -126,7 +126,7 @@ impl Chat {
     }
 
     /// The name of the template's format of tool calls: `generic` if it has none, and `unknown` if it has one that we
-    /// cannot read. Both get the generic prompt.
+    /// cannot read or find out.
     pub fn tool_format(&self) -> Option<&'static str> {
         let tools = self.template.as_ref()?.1.tools;
         Some(match (tools.listing, tools.history) {

@@ -17,7 +17,7 @@ pub(crate) struct RoleRules {
 #[derive(Clone, Copy)]
 pub(crate) struct ToolCaps {
     pub calls: &'static Calls,
-    /// The template has a format of its own, which is none that we know.
+    /// The template has a format of its own, which is none that we know, or it fails too early to show one.
     pub is_unknown: bool,
     pub listing: Listing,
     /// It fails on a definition without a description.

@@ -43,11 +43,8 @@ impl TemplateCaps {
         // A template that cannot show the plainest conversation gets each one as it is.
         let (roles, tools, switches) = match probe.shows(&[user(), assistant(), user()], &[QUESTION, ANSWER]) {
             true => (probe.roles(), probe.tools(tokenizer), Switches::learn(&probe)),
-            false => (RoleRules::default(), ToolCaps::native(), Switches::default()),
+            false => (RoleRules::default(), ToolCaps { is_unknown: true, ..ToolCaps::native() }, Switches::default()),
         };
-        if tools.is_unknown {
-            tracing::warn!("the template's format for tool calls is not known, so tools get the generic prompt");
-        }
         let specials = |literals: Vec<&str>| {
             let spelled = |&(id, text): &(Token, &str)| {
                 literals.iter().any(|literal| literal.contains(text)) && tokenizer.is_special(id)

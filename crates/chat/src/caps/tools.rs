@@ -38,7 +38,10 @@ impl TemplateProbe<'_> {
             (None, Some((_, prompt))) => self.described_calls(caps, &prompt, tokenizer),
             (None, None) => Some(caps),
         };
-        native.unwrap_or(ToolCaps { is_unknown: true, ..ToolCaps::GENERIC })
+        native.unwrap_or_else(|| {
+            tracing::warn!("the template's format for tool calls is not known, so tools get the generic prompt");
+            ToolCaps { is_unknown: true, ..ToolCaps::GENERIC }
+        })
     }
 
     /// For a template that writes calls, given `arguments` in the form that it takes.

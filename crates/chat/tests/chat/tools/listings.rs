@@ -38,6 +38,11 @@ fn the_format_is_the_one_that_the_prompt_asks_for() {
 }
 
 #[test]
+fn a_template_that_shows_no_conversation_has_no_known_format() {
+    assert_eq!(with_template("byte_level", "{{ messages[-1].content }}").tool_format(), Some("unknown"));
+}
+
+#[test]
 fn tools_reach_a_variable_or_a_field_of_another_name() {
     let users = TURNS.replace("m.role", "'user' if m.role == 'tool' else m.role");
     let chat =
