@@ -13,6 +13,12 @@ pub(crate) static THINKING: [Thinking; 5] = [
             (&[Text("<|channel|>analysis"), Skip, Text("<|message|>")], true),
             (&[Text("<|channel|>"), Skip, Text("<|message|>")], false),
             (&[Text("<|end|>")], false),
+            // These lack one of their markers.
+            (&[Text("<|channel|>analysis")], true),
+            (&[Text("analysis<|message|>")], true),
+            (&[Text("<|channel|>final")], false),
+            (&[Text("final<|message|>")], false),
+            (&[Text("assistant"), Ahead("<|channel|>")], false),
         ],
     },
     Thinking {
@@ -56,6 +62,13 @@ pub(crate) static CALLS: [&Calls; 21] = [
     &LLAMA_3,
 ];
 
+/// A tag that has a parameter's name as one of any attributes.
+macro_rules! among_attributes {
+    ($tag:expr) => {
+        &[Text($tag), Skip, Text("name=\""), Key, Text("\""), Skip, Text(">")]
+    };
+}
+
 pub(crate) static HERMES: Calls = Calls {
     name: "hermes",
     section: ["", ""],
@@ -75,10 +88,13 @@ static QWEN_XML: Calls = Calls {
     separator: Some("\n\n"),
     heads: &[&[Text("<tool_call>\n"), Text("<function="), Name, Text(">\n")]],
     // Qwen3-Coder often leaves out the outer tag.
-    loose_heads: &[&[Text("<function="), Name, Text(">\n"), Ahead("<parameter=")]],
+    loose_heads: &[
+        &[Text("<function="), Name, Text(">\n"), Ahead("<parameter=")],
+        &[Text("<tool_call>\n"), Text("<function name=\""), Name, Text("\">\n")],
+    ],
     arguments: Arguments::Tagged(Tags {
         keys: &[(&[Text("<parameter="), Key, Text(">")], Typing::Schema)],
-        loose_keys: &[&[Text("<parameter name=\""), Key, Text("\">")]],
+        loose_keys: &[among_attributes!("<parameter")],
         pad: "\n",
         close: "</parameter>\n",
         end: "</function>\n",
@@ -175,7 +191,7 @@ static MINIMAX: Calls = Calls {
     loose_heads: &[],
     arguments: Arguments::Tagged(Tags {
         keys: &[(&[Text("<parameter name=\""), Key, Text("\">")], Typing::Schema)],
-        loose_keys: &[],
+        loose_keys: &[among_attributes!("<parameter"), &[Text("<parameter="), Key, Text(">")]],
         pad: "",
         close: "</parameter>\n",
         end: "</invoke>",
@@ -195,7 +211,7 @@ static MUSE: Calls = Calls {
     ],
     arguments: Arguments::Tagged(Tags {
         keys: &[(&[Text("<atem:parameter name=\""), Key, Text("\">")], Typing::Schema)],
-        loose_keys: &[],
+        loose_keys: &[among_attributes!("<atem:parameter")],
         pad: "",
         close: "</atem:parameter>\n",
         end: "</atem:invoke>\n",
@@ -249,7 +265,7 @@ macro_rules! dsml {
                     (&[Text(concat!("<", $prefix, "parameter name=\"")), Key, Text(DSML_STRING)], Typing::String),
                     (&[Text(concat!("<", $prefix, "parameter name=\"")), Key, Text(DSML_JSON)], Typing::Json),
                 ],
-                loose_keys: &[&[Text(concat!("<", $prefix, "parameter name=\"")), Key, Text("\">")]],
+                loose_keys: &[among_attributes!(concat!("<", $prefix, "parameter")), among_attributes!("<parameter")],
                 pad: "",
                 close: concat!("</", $prefix, "parameter>\n"),
                 end: concat!("\n</", $prefix, "invoke>"),
@@ -277,6 +293,7 @@ static GPT_OSS: Calls = Calls {
     ],
     loose_heads: &[
         &[Text("<|channel|>"), Skip, Text("to="), Maybe("functions."), Name, Skip, Text("<|message|>")],
+        &[Text("<|channel|>"), Skip, Text("functions."), Name, Skip, Text("<|message|>")],
         &[Text(" to="), Maybe("functions."), Name, Text(" "), Ahead("<|"), Skip, Text("<|message|>")],
         &[Text(" to=functions."), Name, Text(" json<|message|>")],
     ],
@@ -292,6 +309,11 @@ static LLAMA_3: Calls = Calls {
     loose_heads: &[
         &[Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)],
         &[Text(r#"{"type": "function", "name": ""#), Name, Text(r#"", "parameters": "#)],
+        &[Text(r#"{"type": "function", "name": ""#), Name, Text(r#"", "arguments": "#)],
+        &[Text(r#"{"name": ""#), Name, Text(r#"", "type": "function", "parameters": "#)],
+        &[Text(r#"{"type": "function", "function": {"name": ""#), Name, Text(r#"", "parameters": "#)],
+        &[Text(r#"{"type": "function", "function": {"name": ""#), Name, Text(r#"", "arguments": "#)],
+        &[Text(r#"{"function": ""#), Name, Text(r#"", "parameters": "#)],
     ],
     arguments: Arguments::Json,
     tails: &[&[Text("}")]],

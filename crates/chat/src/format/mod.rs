@@ -53,7 +53,7 @@ pub(crate) enum Arguments {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Tags {
     pub keys: &'static [(Pattern, Typing)],
-    /// Other ways that the parser takes, typed by the schema.
+    /// Other ways that the parser takes between values, typed by the schema.
     pub loose_keys: &'static [Pattern],
     /// Is no part of the value, unlike any other white space around it.
     pub pad: &'static str,
@@ -134,6 +134,16 @@ impl Calls {
             head + &arguments + &tail
         });
         self.section.join(&calls.collect::<Vec<_>>().join(self.separator.unwrap_or_default()))
+    }
+}
+
+impl Tags {
+    /// The names of the tags that close a value, open a parameter, and end the arguments.
+    pub fn names(&self) -> [&'static str; 3] {
+        [self.close, self.keys[0].0[0].text().unwrap_or_default(), self.end].map(|tag| {
+            let tag = tag.trim_start_matches(['\n', '<', '/']);
+            tag[..tag.find(['>', '=']).unwrap_or(tag.len())].trim_end_matches(" name")
+        })
     }
 }
 

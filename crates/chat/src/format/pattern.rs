@@ -186,6 +186,7 @@ impl<'a> Scanner<'a, '_> {
             _ if self.lenient.is_none() => return Err(NoMatch::Never),
             ('"', '\'') | (':', '=') | ('=', ':') => 1,
             ('"' | ',', _) | ('>', '\n') => 0,
+            (':' | '=', ' ') if self.marked => 1,
             ('{' | '[', _) if self.marked => 0,
             _ => return Err(NoMatch::Never),
         };

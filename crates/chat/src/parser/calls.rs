@@ -7,10 +7,13 @@ use super::consumed::Consumed;
 use super::garbled::{self, EndSearch};
 use super::markup::Head;
 use super::{Kind, Parser, ParserState};
-use crate::format::pattern::{Lenient, NoMatch, Pattern, Piece, find_text, find_with, first};
+use crate::format::pattern::{Lenient, NoMatch, Pattern, Piece, find, find_text, find_with, first};
 
 /// A member beside the arguments of a call that is written as JSON, such as its id.
 const MEMBER: Pattern = &[Piece::Text("\""), Piece::Key, Piece::Text("\": \""), Piece::Id, Piece::Text("\"")];
+
+/// The same with any words as its value.
+const TEXT_MEMBER: Pattern = &[Piece::Text("\""), Piece::Id, Piece::Text("\": \""), Piece::Key, Piece::Text("\"")];
 
 const AFTER_CALL: ParserState = ParserState::Tail { closed: false };
 
@@ -70,6 +73,11 @@ impl Parser {
         if self.cut && text.len() == rest.len() {
             return Some(text.len());
         }
+        // After a call, an opening marker that opens nothing was meant as a closing one.
+        if self.calls > 0 && !search.has_body {
+            self.state = AFTER_CALL;
+            return Some(text.len());
+        }
         let unread: String = text.char_indices().filter(|&(at, _)| !self.is_special(at)).map(|(_, c)| c).collect();
         let mut reader = match mem::replace(&mut self.state, AFTER_CALL) {
             ParserState::Garbled(_, reader) => reader,
@@ -113,9 +121,10 @@ impl Parser {
             return Some(c.len_utf8());
         }
         let closers = markup.closers.iter().map(|closer| Ok((find_text(closer, rest)?, Some(closer))));
-        let member =
-            find_with(MEMBER, rest, Some(Lenient { known: &["id".into()], ended })).map(|member| (member.len, None));
-        match first(closers.chain((!closed).then_some(member)), ended) {
+        let members =
+            [find_with(MEMBER, rest, Some(Lenient { known: &["id".into()], ended })), find(TEXT_MEMBER, rest)];
+        let members = members.into_iter().filter(|_| !closed).map(|member| Ok((member?.len, None)));
+        match first(closers.chain(members), ended) {
             Ok((len, closer)) => {
                 self.state =
                     ParserState::Tail { closed: closed || (closer.is_some() && closer == markup.closers.last()) };

@@ -3,7 +3,7 @@
 //! A second parser reads ahead as if it were a call, while the first holds the text back. Only the verdict is kept.
 
 use super::markup::Markup;
-use super::{Kind, Parser, Part};
+use super::{Kind, Parser, Part, garbled};
 use crate::format::pattern::{NoMatch, find_text, first, window};
 
 pub(super) struct Draft {
@@ -21,6 +21,9 @@ pub(super) enum Doubt {
     Unmarked,
     /// It has a slip and stands where a quotation would. It must also be the end of the reply.
     Quoted,
+    /// It has its opening marker, but that stands where a quotation would, or before words. It is a call if it ends the
+    /// reply. One that cannot be read must also name an offered tool and be closed.
+    Opened,
 }
 
 impl Draft {
@@ -61,16 +64,20 @@ impl Draft {
             return None;
         }
         let parts = self.parser.finish(false);
+        let has_closer = markup.closers.iter().any(|closer| text.trim_end().ends_with(closer));
         let is_closed = match self.doubt {
             Doubt::InReasoning(_) => true,
+            Doubt::Opened if self.parser.has_bad_call => has_closer && garbled::only_name(text, markup).is_some(),
+            Doubt::Opened => !text.trim_end().ends_with(['`', ',', ';']),
             _ if markup.closers.is_empty() => self.doubt == Doubt::Unmarked,
-            _ => markup.closers.iter().any(|closer| text.trim_end().ends_with(closer)),
+            _ => has_closer,
         };
         Some(!cut && is_closed && self.parser.calls > 0 && !self.is_refuted_by(&parts))
     }
 
     fn is_refuted_by(&self, parts: &[Part]) -> bool {
         let has_prose = parts.iter().any(|part| matches!(part, Part::Open(Kind::Text | Kind::Reasoning)));
-        has_prose || (self.parser.has_bad_call && !self.is_in_reasoning())
+        let may_be_bad = self.is_in_reasoning() || (self.doubt == Doubt::Opened && self.parser.calls == 1);
+        has_prose || (self.parser.has_bad_call && !may_be_bad)
     }
 }

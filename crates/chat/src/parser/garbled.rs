@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::markup::{Markup, is_in_name};
+use super::markup::{Markup, after_fence, is_in_name};
 use super::notation::Notation;
 use super::signature::Signature;
 use crate::format::Arguments;
@@ -18,7 +18,7 @@ const NO_TOOL: &str = "invalid_tool_call";
 pub(super) struct EndSearch {
     seen: usize,
     /// Something other than opening markers has come.
-    has_body: bool,
+    pub has_body: bool,
     /// Whether quotes can be trusted to pair up, so that a marker between two is no end.
     heeds_quotes: bool,
     in_string: bool,
@@ -41,7 +41,10 @@ impl EndSearch {
             let found = [markup.closer(rest, ended).map(|_| None), markup.opener(rest, ended).map(Some)];
             match if self.in_string { Err(NoMatch::Never) } else { first(found, ended) } {
                 Err(NoMatch::NotYet) => return None,
-                Ok(Some(len)) if !self.has_body => self.seen += len,
+                Ok(Some(len)) if !self.has_body => {
+                    self.in_string = rest[..len].ends_with('"');
+                    self.seen += len;
+                }
                 Ok(_) => return Some(self.seen),
                 Err(NoMatch::Never) => {
                     self.in_string ^= self.heeds_quotes && c == '"' && !self.escaped;
@@ -61,8 +64,17 @@ pub(super) fn read(text: &str, markup: &Markup, layout: &ReplyLayout) -> Option<
     let style = &markup.calls.arguments;
     let name = only_name(&lead, markup);
     let (mut notation, body) = match name {
+        Some(name) if body.is_empty() => {
+            let literals = markup.calls.literals();
+            let is_markup = |word: &str| word == name || literals.iter().any(|literal| literal.contains(word));
+            let is_whole =
+                lead.split(|c| !is_in_name(c)).all(is_markup) && Signature::new(layout, name).keys.is_empty();
+            return is_whole.then(|| vec![(name.to_owned(), json!({}))]);
+        }
         Some(_) => (Notation::object(style), body.strip_prefix(['{', '('])?.to_owned()),
-        None if lead.trim().is_empty() => (Notation::list(style), format!("{body}]")),
+        None if after_fence(lead.trim()).unwrap_or(lead.trim()).is_empty() => {
+            (Notation::list(style), format!("{}]", body.trim_end().trim_end_matches('`')))
+        }
         None => return None,
     };
     let (json, rest) = notation.read(&body)?;
@@ -119,7 +131,7 @@ fn split_lead<'a>(mut text: &'a str, markup: &Markup) -> (String, &'a str) {
 }
 
 /// The offered tool that `text` names, if it names just one.
-fn only_name<'a>(text: &'a str, markup: &Markup) -> Option<&'a str> {
+pub(super) fn only_name<'a>(text: &'a str, markup: &Markup) -> Option<&'a str> {
     let mut names = text.split(|c| !is_in_name(c)).filter(|word| markup.is_offered(word));
     names.next().filter(|name| names.all(|other| other == *name))
 }

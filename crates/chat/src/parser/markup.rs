@@ -24,7 +24,7 @@ pub(super) struct Head<'a> {
     pub name: Option<&'a str>,
     /// It is written as the format says.
     pub is_exact: bool,
-    /// It has some of the format's markers.
+    /// It has some of the format's markers, and no sentence follows them.
     pub is_marked: bool,
 }
 
@@ -89,7 +89,7 @@ impl Markup {
         Ok(Head { len: found.len, name: Some(found.name), is_exact: !found.slipped, is_marked: found.marked })
     }
 
-    /// An opening marker before something that is neither a head nor a sentence.
+    /// An opening marker before something that is no head, unless it is a word of a sentence.
     fn garbled_head<'a>(&self, rest: &'a str, ended: bool) -> Result<Head<'a>, NoMatch> {
         let head = |is_marked| Head { len: 0, name: None, is_exact: false, is_marked };
         if !self.is_lenient {
@@ -100,7 +100,14 @@ impl Markup {
             return first(starts.map(|start| find_text(start, rest)), ended).map(|_| head(false));
         }
         let (body, is_full) = window(&rest[self.opener(rest, ended)?..]);
-        let body = body.trim_start();
+        let (is_word_of_sentence, body) = (body.starts_with(' '), body.trim_start());
+        if body.starts_with('`') {
+            return match after_fence(body).and_then(|code| code.chars().next().ok_or(NoMatch::NotYet)) {
+                Ok('{' | '[') => Ok(head(true)),
+                Err(NoMatch::NotYet) if !is_full => Err(NoMatch::NotYet),
+                _ => Err(NoMatch::Never),
+            };
+        }
         let body = body.strip_prefix(['"', '\'']).filter(|body| !body.starts_with('<')).unwrap_or(body);
         let (word, after) = body.split_at(body.find(|c| !is_in_name(c)).unwrap_or(body.len()));
         match after.chars().next() {
@@ -110,6 +117,7 @@ impl Markup {
             Some('{' | '[' | '<') => Ok(head(true)),
             Some('(' | ':' | '=' | '"' | '\'') if !word.is_empty() => Ok(head(true)),
             _ if self.is_offered(word) => Ok(head(true)),
+            _ if !word.is_empty() && !is_word_of_sentence => Ok(head(false)),
             _ => Err(NoMatch::Never),
         }
     }
@@ -148,6 +156,11 @@ impl Markup {
         };
         found.map_err(|miss| if is_full { NoMatch::Never } else { miss })
     }
+}
+
+/// What follows the opening of a fenced block and the name of its language.
+pub(super) fn after_fence(text: &str) -> Result<&str, NoMatch> {
+    Ok(text[find_text("```", text)?..].trim_start_matches(char::is_alphanumeric).trim_start())
 }
 
 /// Whether `c` is usual in a tool's name.

@@ -16,7 +16,7 @@ use crate::format::pattern::{NoMatch, find_text, first, window};
 const MAX_DEPTH: usize = 100;
 
 /// What opens a string, and what closes it.
-const QUOTES: [[&str; 2]; 5] = [[r#"""""#; 2], ["'''"; 2], ["\""; 2], ["'"; 2], ["“", "”"]];
+const QUOTES: [[&str; 2]; 6] = [[r#"""""#; 2], ["'''"; 2], ["\""; 2], ["'"; 2], ["“", "”"], ["‘", "’"]];
 
 /// The bytes of the longest escape, which is a pair of UTF-16 halves.
 const LONGEST_ESCAPE: usize = 12;
@@ -93,7 +93,9 @@ impl Notation {
         if self.string.is_some() {
             return self.within_string(c, rest, ended, out);
         }
-        let quotes = self.mark().map(|mark| [mark; 2]).into_iter().chain(QUOTES);
+        // Anywhere else, a backtick begins the fence after the arguments.
+        let backticks = (self.expects == Expect::Value).then_some(["`"; 2]);
+        let quotes = self.mark().map(|mark| [mark; 2]).into_iter().chain(QUOTES).chain(backticks);
         let quote = match first(quotes.map(|[open, close]| Ok((find_text(open, rest)?, close))), ended) {
             Err(NoMatch::NotYet) => return Consumed::Wait,
             quote => quote.ok(),
@@ -240,7 +242,7 @@ impl Notation {
             Err(NoMatch::Never) => return string.push(c, out),
             Ok(len) => len,
         };
-        let is_ambiguous = !is_key && if is_marked { string.last.is_none() } else { len == 1 };
+        let is_ambiguous = !is_key && if is_marked { string.last.is_none() } else { len == 1 || c == '’' };
         if is_ambiguous {
             let next = rest[len..].chars().next();
             if next.is_none() && !ended {
@@ -248,7 +250,8 @@ impl Notation {
             }
             // What cannot follow a value shows that this quote does not end one.
             let goes_on = next.is_some_and(|next| !next.is_whitespace() && !",:;}])<\"'`".contains(next));
-            let is_apostrophe = c == '\'' && [string.last, next].iter().all(|c| c.is_some_and(char::is_alphanumeric));
+            let is_apostrophe =
+                "'’".contains(c) && [string.last, next].iter().all(|c| c.is_some_and(char::is_alphanumeric));
             if is_marked && goes_on {
                 return Consumed::Took(len);
             } else if is_apostrophe {

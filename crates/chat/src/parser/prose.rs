@@ -44,7 +44,7 @@ impl Parser {
         let thinking = self.layout.thinking?;
         // A model may repeat the marker that its prompt ends with, or begin its answer without closing.
         let repeat = (!self.blocks.is_open()).then_some((thinking.open, false));
-        let answers = thinking.fillers().filter(|_| !self.blocks.may_quote());
+        let answers = thinking.fillers().filter(|_| !self.blocks.may_quote() || self.is_special(0));
         let markers = [thinking.close].into_iter().chain(answers).map(|marker| (marker, true)).chain(repeat);
         match first(markers.map(|(marker, closes)| Ok((find_text(marker, rest)?, closes))), self.ended) {
             Err(NoMatch::NotYet) => return None,
@@ -139,7 +139,12 @@ impl Parser {
         if is_exact || (is_marked && !may_quote) || self.confirmed_at == Some(self.at) {
             Ok(self.begin_call(&head))
         } else if self.at >= self.refuted_until {
-            Ok(self.begin_draft(if may_quote { Doubt::Quoted } else { Doubt::Unmarked }))
+            let doubt = match markup.opener(rest, true) {
+                Ok(_) => Doubt::Opened,
+                Err(_) if may_quote => Doubt::Quoted,
+                Err(_) => Doubt::Unmarked,
+            };
+            Ok(self.begin_draft(doubt))
         } else {
             Err(NoMatch::Never)
         }

@@ -4,7 +4,8 @@
 //! can be nothing else. Any other value is sent when it is whole: as what it converts to, or failing that as text.
 //!
 //! A value may spell any tag. It ends at its closing tag if the format goes on after that. Without one, it ends only at
-//! a parameter of the schema that has not come yet, or where the call ends and no prose follows.
+//! a parameter of the schema that has not come yet, or where the call ends and no prose follows. If it then holds one of
+//! the format's tags, it could have ended there too, and is not read.
 
 use std::mem;
 
@@ -12,10 +13,10 @@ use serde_json::Value;
 
 use super::consumed::Consumed;
 use super::json::{escape, quote};
-use super::markup::Markup;
+use super::markup::{Markup, is_in_name};
 use super::notation::Notation;
 use super::signature::Signature;
-use crate::format::pattern::{Found, Lenient, NoMatch, find_next, find_text, find_with, first, window};
+use crate::format::pattern::{Found, Lenient, NoMatch, Piece, find, find_next, find_text, find_with, first, window};
 use crate::format::{Arguments, Tags, Typing};
 use crate::schema::Types;
 
@@ -34,6 +35,8 @@ pub(super) struct Tagged {
 struct Parameter {
     key: String,
     types: Types,
+    /// Where it begins in the output.
+    start: usize,
     /// Whether the padding before the value may still come.
     at_start: bool,
     is_padded: bool,
@@ -68,9 +71,7 @@ impl Tagged {
                 value.at_start = true;
                 return Consumed::Took(len);
             }
-            Ok(ValueEnd::Unclosed) if ends_with_other_closer(out, &value.key, tags.close) => {
-                return Consumed::Unreadable;
-            }
+            Ok(ValueEnd::Unclosed(_)) if value.has_other_end(out, tags) => return Consumed::Unreadable,
             Ok(_) => value.end(out),
             Err(NoMatch::NotYet) => return Consumed::Wait,
             Err(NoMatch::Never) => {
@@ -79,8 +80,8 @@ impl Tagged {
             }
         }
         self.value = None;
-        self.has_slipped |= matches!(end, Ok(ValueEnd::Unclosed));
-        Consumed::Took(if let Ok(ValueEnd::Closed(len)) = end { len } else { 0 })
+        self.has_slipped |= matches!(end, Ok(ValueEnd::Unclosed(_)));
+        Consumed::Took(if let Ok(ValueEnd::Closed(len) | ValueEnd::Unclosed(len)) = end { len } else { 0 })
     }
 
     /// Whether the arguments would be whole if they ended here.
@@ -93,10 +94,11 @@ impl Tagged {
         self.value.iter().for_each(|value| value.end(out));
     }
 
-    fn key<'a>(&self, rest: &'a str, reading: Reading) -> Result<(Found<'a>, Typing), NoMatch> {
+    /// A value may be XML of its own, so loose keys do not count `in_value`.
+    fn key<'a>(&self, rest: &'a str, in_value: bool, reading: Reading) -> Result<(Found<'a>, Typing), NoMatch> {
         let is_lenient = reading.markup.is_lenient;
         let lenient = is_lenient.then_some(Lenient { known: &reading.tool.keys, ended: reading.ended });
-        let loose = self.tags.loose_keys.iter().filter(|_| is_lenient).map(|&key| (key, Typing::Schema));
+        let loose = self.tags.loose_keys.iter().filter(|_| is_lenient && !in_value).map(|&key| (key, Typing::Schema));
         let keys = self.tags.keys.iter().copied().chain(loose);
         first(keys.map(|(key, typing)| Ok((find_with(key, rest, lenient)?, typing))), reading.ended)
     }
@@ -106,7 +108,7 @@ impl Tagged {
         if c.is_whitespace() {
             return Consumed::Took(c.len_utf8());
         }
-        let (key, typing) = match self.key(rest, reading) {
+        let (key, typing) = match self.key(rest, false, reading) {
             Ok(key) => key,
             Err(NoMatch::NotYet) => return Consumed::Wait,
             Err(NoMatch::Never) => return self.without_key(c, rest, markup, ended, out),
@@ -122,8 +124,8 @@ impl Tagged {
             Typing::String => Types::STRING,
             Typing::Json => Types::NOT_STRING,
         };
-        let held = Some(String::new());
-        self.value = Some(Parameter { key: key.name.into(), types, at_start: true, is_padded: false, held });
+        let (start, held) = (out.len(), Some(String::new()));
+        self.value = Some(Parameter { key: key.name.into(), types, start, at_start: true, is_padded: false, held });
         self.has_stray_text = false;
         Consumed::Took(key.len)
     }
@@ -155,16 +157,34 @@ impl Tagged {
         let (line, is_empty) = (rest.strip_prefix('\n'), value.held.as_ref().is_some_and(String::is_empty));
         let unpadded = line.unwrap_or(rest);
         let key = match line.is_some() || is_empty || !value.is_padded {
-            true if unpadded.is_empty() || unpadded.starts_with('<') => self.key(unpadded, reading),
+            true if unpadded.is_empty() || unpadded.starts_with('<') => self.key(unpadded, true, reading),
             _ => Err(NoMatch::Never),
         };
         let key = key.and_then(|(key, _)| match key.name {
             name if is_empty && name == value.key => Ok(ValueEnd::Repeated(rest.len() - unpadded.len() + key.len)),
-            name if self.missing.iter().any(|missing| missing == name) => Ok(ValueEnd::Unclosed),
+            name if self.missing.iter().any(|missing| missing == name) => Ok(ValueEnd::Unclosed(0)),
             _ => Err(NoMatch::Never),
         });
-        let call_end = reading.markup.last_closers(1, unpadded, reading.ended).map(|()| ValueEnd::Unclosed);
-        first([key, call_end], reading.ended)
+        let call_end = reading.markup.last_closers(1, unpadded, reading.ended).map(|()| ValueEnd::Unclosed(0));
+        let misspelled = self.misspelled_closing_tag(rest, reading).map(ValueEnd::Unclosed);
+        first([key, call_end, misspelled], reading.ended)
+    }
+
+    /// The length of a tag that lacks its slash, its prefix or its last bracket, or has the name of the key's tag. It
+    /// counts only where the value would end without it.
+    fn misspelled_closing_tag(&self, rest: &str, reading: Reading) -> Result<usize, NoMatch> {
+        let [close, key, _] = self.tags.names();
+        let unprefixed = close.rsplit(|c| !is_in_name(c)).next().unwrap_or(close);
+        let unpadded = rest.strip_prefix(self.tags.pad).unwrap_or(rest);
+        let tag = |name| find(&[Piece::Text("<"), Piece::Maybe("/"), Piece::Text(name), Piece::Maybe(">")], unpadded);
+        let after = &unpadded[first([close, unprefixed, key].map(tag), reading.ended)?.len..];
+        find_next("<", after)?;
+        let next = after.trim_start();
+        let is_missing = |key: Found| self.missing.iter().any(|missing| missing == key.name);
+        let key =
+            self.key(next, true, reading).and_then(|(key, _)| is_missing(key).then_some(()).ok_or(NoMatch::Never));
+        first([key, reading.markup.last_closers(1, next, reading.ended)], reading.ended)?;
+        Ok(rest.len() - after.len())
     }
 
     /// The length of a closing tag that ends the value.
@@ -181,7 +201,8 @@ impl Tagged {
             Err(NoMatch::NotYet) if ended => Ok(len),
             Err(NoMatch::Never) if markup.is_lenient && !window(after).0.trim_start().is_empty() => {
                 let next = after.trim_start();
-                first([self.key(next, reading).map(drop), markup.last_closers(0, next, ended)], ended).map(|()| len)
+                first([self.key(next, false, reading).map(drop), markup.last_closers(0, next, ended)], ended)
+                    .map(|()| len)
             }
             next => next.map(|_| len),
         }
@@ -192,7 +213,8 @@ impl Tagged {
 enum ValueEnd {
     /// By a closing tag of this length.
     Closed(usize),
-    Unclosed,
+    /// Without one, or by a misspelled one of this length.
+    Unclosed(usize),
     /// It has not begun: these bytes are its key once more.
     Repeated(usize),
 }
@@ -214,6 +236,16 @@ impl Parameter {
             held.chars().for_each(|c| escape(c, out));
             self.held = None;
         }
+    }
+
+    /// Whether a value without its closing tag could have been meant to end sooner.
+    fn has_other_end(&self, out: &str, tags: &Tags) -> bool {
+        let text = self.held.as_deref().unwrap_or(&out[self.start..]);
+        let is_own = |tag: &str| {
+            let tag = tag.trim_start_matches('/');
+            tags.names().iter().any(|name| tag.strip_prefix(name).is_some_and(|rest| !rest.starts_with(is_in_name)))
+        };
+        text.split('<').skip(1).any(is_own) || ends_with_other_closer(text, &self.key, tags.close)
     }
 
     fn end(&self, out: &mut String) {

@@ -84,10 +84,69 @@ fn a_tag_may_be_dropped_or_doubled() {
 }
 
 #[test]
+fn a_tag_may_be_misspelled() {
+    let both = [("note", r#"{"text": "milk", "n": 2}"#)];
+    for close in ["<parameter>", "</parameter"] {
+        assert_reads("qwen-xml", &qwen(&format!("<parameter=text>\nmilk\n{close}\n")), &[MILK]);
+        let parameters = format!("<parameter=text>\nmilk\n{close}\n<parameter=n>\n2\n{close}\n");
+        assert_reads("qwen-xml", &qwen(&parameters), &both);
+    }
+    for (usual, slip) in [("=note", " note"), ("=note", " name=\"note\""), ("=text", " text")] {
+        assert_reads("qwen-xml", &QWEN_MILK.replace(usual, slip), &[MILK]);
+    }
+    assert_reads("glm", "<tool_call>note<arg_key>text</arg_key><arg_value>milk</arg_key></tool_call>", &[MILK]);
+    for parameter in [
+        r#"<｜DSML｜parameter string="true" name="text">milk</｜DSML｜parameter>"#,
+        r#"<｜DSML｜parameter name="text" type="string">milk</｜DSML｜parameter>"#,
+        r#"<parameter name="text" string="true">milk</parameter>"#,
+    ] {
+        let reply = format!("<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"note\">\n{parameter}\n</｜DSML｜invoke>");
+        assert_reads("deepseek-4", &reply, &[MILK]);
+    }
+    assert_reads("qwen-xml", &QWEN_MILK.replace("</tool_call>", "<tool_call>"), &[MILK]);
+}
+
+#[test]
+fn a_tool_that_takes_nothing_needs_only_its_name() {
+    for (format, reply) in [
+        ("gemma-4", "<|tool_call>call:clock<tool_call|>"),
+        ("mistral", "[TOOL_CALLS]clock"),
+        ("glm", "<tool_call>clock"),
+        ("minimax-m2", "<minimax:tool_call>\n<invoke name=\"clock\"/>\n</minimax:tool_call>"),
+    ] {
+        assert_reads(format, reply, &[("clock", "{}")]);
+    }
+}
+
+#[test]
+fn markup_beside_words_is_a_call_if_it_ends_the_reply() {
+    let reversed = r#"<tool_call>{"arguments": {"text": "milk"}, "name": "note"}"#;
+    assert_reads("hermes", &format!("Saving: {reversed}"), &[("text", "Saving: "), MILK]);
+    assert_reads("mistral", r#"Saving: [TOOL_CALLS]note{"text": "milk"}"#, &[("text", "Saving: "), MILK]);
+    let refused = |unread: &str| format!(r#"{{"text": {{}}, "invalid_json": "<tool_call>{unread}"}}"#);
+    assert_reads("hermes", "<tool_call>I want a note</tool_call>", &[("note", &refused("I want a note"))]);
+    assert_reads("hermes", "So: <tool_call>{note}</tool_call>", &[("text", "So: "), ("note", &refused("{note}"))]);
+    for prose in [
+        "<tool_call>I want a note</tool_call> is no call.",
+        "Write\n<tool_call>\nyour call\n</tool_call>",
+        &format!("So:\n```\n{reversed}\n```"),
+    ] {
+        assert_reads("hermes", prose, &[("text", prose)]);
+    }
+    let mention = "I use <tool_call>{…} now.";
+    assert_reads("hermes", &format!("{mention}\n{}", hermes(MILK.1)), &[("text", mention), MILK]);
+}
+
+#[test]
 fn tags_within_a_value_or_in_prose_stay_text() {
-    for value in
-        ["a\n</function>\n</tool_call>\nb", "a\n<parameter=other>\nb", "a <parameter=n> b", "a\n</parameter>\nb"]
-    {
+    for value in [
+        "a\n<parameter name=\"n\">b",
+        "a\n<parameter>",
+        "a\n</function>\n</tool_call>\nb",
+        "a\n<parameter=other>\nb",
+        "a <parameter=n> b",
+        "a\n</parameter>\nb",
+    ] {
         let reply = qwen(&format!("<parameter=text>\n{value}\n</parameter>\n"));
         assert_reads("qwen-xml", &reply, &[("note", &format!("{{\"text\": {}}}", json!(value)))]);
     }
@@ -115,6 +174,8 @@ fn any_quote_or_separator_will_do() {
         (r#"note{n:2,text="milk"}"#, r#"{"n": 2, "text": "milk"}"#),
         (r#"note(text: "milk")"#, MILK.1),
         ("note{text:milk§}", MILK.1),
+        ("note{text:`milk`}", MILK.1),
+        ("note{text:‘it’s’}", r#"{"text": "it’s"}"#),
         ("note{text:§§milk§§}", MILK.1),
         ("note{text:§milk§", MILK.1),
     ] {
@@ -129,6 +190,8 @@ fn any_quote_or_separator_will_do() {
     ] {
         assert_reads("hermes", &hermes(arguments), &[("note", expected)]);
     }
+    assert_reads("gemma-4", "<|tool_call>call note{text:§milk§}<tool_call|>", &[MILK]);
+    assert_reads("hermes", &hermes(r#"{"text": "milk"}, "why": "to buy it""#), &[MILK]);
     let python = r#"<|tool_call_start|>[note(text='a\'\x41', tags=('b',)),clock()]<|tool_call_end|>"#;
     assert_reads("lfm2", python, &[("note", r#"{"text": "a'\u0041", "tags": ["b"]}"#), ("clock", "{}")]);
 }
@@ -140,6 +203,7 @@ fn a_name_and_arguments_are_found_in_any_order_and_any_wrapping() {
         reversed,
         r#"{"type": "function", "function": {"name": "note", "arguments": "{\"text\": \"milk\"}"}}"#,
         r#"{"name": "note", "text": "milk"}"#,
+        &format!("```json\n{reversed}\n```"),
         r#"note(text="milk")"#,
         r#"note {"text": "milk"}"#,
     ] {
@@ -148,7 +212,13 @@ fn a_name_and_arguments_are_found_in_any_order_and_any_wrapping() {
         }
     }
     assert_reads("mistral-list", &format!("[TOOL_CALLS] [{reversed}, {reversed}]"), &[MILK, MILK]);
-    assert_reads("llama-3", &reversed.replace("arguments", "parameters"), &[MILK]);
+    for call in [
+        &reversed.replace("arguments", "parameters"),
+        r#"{"name": "note", "type": "function", "parameters": {"text": "milk"}}"#,
+        r#"{"type": "function", "function": {"name": "note", "parameters": {"text": "milk"}}}"#,
+    ] {
+        assert_reads("llama-3", call, &[MILK]);
+    }
     let quoting = format!("<tool_call>{}</tool_call>", reversed.replace("milk", "</tool_call>"));
     assert_reads("hermes", &quoting, &[("note", r#"{"text": "</tool_call>"}"#)]);
 }
@@ -160,12 +230,25 @@ fn headers_and_stray_markers_never_reach_the_text() {
         "analysis to=functions.note",
         "commentary to=functions.note<|channel|>commentary",
         "commentary? to=functions.note",
+        "commentary to:functions.note",
+        "commentary to=\"functions.note\"",
+        "commentary <|constrain|>functions.note",
     ] {
         assert_reads("gpt-oss", &format!("<|channel|>{header}<|message|>{}", MILK.1), &[MILK]);
     }
     assert_reads("gpt-oss", "<|channel|>commentary?<|message|>Done.", &[("text", "Done.")]);
     let unclosed = "<|channel|>analysis?<|message|>Hm.<|start|>assistant<|channel|>final<|message|>Done.";
     assert_reads("gpt-oss", unclosed, &[("reasoning", "Hm."), ("text", "Done.")]);
+    let (reasoning, answer) =
+        ("<|channel|>analysis<|message|>Hm.<|end|>", "<|start|>assistant<|channel|>final<|message|>");
+    let expected = [("reasoning", "Hm."), ("text", "Done.")];
+    for marker in ["<|start|>", "<|channel|>", "<|message|>"] {
+        assert_reads("gpt-oss", &format!("{reasoning}{}Done.", answer.replace(marker, "")), &expected);
+    }
+    let chat = with_markers(&sample("gpt-oss").template(), sample("gpt-oss").markers);
+    let blocks =
+        from_tokens(&chat, &layout(&chat, &noting()), &format!("{} {answer}Done.", reasoning.replace("<|end|>", "")));
+    assert_eq!(blocks, [("reasoning".into(), "Hm. ".into()), ("text".into(), "Done.".into())]);
     assert_reads("gemma-4", "Done.<channel|>", &[("text", "Done.")]);
     assert_reads("hermes", "<think>Hm.</think></think>Done.\n</tool_call>", &[("reasoning", "Hm."), ("text", "Done.")]);
 }
@@ -184,6 +267,7 @@ fn a_call_that_cannot_be_read_is_one_that_its_schema_refuses() {
         ("hermes", hermes("{text}"), json!({"text": {}, "invalid_json": "}}"})),
         ("hermes", hermes(r#"{"n": 2, "text": "milk}"#), json!({"n": 2, "text": {}, "invalid_json": ""})),
         ("qwen-xml", qwen("<parameter=text>\nmilk\n</text>\n"), json!({"text": {}, "invalid_json": ""})),
+        ("qwen-xml", QWEN_MILK.replace("</function>", "</note>"), json!({"text": {}, "invalid_json": ""})),
         ("hermes", hermes(r#""milk""#), json!({"text": {}, "invalid_json": "\"milk\"\"}"})),
         (
             "qwen-xml",
