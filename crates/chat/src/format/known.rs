@@ -290,6 +290,7 @@ static GPT_OSS: Calls = Calls {
     heads: &[
         &[Text("<|channel|>commentary to=functions."), Name, Text(" <|constrain|>json<|message|>")],
         &[Text(" to=functions."), Name, Text("<|channel|>commentary json<|message|>")],
+        &[Text(" to=functions."), Name, Text("<|channel|>commentary <|constrain|> json<|message|>")],
     ],
     loose_heads: &[
         &[Text("<|channel|>"), Skip, Text("to="), Maybe("functions."), Name, Skip, Text("<|message|>")],

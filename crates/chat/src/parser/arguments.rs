@@ -14,12 +14,15 @@ use super::notation::Notation;
 use super::signature::Signature;
 use super::tagged::{Reading, Tagged};
 use crate::format::Arguments;
-use crate::format::pattern::{Lenient, NoMatch, Pattern, Piece, find_with, first};
-use crate::tool::UNREADABLE;
+use crate::format::pattern::{Lenient, NoMatch, Pattern, Piece, find, find_with, first};
+use crate::tool::{INPUT, UNREADABLE};
 use crate::{ReplyLayout, Tool, ToolCall, generic};
 
 /// A member after the bracket that should have been the last.
 const LATE_MEMBER: Pattern = &[Piece::Text(", \""), Piece::Key, Piece::Text("\":")];
+
+/// The start of the arguments of a free-text tool, as it is told to write them.
+const INPUT_FIRST: Pattern = &[Piece::Text("{ \""), Piece::Text(INPUT), Piece::Text("\" : \"")];
 
 /// The keys that stand beside the arguments in formats that write a whole call as JSON.
 const BESIDE_ARGUMENTS: [&str; 3] = ["name", "id", "type"];
@@ -67,14 +70,14 @@ impl ArgumentReader {
                 step => step,
             },
         };
-        self.send(blocks);
+        self.send(matches!(step, Consumed::Ended(_)), blocks);
         step
     }
 
     /// Sends arguments that were read in some other way.
     pub fn give(&mut self, arguments: &Value, blocks: &mut Blocks) {
         self.json = generic::spaced(arguments);
-        self.send(blocks);
+        self.send(true, blocks);
     }
 
     /// The model ended its turn before the arguments' own end. Returns whether they could be closed all the same.
@@ -87,7 +90,7 @@ impl ArgumentReader {
         };
         if is_whole {
             self.json.push_str(if self.json.is_empty() { "{}" } else { "}" });
-            self.send(blocks);
+            self.send(true, blocks);
         }
         is_whole
     }
@@ -121,7 +124,7 @@ impl ArgumentReader {
             self.json.extend([": ", value]);
         }
         self.json.push('}');
-        self.send(blocks);
+        self.send(true, blocks);
         true
     }
 
@@ -194,7 +197,14 @@ impl ArgumentReader {
         serde_json::from_str(&format!("{}}}", self.json)).unwrap_or_default()
     }
 
-    fn send(&mut self, blocks: &mut Blocks) {
+    /// Free text streams only if the arguments begin with it.
+    fn send(&mut self, is_whole: bool, blocks: &mut Blocks) {
+        if self.free_text.is_some() && self.sent == 0 && find(INPUT_FIRST, &self.json).is_err() {
+            if is_whole {
+                blocks.add(&text_input(&self.json));
+            }
+            return;
+        }
         let new = &self.json[self.sent..];
         self.sent = self.json.len();
         match &mut self.free_text {
@@ -202,4 +212,12 @@ impl ArgumentReader {
             None => blocks.add(new),
         }
     }
+}
+
+/// A free-text tool's input: the string under its key, or the only member. Any other arguments go as they are, for the
+/// tool to refuse.
+fn text_input(json: &str) -> String {
+    let members: Map<String, Value> = serde_json::from_str(json).unwrap_or_default();
+    let only = members.values().next().filter(|_| members.len() == 1);
+    members.get(INPUT).or(only).and_then(Value::as_str).unwrap_or(if members.is_empty() { "" } else { json }).into()
 }

@@ -94,6 +94,8 @@ fn each_format_is_detected_from_its_template() {
     for sample in &FORMATS {
         assert_eq!(model(sample.format).tool_format(), Some(sample.format));
     }
+    let constrained = sample("gpt-oss").template().replace(" json", " <|constrain|> json");
+    assert_eq!(with_template("byte_level", &constrained).tool_format(), Some("gpt-oss"));
 }
 
 #[test]
@@ -152,4 +154,9 @@ fn a_free_text_tool_gets_its_input_as_text() {
     }
     let escaped = r#"<tool_call>{"name": "patch", "arguments": {"input": "\u00e9\ud83c\udfbc\/"}}</tool_call>"#;
     assert_blocks(&layout(&model("hermes"), &asked), escaped, false, &[("patch", "é🎼/")]);
+    let listed = r#"{"command": ["a", "b"]}"#;
+    for (arguments, input) in [(r#"{"why": "a", "input": "b"}"#, "b"), (r#"{"patch": "b"}"#, "b"), (listed, listed)] {
+        let reply = format!(r#"<tool_call>{{"name": "patch", "arguments": {arguments}}}</tool_call>"#);
+        assert_blocks(&layout(&model("hermes"), &asked), &reply, false, &[("patch", input)]);
+    }
 }
