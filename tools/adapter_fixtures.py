@@ -2,11 +2,13 @@
 """Remakes crates/models/tests/adapters: made-up adapters for the checkpoints of family_fixtures.py, as peft and mlx-lm
 save them, and what those libraries compute with them.
 
-Usage: adapter_fixtures.py
+Usage: adapter_fixtures.py LLAMA_CPP_SOURCE
 """
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,8 @@ PEFT: dict[str, tuple[str, Config]] = {
 }
 # Other files of those bases.
 FORMS = {"plain": ["llama-llama3-gguf", "llama-mlx"], "hybrid": ["qwen3_5-gguf"]}
+# Those that llama.cpp converts too.
+GGUF = ["plain", "square"]
 MLX: dict[str, Config] = {
     "mlx": {"rank": 3, "scale": 2.0, "dropout": 0.0},
     "mlx-square": {"rank": 32, "scale": 0.5, "dropout": 0.0, "keys": ["self_attn.q_proj"]},
@@ -98,16 +102,26 @@ def mlx_case(name: str, parameters: Config, base: str = "qwen2") -> Config:
     return {"adapter": name, "base": base, "logprobs": logprobs}
 
 
-def main() -> None:
+def convert_to_gguf(llama_cpp: Path, name: str) -> None:
+    options = ["--base", FIXTURES / PEFT[name][0], "--outtype", "f32", "--outfile", ADAPTERS / f"{name}.gguf"]
+    command = [sys.executable, llama_cpp / "convert_lora_to_gguf.py", *options, ADAPTERS / name]
+    subprocess.run([str(word) for word in command], check=True)
+
+
+def main(llama_cpp: Path) -> None:
     shutil.rmtree(ADAPTERS, ignore_errors=True)
     cases = []
     for name, (base, options) in PEFT.items():
         save_peft(name, base, options)
         cases += [peft_case(name, form) for form in [base, *FORMS.get(name, [])]]
+    for name in GGUF:
+        convert_to_gguf(llama_cpp, name)
     cases += [mlx_case(name, parameters) for name, parameters in MLX.items()]
     lines = [json.dumps(case | {"tokens": TOKENS}, separators=(",", ":")) + "\n" for case in cases]
     (ADAPTERS / "cases.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

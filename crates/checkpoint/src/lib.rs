@@ -24,7 +24,7 @@ mod tensor;
 mod transposed;
 mod unpack;
 
-pub use adapter::{AdapterFiles, Oriented, Pair};
+pub use adapter::{AdapterFiles, GgufModule, Oriented, Pair};
 pub use checkpoint::{Checkpoint, Source, Stored, Summary};
 pub use discover::{discover, files_of};
 pub use error::Error;

@@ -75,6 +75,11 @@ pub fn fit<'a>(files: &'a AdapterFiles, plan: &Plan) -> Result<Fitted<'a>, Error
         if let Some(tiling) = Tiling::of(plan) {
             tiling.undo(module, &mut parts[0].1, &mut columns);
         }
+        let head_size = plan.kv_layers.first().map(|layer| layer.head_size);
+        if let Some(size) = head_size.filter(|&size| pair.is_interleaved && rows.is_multiple_of(size)) {
+            let rows = parts.iter_mut().flat_map(|(_, rows)| rows);
+            rows.for_each(|row| *row = *row / size * size + *row % (size / 2) * 2 + *row % size / (size / 2));
+        }
         let pair = files.orient(pair, rows, columns.len())?;
         Ok(Module { pair, parts, columns })
     });

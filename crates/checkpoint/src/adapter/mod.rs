@@ -1,7 +1,9 @@
-//! LoRA adapters as PEFT and mlx-lm save them: `adapter_config.json` beside one safetensors file.
+//! LoRA adapters as PEFT and mlx-lm save them: `adapter_config.json` beside one safetensors file. `gguf` reads
+//! llama.cpp's.
 //!
 //! Whatever would make the adapter compute something else than a scaled low-rank product is refused by its name.
 
+mod gguf;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -9,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use dalsegno_plan::{MAX_RANK, Matrix, Rows};
 
+pub use self::gguf::GgufModule;
 use self::settings::Settings;
 use crate::file::ModelFile;
 use crate::safetensors::read_header;
@@ -40,6 +43,8 @@ pub struct Pair {
     halves: [Matrix; 2],
     /// Whether it is `lora_a`, as in mlx-lm, and not `lora_A`.
     lower_case: bool,
+    /// See [`GgufModule::is_interleaved`].
+    pub is_interleaved: bool,
 }
 
 /// A pair whose layout and scale are known.
@@ -61,7 +66,7 @@ impl AdapterFiles {
         let refuse = |problem: String| Error::not_a_model(folder, problem);
         if !folder.join(CONFIG).exists() {
             let problem = if folder.is_dir() { format!("it has no {CONFIG}") } else { "it is not a folder".into() };
-            return Err(refuse(format!("{problem}; name the folder of a PEFT or mlx-lm adapter")));
+            return Err(refuse(format!("{problem}; name the folder of a PEFT or mlx-lm adapter, or a GGUF file")));
         }
         let settings = Settings::read(&read_json(&folder.join(CONFIG))?).map_err(refuse)?;
         let path = WEIGHTS.iter().map(|name| folder.join(name)).find(|path| path.exists());
@@ -89,7 +94,9 @@ impl AdapterFiles {
             }
         }
         let pairs = modules.into_iter().map(|(module, (key, halves))| match halves {
-            [Some((a, lower_case)), Some((b, _))] => Ok(Pair { module, key, halves: [a, b], lower_case }),
+            [Some((a, lower_case)), Some((b, _))] => {
+                Ok(Pair { module, key, halves: [a, b], lower_case, is_interleaved: false })
+            }
             [Some((it, _)), _] | [_, Some((it, _))] => {
                 Err(refuse(format!("`{}` is half a pair: its other half is missing", it.name)))
             }

@@ -68,6 +68,12 @@ impl Settings {
         })
     }
 
+    /// In llama.cpp, an alpha of zero leaves the product as it is.
+    pub fn of_gguf(alpha: f64) -> Self {
+        let alpha = Some(alpha).filter(|&alpha| alpha != 0.0);
+        Self { base: None, rank: None, scale: Some(1.0), alpha, alphas: Vec::new(), rank_stabilized: false }
+    }
+
     /// What multiplies a module's product. Where a config has both kinds of keys, the tensors' spelling decides.
     pub fn scale(&self, module: &str, rank: usize, mlx_spelling: bool) -> Result<f32, String> {
         if let Some(stated) = self.rank.filter(|&stated| stated != rank as f64) {

@@ -27,6 +27,11 @@ pub(crate) fn open(path: &Path) -> Result<(Origin, Stored), Error> {
     Ok((Origin::Gguf(metadata), stored))
 }
 
+/// The header of a file that is not split.
+pub(crate) fn read(path: &Path) -> Result<(Metadata, Tensors), Error> {
+    header::read(path).map(|header| (header.metadata, header.tensors))
+}
+
 /// The tensors of one file, whose bytes `input` gives from its start.
 pub(crate) fn read_tensors(file: &Arc<ModelFile>, input: &mut dyn Read) -> Result<Tensors, Error> {
     header::parse(file, input).map(|header| header.tensors)

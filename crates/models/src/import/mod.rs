@@ -45,7 +45,10 @@ pub(crate) fn respell(stored: &mut Stored, parts: &[(&str, &str)]) -> Result<(),
 pub(crate) const NUMBERED_MATRICES: &[(&str, &str)] =
     &[(".w1.", ".gate_proj."), (".w2.", ".down_proj."), (".w3.", ".up_proj.")];
 
-/// Opens the folder of a LoRA adapter.
-pub fn open_adapter(folder: &Path) -> Result<AdapterFiles, Error> {
-    AdapterFiles::open(folder, safetensors::text_name)
+/// Opens the folder of a LoRA adapter, or its GGUF file.
+pub fn open_adapter(path: &Path) -> Result<AdapterFiles, Error> {
+    match path.is_file() {
+        true => AdapterFiles::open_gguf(path, gguf::adapter::module),
+        false => AdapterFiles::open(path, safetensors::text_name),
+    }
 }

@@ -86,6 +86,15 @@ fn adapters_score_as_peft_and_mlx_lm_do_on_every_format_of_their_base() {
 }
 
 #[test]
+fn an_adapter_that_llama_cpp_converted_is_the_one_that_it_came_from() {
+    for (name, folder) in [("plain", "llama"), ("plain", "llama-llama3-gguf"), ("square", "qwen2")] {
+        let plan = base(folder);
+        assert_eq!(stored(&format!("{name}.gguf"), &plan).unwrap().digest(), stored(name, &plan).unwrap().digest());
+    }
+    assert_refused(read(&fixture("llama-llama3-gguf/model.gguf"), &base("llama")), &["not of a LoRA adapter"]);
+}
+
+#[test]
 fn the_shapes_tell_the_layout_whatever_the_spelling() {
     let (llama, qwen2, same) = (base("llama"), base("qwen2"), json!({}));
     let lower = renamed("plain", &same, |name| name.replace("_A.weight", "_a").replace("_B.weight", "_b"));

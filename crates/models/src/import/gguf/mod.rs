@@ -3,6 +3,7 @@
 //! The keys that all architectures share are read first. The family's hook then reads its own, undoes what the
 //! converter did, and calls [`Gguf::rename_tensors`].
 
+pub(super) mod adapter;
 pub(crate) mod deepseek;
 mod keys;
 pub(crate) mod mamba;

@@ -86,7 +86,7 @@ impl Gguf<'_> {
     }
 }
 
-fn rename(own: &[(&str, &str)], name: &str) -> Option<String> {
+pub(super) fn rename(own: &[(&str, &str)], name: &str) -> Option<String> {
     let Some((layer, part)) = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
         return look_up(own, name).or_else(|| look_up(MODEL_NAMES, name));
     };
