@@ -38,7 +38,7 @@ pub enum PromptError {
     /// The model has no chat template.
     #[error(
         "this model has no chat template; send a raw prompt to /v1/completions, use the model's instruct version, \
-         or put a chat_template.jinja in its folder"
+         put a chat_template.jinja in its folder, or give it a `chat_template` in settings.toml"
     )]
     NoTemplate,
     /// The model was not trained to fill in the middle.

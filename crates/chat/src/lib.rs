@@ -42,6 +42,8 @@ pub use layout::ReplyLayout;
 pub use parser::{Kind, Parser, Part};
 pub use prompt::Prompt;
 pub use stop::StopMatcher;
+pub use template::go::is_go_template;
+pub use template::sources::TemplateChoice;
 pub use tokenizer::Tokenizer;
 pub use tokenizer::framed::Framer;
 pub use tokenizer::pieces::TOKENIZING_BYTES;
@@ -68,25 +70,42 @@ pub struct Chat {
 impl Chat {
     /// Reads the tokenizer and the template, if there is one, that come with `checkpoint`.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+        Self::load_with(checkpoint, &TemplateChoice::Own)
+    }
+
+    /// The same, perhaps with another template.
+    pub fn load_with(checkpoint: &Checkpoint, choice: &TemplateChoice) -> Result<Self, LoadError> {
         match checkpoint.source() {
-            Source::Folder(path) => Self::from_folder(path),
-            Source::Gguf(metadata) => Self::from_gguf(metadata),
+            Source::Folder(path) => Self::read_folder(path, choice),
+            Source::Gguf(metadata) => Self::read_gguf(metadata, choice),
             Source::Synthetic => Err(LoadError::Synthetic),
         }
     }
 
     /// Reads `tokenizer.json` and the files beside it.
     pub fn from_folder(path: &Path) -> Result<Self, LoadError> {
-        let folder = ModelFolder::open(path)?;
-        let tokenizer = tokenizer::json::load(&folder)?;
-        let template = Template::compile(template::sources::from_folder(&folder)?, tokenizer.named_tokens())?;
-        Self::new(tokenizer, template, false)
+        Self::read_folder(path, &TemplateChoice::Own)
     }
 
     /// Reads the `tokenizer.*` keys.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self, LoadError> {
+        Self::read_gguf(metadata, &TemplateChoice::Own)
+    }
+
+    fn read_folder(path: &Path, choice: &TemplateChoice) -> Result<Self, LoadError> {
+        let folder = ModelFolder::open(path)?;
+        let tokenizer = tokenizer::json::load(&folder)?;
+        let sources = choice.sources(|| template::sources::from_folder(&folder))?;
+        let template = Template::compile(sources, tokenizer.named_tokens())?;
+        // Go's templates leave the BOS to the runtime too.
+        let is_go = matches!(choice, TemplateChoice::Given(text) if is_go_template(text));
+        Self::new(tokenizer, template, is_go)
+    }
+
+    fn read_gguf(metadata: &Metadata, choice: &TemplateChoice) -> Result<Self, LoadError> {
         let tokenizer = tokenizer::gguf::load(metadata)?;
-        let template = Template::compile(template::sources::from_gguf(metadata)?, tokenizer.named_tokens())?;
+        let sources = choice.sources(|| template::sources::from_gguf(metadata))?;
+        let template = Template::compile(sources, tokenizer.named_tokens())?;
         Self::new(tokenizer, template, true)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A template is code from a model's author, so it runs on a budget and can reach nothing but its variables.
 
+pub(crate) mod go;
 mod lists;
 mod loops;
 mod python;

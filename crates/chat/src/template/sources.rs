@@ -3,6 +3,7 @@
 use dalsegno_checkpoint::gguf::Metadata;
 use serde_json::Value;
 
+use super::go;
 use crate::LoadError;
 use crate::folder::{CONFIG, ModelFolder};
 
@@ -15,6 +16,43 @@ pub(crate) struct TemplateSource {
     /// The file or key, for messages.
     pub(super) origin: String,
     pub(super) text: String,
+}
+
+/// Which template a model chats with. A given one is Jinja, or Go's as in an Ollama Modelfile.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum TemplateChoice {
+    /// That of its files.
+    #[default]
+    Own,
+    /// This one.
+    Given(String),
+    /// That of its files, and this one if they have none.
+    Fallback(String),
+}
+
+impl TemplateChoice {
+    /// Refuses a given template that does not compile.
+    pub fn check(&self) -> Result<(), LoadError> {
+        super::Template::compile(self.sources(|| Ok(Vec::new()))?, &Default::default()).map(drop)
+    }
+
+    pub(crate) fn sources(
+        &self,
+        own: impl FnOnce() -> Result<Vec<TemplateSource>, LoadError>,
+    ) -> Result<Vec<TemplateSource>, LoadError> {
+        match self {
+            Self::Own => own(),
+            Self::Given(text) => given(text),
+            Self::Fallback(text) => own().and_then(|own| if own.is_empty() { given(text) } else { Ok(own) }),
+        }
+    }
+}
+
+pub(super) fn given(text: &str) -> Result<Vec<TemplateSource>, LoadError> {
+    let origin = String::from("the given template");
+    let refuse = |problem| LoadError::Template { origin: origin.clone(), problem };
+    let text = if go::is_go_template(text) { go::translate(text).map_err(refuse)? } else { text.into() };
+    Ok(vec![TemplateSource { name: DEFAULT, origin, text }])
 }
 
 /// Files of their own come first, as in transformers; then the tokenizer's config; then the processor's file.
