@@ -9,6 +9,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,19 @@ pub struct CachedModel {
     pub path: PathBuf,
     /// The bytes in its files.
     pub size: u64,
+    /// Whether its id without a quantization stands for it too.
+    pub is_usual: bool,
+}
+
+/// What a repository has on disk that no model uses yet.
+#[derive(Clone, Debug)]
+pub struct Unfinished {
+    /// The repository.
+    pub id: ModelId,
+    /// The bytes so far.
+    pub size: u64,
+    /// Whether some process is at work on it.
+    pub is_running: bool,
 }
 
 /// One repository's part of the cache.
@@ -137,29 +151,67 @@ impl Repo {
         self.snapshots(id).iter().find_map(|snapshot| Some(complete(id, snapshot)?.path(snapshot)))
     }
 
-    fn models(&self, repo: &ModelId) -> Vec<CachedModel> {
+    pub fn models(&self, repo: &ModelId) -> Vec<CachedModel> {
         let pinned = self.revisions().into_iter().filter(|name| name != MAIN).filter_map(|it| repo.with_revision(&it));
         pinned.chain([repo.clone()]).flat_map(|id| self.models_at(&id)).collect()
     }
 
     fn models_at(&self, repo: &ModelId) -> Vec<CachedModel> {
-        let mut models = Vec::<CachedModel>::new();
+        let (mut models, mut usual) = (Vec::<CachedModel>::new(), None);
         for snapshot in self.snapshots(repo) {
             let quants = select::ggufs(&readable(&snapshot)).into_iter().map(|gguf| repo.with_quant(&gguf.label));
             for id in quants.chain([repo.clone()]) {
                 let Some(files) = complete(&id, &snapshot) else { continue };
                 let is_alias = id.quant().is_none() && matches!(files, Files::Gguf(_));
+                if id.quant().is_none() {
+                    usual.get_or_insert_with(|| files.path(&snapshot));
+                }
                 if !is_alias && models.iter().all(|model| model.id != id) {
                     let sizes = files.all().filter_map(|name| fs::metadata(snapshot.join(name)).ok());
                     models.push(CachedModel {
                         id,
                         path: files.path(&snapshot),
                         size: sizes.map(|file| file.len()).sum(),
+                        is_usual: false,
                     });
                 }
             }
         }
+        models.iter_mut().for_each(|model| model.is_usual = usual.as_ref() == Some(&model.path));
         models
+    }
+
+    pub fn unfinished(&self, id: &ModelId) -> Option<Unfinished> {
+        let blobs = self.unlinked_blobs();
+        let size = blobs.iter().filter_map(|name| fs::symlink_metadata(self.blob(name)).ok()).map(|it| it.len()).sum();
+        let is_locked = |name: &String| {
+            let lock = File::open(self.locks.join(format!("{}.lock", name.split('.').next().unwrap_or(name))));
+            lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        };
+        (size > 0).then(|| Unfinished { id: id.clone(), size, is_running: blobs.iter().any(is_locked) })
+    }
+
+    pub fn remove_unfinished(&self, id: &ModelId) -> Result<u64, HubError> {
+        let unfinished = self.unfinished(id).ok_or_else(|| HubError::NothingUnfinished { id: id.clone() })?;
+        if unfinished.is_running {
+            return Err(HubError::Downloading { id: id.clone() });
+        }
+        self.unlinked_blobs().iter().try_for_each(|name| remove_file(&self.blob(name)))?;
+        if walk(&self.root.join("snapshots")).is_empty() {
+            fs::remove_dir_all(&self.root).map_err(HubError::io(&self.root))?;
+        }
+        Ok(unfinished.size)
+    }
+
+    /// Partial files, and whole ones whose model lacks others.
+    fn unlinked_blobs(&self) -> Vec<String> {
+        let linked = self.linked_blobs();
+        walk(&self.root.join("blobs")).into_iter().filter(|name| !linked.contains(OsStr::new(name))).collect()
+    }
+
+    fn linked_blobs(&self) -> BTreeSet<OsString> {
+        let snapshots = self.root.join("snapshots");
+        walk(&snapshots).iter().filter_map(|name| blob_of(&snapshots.join(name))).collect()
     }
 
     pub fn remove(&self, id: &ModelId) -> Result<u64, HubError> {
@@ -206,12 +258,9 @@ impl Repo {
 
     /// Removes files from snapshots, then those of their blobs that nothing else links to.
     fn unlink(&self, links: &[PathBuf]) -> Result<(), HubError> {
-        let blob_of = |link: &Path| Some(fs::read_link(link).ok()?.file_name()?.to_owned());
         let blobs: BTreeSet<_> = links.iter().filter_map(|link| blob_of(link)).collect();
         links.iter().try_for_each(|link| remove_file(link))?;
-        let snapshots = self.root.join("snapshots");
-        let used = walk(&snapshots).iter().filter_map(|name| blob_of(&snapshots.join(name))).collect();
-        blobs.difference(&used).try_for_each(|blob| remove_file(&self.root.join("blobs").join(blob)))
+        blobs.difference(&self.linked_blobs()).try_for_each(|blob| remove_file(&self.root.join("blobs").join(blob)))
     }
 
     fn bytes(&self) -> u64 {
@@ -220,15 +269,20 @@ impl Repo {
     }
 }
 
-pub(crate) fn list(cache: &Path) -> Result<Vec<CachedModel>, HubError> {
+fn blob_of(link: &Path) -> Option<OsString> {
+    Some(fs::read_link(link).ok()?.file_name()?.to_owned())
+}
+
+/// In order.
+pub(crate) fn repos(cache: &Path) -> Result<Vec<ModelId>, HubError> {
     let entries = match fs::read_dir(cache) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.map_err(HubError::io(cache))?,
     };
-    let repos = entries.flatten().filter_map(|entry| ModelId::from_folder(entry.file_name().to_str()?));
-    let mut models: Vec<_> = repos.flat_map(|id| Repo::new(cache, &id).models(&id)).collect();
-    models.sort_by(|a, b| a.id.cmp(&b.id));
-    Ok(models)
+    let mut repos: Vec<_> =
+        entries.flatten().filter_map(|entry| ModelId::from_folder(entry.file_name().to_str()?)).collect();
+    repos.sort();
+    Ok(repos)
 }
 
 /// `id`'s files, if `snapshot` has them all.

@@ -21,6 +21,10 @@ pub enum HubError {
     Offline { id: ModelId },
     #[error("{id} is not in the cache; `dalsegno list` shows what is")]
     NotCached { id: ModelId },
+    #[error("{id} has no unfinished download")]
+    NothingUnfinished { id: ModelId },
+    #[error("{id} is being downloaded; cancel that first")]
+    Downloading { id: ModelId },
     #[error("{subject} was not found on the hub (404); check the spelling, and set HF_TOKEN if it is private")]
     NotFound { subject: String },
     #[error(

@@ -53,7 +53,8 @@ impl ModelId {
         Self { quant: Some(quant.to_owned()), ..self.clone() }
     }
 
-    pub(crate) fn without_quant(&self) -> Self {
+    /// The same repository and revision.
+    pub fn without_quant(&self) -> Self {
         Self { quant: None, ..self.clone() }
     }
 

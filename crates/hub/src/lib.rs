@@ -1,4 +1,4 @@
-//! Internal to Dalsegno: model downloads and the standard hub cache.
+//! Internal to Dalsegno: model downloads, the standard hub cache, and other programs' libraries of models.
 //!
 //! A file enters the cache only after its checksum has matched, and a model's weights are linked last, so a model that
 //! looks complete is complete. Everything that the server says is checked before it becomes part of a path.
@@ -9,20 +9,25 @@ mod client;
 mod download;
 mod error;
 mod id;
+mod library;
 mod listing;
 mod preview;
 mod select;
 mod settings;
+mod upload;
 
 use std::path::PathBuf;
 
-pub use cache::CachedModel;
+pub use cache::{CachedModel, Unfinished};
 pub use choice::{Evidence, Judge, Objection, Remedy};
 pub use download::Progress;
 pub use error::HubError;
 pub use id::ModelId;
+pub use library::{Libraries, OllamaLayers, OllamaModel};
 pub use preview::Preview;
+pub use select::quant_of;
 pub use settings::Settings;
+pub use upload::{Upload, Uploads};
 
 use cache::Repo;
 use choice::{Choice, Chooser};
@@ -127,7 +132,20 @@ impl Hub {
 
     /// The complete models in the cache, by name. Each quantization of a GGUF repository is one.
     pub fn list(&self) -> Result<Vec<CachedModel>, HubError> {
-        cache::list(&self.settings.cache)
+        let mut models: Vec<_> =
+            cache::repos(&self.settings.cache)?.iter().flat_map(|id| self.repo(id).models(id)).collect();
+        models.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(models)
+    }
+
+    /// The repositories with downloads that have not ended, by name.
+    pub fn unfinished(&self) -> Result<Vec<Unfinished>, HubError> {
+        Ok(cache::repos(&self.settings.cache)?.iter().filter_map(|id| self.repo(id).unfinished(id)).collect())
+    }
+
+    /// Removes those of one repository, unless one is running. Returns the bytes freed.
+    pub fn remove_unfinished(&self, id: &ModelId) -> Result<u64, HubError> {
+        self.repo(id).remove_unfinished(id)
     }
 
     /// Removes the quantization or the revision that `id` names, or else the whole repository. Returns the bytes freed.

@@ -12,7 +12,7 @@ const MAX_LISTING_BYTES: u64 = 64 << 20;
 /// Hex digits of a git object's SHA-1, which names commits and small files.
 pub(crate) const SHA1_DIGITS: usize = 40;
 /// Hex digits of the SHA-256 that names a large file.
-const SHA256_DIGITS: usize = 64;
+pub(crate) const SHA256_DIGITS: usize = 64;
 
 pub(crate) struct Listing {
     repo: String,
@@ -104,7 +104,7 @@ impl Listing {
     }
 }
 
-fn is_hex(text: &str, digits: usize) -> bool {
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 

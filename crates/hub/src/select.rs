@@ -269,7 +269,7 @@ pub(crate) fn ggufs(names: &[String]) -> Vec<Gguf> {
 }
 
 /// The last word of `stem` that reads as a quantization, in capitals: `Q4_K_M`, `IQ4_XS`, `BF16`.
-fn quant_of(stem: &str) -> Option<String> {
+pub fn quant_of(stem: &str) -> Option<String> {
     let upper = stem.to_ascii_uppercase();
     let is_quant = |word: &&str| {
         let numbered =
