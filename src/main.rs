@@ -10,7 +10,7 @@ use tracing::Level;
 
 const START: &str = "\
 Start with:
-  dalsegno run HuggingFaceTB/SmolLM2-360M-Instruct \"Hi\"
+  dalsegno run      (chooses a model, and chats with it)
   dalsegno serve    (then open http://127.0.0.1:8000)";
 
 /// A local LLM server that gives the same reply bit for bit, however it was batched.
@@ -38,13 +38,16 @@ enum Command {
     Show(commands::show::Args),
     /// Download a model from Hugging Face into its cache ($HF_HOME), or bring it up to date
     Pull(commands::pull::Args),
-    /// List the models in Hugging Face's cache
+    /// List the models on this machine, with those of Ollama and LM Studio
+    #[command(visible_alias = "ls")]
     List(commands::list::Args),
-    /// Remove models from Hugging Face's cache, which other programs share
+    /// Remove models from Hugging Face's cache, which other programs share, or from Dalsegno's own folder
     Rm(commands::rm::Args),
     /// List the models that a running server has loaded, and its memory
     Ps(commands::ps::Args),
-    /// List, start or cancel a server's downloads, quantizations and benchmarks
+    /// Have a running server unload models
+    Stop(commands::stop::Args),
+    /// List, start, cancel or clear a server's downloads, quantizations and benchmarks
     Jobs(commands::jobs::Args),
     /// Show or clear the computed prompts that servers keep on disk
     Cache(commands::cache::Args),
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
         Command::List(args) => commands::list::run(args),
         Command::Rm(args) => commands::rm::run(args),
         Command::Ps(args) => commands::ps::run(args),
+        Command::Stop(args) => commands::stop::run(args),
         Command::Jobs(args) => commands::jobs::run(args),
         Command::Cache(args) => commands::cache::run(args),
         Command::Quantize(args) => commands::quantize::run(args),

@@ -127,6 +127,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         cases.push((kind, label, case));
     }
 
+    super::job::log(format_args!("Loaded on {} in {:.2} s", engine.device(), load_time.as_secs_f64()));
     let mut out = io::stdout();
     if !args.json {
         writeln!(out, "{name} on {}, loaded in {:.2} s\n", engine.device(), load_time.as_secs_f64())?;
@@ -155,6 +156,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let slowdown = stalled.iter().map(|stall| stall.beside.div_duration_f64(stall.alone)).reduce(f64::max);
         let cost = (kind == Kind::Segment).then(|| middle(pairs.iter().map(|[plain, wide]| plain / wide).collect()));
         let median = middle(rates.clone());
+        super::job::log(format_args!("{label}: {median:.1} tokens a second"));
         let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);
         let Case { streams, prompt, generated } = case;
         let experts = match kind {

@@ -2,15 +2,15 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use dalsegno_cache::{CacheFolder, ModelEntries};
+use dalsegno_runtime::settings::{Seconds, Settings};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::{Value, json};
 
 use super::serve::cache::cache_dir;
-use super::serve::settings::Settings;
 
 /// Hex digits of a key that the table shows.
 const SHORT_KEY: usize = 8;
@@ -38,6 +38,9 @@ enum Action {
     Clear {
         /// A name or a key from the list [default: all]
         model: Option<String>,
+        /// Only what has not been used for this long, as in 12h or 30d
+        #[arg(long, value_name = "DURATION", value_parser = age)]
+        older_than: Option<Seconds>,
     },
 }
 
@@ -46,12 +49,18 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let folder = CacheFolder::new(&dir);
     let path = folder.path().display();
     let mut holdings = folder.model_entries().with_context(|| format!("cannot read {path}"))?;
-    if let Some(Action::Clear { model }) = &args.action {
+    if let Some(Action::Clear { model, older_than }) = &args.action {
         if let Some(model) = model {
             holdings.retain(|it| it.name == *model || model.len() >= SHORT_KEY && it.key.starts_with(model));
             ensure!(!holdings.is_empty(), "{path} holds nothing of `{model}`; `dalsegno cache` lists what it holds");
         }
-        holdings.iter().try_for_each(|it| folder.remove(it)).with_context(|| format!("cannot clear {path}"))?;
+        let clear = |holding: &ModelEntries| match older_than {
+            Some(age) => folder.remove_older(holding, SystemTime::now() - Duration::from(*age)),
+            None => folder.remove(holding).map(|()| holding.clone()),
+        };
+        holdings =
+            holdings.iter().map(clear).collect::<io::Result<_>>().with_context(|| format!("cannot clear {path}"))?;
+        holdings.retain(|removed| removed.entries > 0);
     }
 
     let entries: usize = holdings.iter().map(|it| it.entries).sum();
@@ -67,6 +76,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         writeln!(out, "{entries} entries ({}) in {path}", HumanBytes(bytes))?;
     }
     Ok(())
+}
+
+/// A bare number is likelier meant as days than as seconds, so it is refused.
+fn age(text: &str) -> Result<Seconds, &'static str> {
+    if text.parse::<f64>().is_ok() { Err("give its unit, as in 12h or 30d") } else { text.parse() }
 }
 
 fn to_json(ModelEntries { key, name, entries, bytes, used, .. }: &ModelEntries) -> Value {

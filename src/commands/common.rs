@@ -1,16 +1,15 @@
 //! What the commands that run a model share: the device options, and finding MODEL.
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use dalsegno_runtime::settings::{Count, Size};
 use dalsegno_runtime::{DeviceChoice, DeviceOptions, Draft, KvType, Located, Room};
 
-use super::pull;
-use super::size::Size;
+use super::choose::Chooser;
 
 /// Finds MODEL. A hub id that the cache lacks is downloaded, with a progress bar, if it would load in `room`.
 pub fn locate(model: impl AsRef<Path>, room: Room<'_>) -> anyhow::Result<Located> {
-    Ok(dalsegno_runtime::locate(model, |id| room.resolve(id, &mut pull::download_bar(id)))?)
+    Chooser::usual()?.locate(model.as_ref(), room)
 }
 
 /// What guesses tokens ahead.
@@ -24,8 +23,13 @@ pub struct DraftArgs {
 
 impl DraftArgs {
     /// The choice, else `fallback`, with any model found.
-    pub fn locate(self, fallback: Option<Draft<PathBuf>>, room: Room<'_>) -> anyhow::Result<Draft> {
-        Ok(self.draft.or(fallback).unwrap_or_default().locate(|model| locate(model, room))?)
+    pub fn locate(
+        self,
+        fallback: Option<Draft<PathBuf>>,
+        chooser: &mut Chooser,
+        room: Room<'_>,
+    ) -> anyhow::Result<Draft> {
+        Ok(self.draft.or(fallback).unwrap_or_default().locate(|model| chooser.locate(model, room))?)
     }
 }
 
@@ -38,7 +42,7 @@ pub struct DeviceArgs {
 
     /// CPU threads, which never change a reply [default: one for each physical core]
     #[arg(long, env = "DALSEGNO_THREADS", value_name = "N")]
-    pub threads: Option<NonZeroUsize>,
+    pub threads: Option<Count>,
 
     /// The most GPU memory that the whole process takes; weights that do not fit stay in main memory [default: what is free]
     #[arg(long, env = "DALSEGNO_DEVICE_MEMORY", value_name = "SIZE")]
@@ -50,7 +54,7 @@ impl DeviceArgs {
     pub fn options(&self) -> DeviceOptions {
         DeviceOptions {
             choice: self.device.unwrap_or_default(),
-            threads: self.threads.map(NonZeroUsize::get),
+            threads: self.threads.map(Count::get),
             host_memory: None,
             device_memory: self.device_memory.map(|size| size.0),
         }

@@ -19,6 +19,13 @@ pub fn follow_server() {
     }
 }
 
+/// Adds a line to the job's log.
+pub fn log(line: impl std::fmt::Display) {
+    if is_job() {
+        let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    }
+}
+
 /// Tells the server how far the work has come.
 pub fn progress(done: u64, total: u64) {
     if is_job() {

@@ -1,4 +1,4 @@
-//! `dalsegno jobs`: lists, starts and cancels the jobs of a server.
+//! `dalsegno jobs`: lists, starts, cancels and clears the jobs of a server.
 
 use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
@@ -13,7 +13,7 @@ use super::remote::RemoteArgs;
 use super::table;
 
 #[derive(clap::Args)]
-#[command(after_help = "Without --host or --port, list and show read this machine's record and need no server.")]
+#[command(after_help = "Without --host or --port, list, show and clear use this machine's record and need no server.")]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -41,6 +41,8 @@ enum Action {
         /// A number from the list
         id: i64,
     },
+    /// Forget the jobs that have ended
+    Clear,
     /// Have the server download a model
     Pull {
         /// A hub id: org/repo, or org/repo:QUANT for one GGUF file
@@ -81,6 +83,8 @@ pub fn run(Args { action, json, server }: Args) -> anyhow::Result<()> {
         Action::Show { id } => {
             store.get(id).with_context(unreadable)?.context("there is no such job; `dalsegno jobs` lists them")?
         }
+        Action::Clear if server.is_given() => server.find()?.post("/admin/jobs/clear", &json!({}))?,
+        Action::Clear => json!({"cleared": store.clear().context("cannot clear the jobs")?}),
         Action::Cancel { id } => server.find()?.post(&format!("/admin/jobs/{id}/cancel"), &json!({}))?,
         Action::Pull { model } => server.find()?.post("/admin/jobs", &json!({"kind": "pull", "model": model}))?,
         Action::Quantize { model, bits, high_bits, group_size, name } => {
@@ -97,6 +101,9 @@ pub fn run(Args { action, json, server }: Args) -> anyhow::Result<()> {
 
 /// Prints a list of jobs, or one job in full.
 fn print(out: &mut impl Write, reply: &Value) -> io::Result<()> {
+    if let Some(count) = reply["cleared"].as_u64() {
+        return writeln!(out, "Cleared the jobs that had ended: {count}");
+    }
     let jobs = reply["jobs"].as_array().map_or(std::slice::from_ref(reply), Vec::as_slice);
     if jobs.is_empty() {
         return writeln!(out, "There are no jobs.");
@@ -117,6 +124,10 @@ fn row(job: &Value) -> [String; 6] {
     };
     let [id, kind, model, state] =
         [&job["id"], &job["request"]["kind"], &job["request"]["model"], &job["state"]].map(text);
+    let model = match job["request"]["name"].as_str() {
+        Some(name) => format!("{model} to {name} ({} bits)", job["request"]["bits"]),
+        None => model,
+    };
     [id, kind, model, state, format!("{} ago", HumanDuration(age)), progress]
 }
 

@@ -1,13 +1,10 @@
 //! `--memory`, which `serve` keeps within, and which `show` and `pull` measure a model against.
 
-use std::num::NonZeroUsize;
-
+use dalsegno_runtime::settings::{Count, LoadSettings, Settings, Size};
 use dalsegno_runtime::{CacheOptions, DeviceOptions, LoadOptions};
 
 use super::common::{DeviceArgs, KvArgs};
 use super::serve::cache::cache_dir;
-use super::serve::settings::Settings;
-use super::size::Size;
 
 #[derive(clap::Args, Default)]
 pub struct MemoryArgs {
@@ -42,6 +39,11 @@ pub struct LimitArgs {
 }
 
 impl LimitArgs {
+    /// What of these wins over a model's own settings.
+    pub fn load_settings(&self) -> LoadSettings {
+        LoadSettings { kv: self.state.kv, ..LoadSettings::default() }
+    }
+
     /// How a server with these options and that file would load a model, but for its drafters.
     pub fn options(&self, file: &Settings) -> LoadOptions {
         let mut cache = CacheOptions { dir: cache_dir(None, file), ..CacheOptions::default() };
@@ -49,8 +51,8 @@ impl LimitArgs {
         LoadOptions {
             device: self.memory.options(&self.device, file),
             kv: self.state.kv.or(file.kv).unwrap_or_default(),
-            context: file.context.map(NonZeroUsize::get),
-            max_streams: file.max_streams.map(NonZeroUsize::get),
+            context: file.context.map(Count::get),
+            max_streams: file.max_streams.map(Count::get),
             cache,
             ..LoadOptions::default()
         }

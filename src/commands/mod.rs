@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod cache;
+mod choose;
 pub mod common;
 pub mod completions;
 pub mod job;
@@ -17,7 +18,8 @@ pub mod rm;
 pub mod run;
 pub mod serve;
 pub mod show;
-mod size;
+pub mod stop;
 mod subject;
+mod suggest;
 mod table;
 pub mod verify;

@@ -54,6 +54,7 @@ fn row(model: &Value) -> [String; 8] {
     let memory = bytes(&model["memory"]);
     let unloads = match model["unloads_in_seconds"].as_f64().and_then(|left| Duration::try_from_secs_f64(left).ok()) {
         _ if memory == 0 => "-".into(),
+        _ if model["unloads_when_idle"] == true => "after its replies".into(),
         Some(left) if model["idle_seconds"].is_null() => format!("{} after its replies", HumanDuration(left)),
         Some(left) => format!("in {}", HumanDuration(left)),
         None if model["settings"]["pin"] == true => "never (pinned)".into(),

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use dalsegno_hub::{Hub, ModelId, Progress};
 use dalsegno_runtime::Room;
+use dalsegno_runtime::settings::Settings;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::memory::LimitArgs;
-use super::serve::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Args {

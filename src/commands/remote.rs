@@ -1,24 +1,27 @@
-//! Calls a running server, which is looked for where `serve` would listen.
+//! Calls a running server, which is one with the same home, or else is looked for where `serve` would listen.
 
+use std::io::Read;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use dalsegno_runtime::settings::{Host, Settings};
 use serde_json::Value;
+use ureq::Body;
 use ureq::http::Request;
 
-use super::serve::settings::Settings;
-use super::serve::{DEFAULT_HOST, DEFAULT_PORT};
+use super::serve::address;
+use super::serve::record::ServerRecord;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct RemoteArgs {
-    /// The server's address [default: that of `serve`]
+    /// The server's address [default: that of a running server, else of `serve`]
     #[arg(long, env = "DALSEGNO_HOST", global = true)]
-    host: Option<String>,
+    host: Option<Host>,
 
-    /// The server's port [default: that of `serve`]
+    /// The server's port [default: that of a running server, else of `serve`]
     #[arg(long, env = "DALSEGNO_PORT", global = true)]
     port: Option<u16>,
 
@@ -41,16 +44,25 @@ impl RemoteArgs {
         self.host.is_some() || self.port.is_some()
     }
 
+    /// The same as [`Self::find`], but only if there is a sign of a server. So no prompt goes to whatever else may
+    /// listen on the usual port.
+    pub fn find_running(self) -> anyhow::Result<Option<Remote>> {
+        (self.is_given() || !ServerRecord::running().is_empty()).then(|| self.find()).transpose()
+    }
+
     pub fn find(self) -> anyhow::Result<Remote> {
         let file = Settings::find()?;
-        let host = self.host.or(file.host).unwrap_or_else(|| DEFAULT_HOST.into());
+        let (usual, mut running) = (address(self.host.clone(), self.port, &file), ServerRecord::running());
+        running.sort_by_key(|server| server.port() != usual.1);
+        let (host, port) =
+            running.first().filter(|_| !self.is_given()).map_or(usual, |it| (it.ip().to_string(), it.port()));
         let host = match host.parse::<IpAddr>() {
             // A server that listens on every address is on loopback too.
             Ok(address) if address.is_unspecified() => "localhost".into(),
             Ok(IpAddr::V6(address)) => format!("[{address}]"),
             _ => host,
         };
-        let base = format!("http://{host}:{}", self.port.or(file.port).unwrap_or(DEFAULT_PORT));
+        let base = format!("http://{host}:{port}");
         let variable = std::env::var("DALSEGNO_INFERENCE_KEY").unwrap_or_default();
         let listed = variable.split(',').find(|key| !key.is_empty()).map(String::from);
         let inference_key = listed.or(self.api_key.clone()).or(file.inference_key.into_iter().next());
@@ -62,6 +74,11 @@ impl Remote {
     /// Gives up the admin key, if the settings have a lesser one.
     pub fn for_inference(self) -> Self {
         Self { key: self.inference_key.clone().or(self.key), ..self }
+    }
+
+    /// Takes the lesser key, if there is no other.
+    pub fn with_any_key(self) -> Self {
+        Self { key: self.key.or(self.inference_key.clone()), ..self }
     }
 
     /// The same keys for another server.
@@ -83,20 +100,34 @@ impl Remote {
         self.send("POST", path, body.to_string())
     }
 
+    /// The body of the answer, which may take any time.
+    pub fn stream(&self, path: &str, body: &Value) -> anyhow::Result<impl Read + use<>> {
+        Ok(self.open("POST", path, body.to_string(), None)?.into_reader())
+    }
+
     fn send(&self, method: &str, path: &str, body: String) -> anyhow::Result<Value> {
+        self.json(self.open(method, path, body, Some(PATIENCE))?)
+    }
+
+    fn open(&self, method: &str, path: &str, body: String, patience: Option<Duration>) -> anyhow::Result<Body> {
         let base = &self.base;
         let config = ureq::config::Config::builder().proxy(None).http_status_as_error(false).max_redirects(0);
-        let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+        let agent = config.timeout_global(patience).build().new_agent();
         let request = Request::builder().method(method).uri(format!("{base}{path}"));
         let request = self.key.iter().fold(request, |request, key| request.header("x-api-key", key));
-        let mut response = (agent.run(request.body(body)?)).with_context(|| {
+        let response = (agent.run(request.body(body)?)).with_context(|| {
             format!("no server answers at {base}; start `dalsegno serve`, or pass --host and --port")
         })?;
-        let reply: Value = serde_json::from_reader(response.body_mut().as_reader())
-            .with_context(|| format!("what answers at {base} is not Dalsegno"))?;
-        if !response.status().is_success() {
-            bail!("{}", reply["error"]["message"].as_str().map_or_else(|| response.status().to_string(), String::from));
+        let status = response.status();
+        if !status.is_success() {
+            let error = &self.json(response.into_body())?["error"];
+            bail!("{}", error["message"].as_str().or(error.as_str()).map_or_else(|| status.to_string(), String::from));
         }
-        Ok(reply)
+        Ok(response.into_body())
+    }
+
+    fn json(&self, body: Body) -> anyhow::Result<Value> {
+        serde_json::from_reader(body.into_reader())
+            .with_context(|| format!("what answers at {} is not Dalsegno", self.base))
     }
 }

@@ -7,20 +7,20 @@ use std::path::PathBuf;
 use dalsegno_chat::Chat;
 use dalsegno_checkpoint::{Checkpoint, Generation};
 use dalsegno_hub::{Hub, ModelId};
-use dalsegno_plan::{KvType, PAGE_TOKENS, Plan, Residency, Token};
-use dalsegno_runtime::{Fit, LoadOptions, Located, Machine, Room, Task};
+use dalsegno_plan::{PAGE_TOKENS, Plan, Residency, Token};
+use dalsegno_runtime::{Fit, LoadOptions, Machine, Room, Task};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
+use super::choose::{Chooser, Chosen};
 use super::memory::LimitArgs;
-use super::serve::settings::Settings;
 
 /// A key, its JSON, and its words.
 type Fact = (&'static str, Value, String);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, a .gguf file, or a hub id (org/repo[:QUANT]), whose weights are not downloaded
+    /// A name from `dalsegno list`, a folder, a .gguf file, or a hub id (org/repo[:QUANT]), whose weights are not downloaded
     model: PathBuf,
 
     /// Print one JSON object
@@ -32,27 +32,29 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let file = Settings::find()?;
-    let options = args.limits.options(&file);
-    let mut preview = None;
-    let mut located = dalsegno_runtime::locate(&args.model, |id| {
+    let (mut chooser, mut preview) = (Chooser::usual()?, None);
+    let mut options = args.limits.options(&chooser.settings);
+    let chosen = chooser.choose_with(&args.model, |id| {
         let path = Hub::from_env()?.cached(id);
         path.map_or_else(|| Room::Options(&options).preview(id).map(|it| preview.insert(it).path()), Ok)
     })?;
-    let path = match &preview {
-        Some(preview) => {
-            located.name = preview.id().to_string();
-            ("path", Value::Null, "not downloaded".into())
-        }
-        None => text("path", located.path.display().to_string()),
+    let located = &chosen.found.located;
+    let (name, path) = match &preview {
+        Some(preview) => (preview.id().to_string(), ("path", Value::Null, "not downloaded".into())),
+        None => (chosen.name.clone(), text("path", located.path.display().to_string())),
     };
-    let (checkpoint, kv) = (dalsegno_models::open(&located.path)?, options.kv);
-    let (summary, (fit, machine)) = (checkpoint.summary(), fit(file, options, &located)?);
+    let checkpoint = dalsegno_models::open(&located.path)?;
+    let draft = chooser.settings.draft.clone().unwrap_or_default();
+    options.draft = draft.locate(|model| chooser.choose_with(model, cached).map(|draft| draft.found.located))?;
+    // What a server with the same limits and settings would make of the model.
+    let options = chooser.load_options(&chosen, args.limits.load_settings(), &options, cached)?;
+    let machine = Machine::open(&options.device)?;
+    let (summary, fit) = (checkpoint.summary(), Fit::new(located, &options, &machine)?);
     let share = |count: u64| 100.0 * count as f64 / summary.parameters as f64;
     let types = summary.weight_types.iter().map(|(name, count)| format!("{name} {:.1}%", share(*count)));
     let type_counts = summary.weight_types.iter().map(|(name, count)| (name.clone(), json!(count))).collect();
     let mut facts: Vec<Fact> = vec![
-        text("name", located.name),
+        text("name", name),
         path,
         text("family", summary.family.clone().unwrap_or_default()),
         text("task", fit.task.name().into()),
@@ -62,9 +64,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("weight_types", Value::Object(type_counts), list(types)),
     ];
     match fit.task {
-        Task::Generate => facts.extend(generator(&checkpoint, kv)?),
+        Task::Generate => facts.extend(generator(&checkpoint, &options)?),
         _ => facts.push(count("context", fit.full_context as u64)),
     }
+    facts.extend(preset(&chosen));
     facts.extend(verdict(&fit, &machine));
 
     let mut out = io::stdout().lock();
@@ -87,9 +90,9 @@ fn size(key: &'static str, bytes: u64) -> Fact {
 }
 
 /// What only a model that generates text has.
-fn generator(checkpoint: &Checkpoint, kv_type: KvType) -> anyhow::Result<Vec<Fact>> {
-    let plan = Plan { kv_type, ..dalsegno_models::plan(checkpoint)? };
-    let (chat, generation) = (Chat::load(checkpoint)?, checkpoint.generation());
+fn generator(checkpoint: &Checkpoint, options: &LoadOptions) -> anyhow::Result<Vec<Fact>> {
+    let plan = Plan { kv_type: options.kv, ..dalsegno_models::plan(checkpoint)? };
+    let (chat, generation) = (Chat::load_with(checkpoint, &options.template)?, checkpoint.generation());
     let layout = plan.layout();
     // A stream grows only in layers that see every position. The others take a fixed amount at most.
     let (mut per_token, mut fixed) = (0, layout.state_bytes());
@@ -117,14 +120,14 @@ fn generator(checkpoint: &Checkpoint, kv_type: KvType) -> anyhow::Result<Vec<Fac
     ])
 }
 
-/// What a server with the same limits and settings would make of the model.
-fn fit(file: Settings, options: LoadOptions, located: &Located) -> anyhow::Result<(Fit, Machine)> {
-    let machine = Machine::open(&options.device)?;
-    let draft = file.draft.unwrap_or_default().locate(|model| dalsegno_runtime::locate(model, cached))?;
-    let settings = file.model.get(&located.name).cloned().unwrap_or_default();
-    let options = settings.load_options(&LoadOptions { draft, ..options });
-    let fit = Fit::new(located, &options, &machine)?;
-    Ok((fit, machine))
+/// What its settings and its Modelfile add, if anything.
+fn preset(Chosen { found, profile, .. }: &Chosen) -> Vec<Fact> {
+    let mut keys = json!(profile).as_object().cloned().unwrap_or_default();
+    keys.retain(|_, value| !value.is_null() && *value != json!([]));
+    let words = list(keys.iter().map(|(key, value)| format!("{key} {:.200}", value.to_string())));
+    let projector = found.modelfile.projector.iter().map(|path| path.display().to_string());
+    let projector = projector.map(|path| ("projector", json!(path), format!("{path}, which is not used")));
+    (!keys.is_empty()).then(|| ("preset", keys.into(), words)).into_iter().chain(projector).collect()
 }
 
 fn verdict(fit: &Fit, machine: &Machine) -> [Fact; 3] {

@@ -15,7 +15,7 @@ use super::common::{self, DeviceArgs, KvArgs};
 /// The model and the device.
 #[derive(clap::Args)]
 pub struct SubjectArgs {
-    /// A folder, a .gguf file or a hub id
+    /// A name from `dalsegno list`, a folder, a .gguf file or a hub id
     #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "weights"])]
     model: Option<String>,
 

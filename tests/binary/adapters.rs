@@ -13,7 +13,7 @@ const ADD: &str = "/admin/adapters/add";
 const REMOVE: &str = "/admin/adapters/remove";
 
 /// Writes a PEFT adapter of the first layer's values, for a base of this width.
-fn write(folder: &Path, base: &str, width: usize, rank: usize, seed: usize) {
+pub fn write(folder: &Path, base: &str, width: usize, rank: usize, seed: usize) {
     let (name, count) = ("base_model.model.model.layers.0.self_attn.v_proj", rank * width);
     let header = json!({
         format!("{name}.lora_A.weight"): {"dtype": "F32", "shape": [rank, width], "data_offsets": [0, 4 * count]},
@@ -108,12 +108,14 @@ fn an_adapter_that_cannot_be_added_is_refused_with_the_cause() {
     assert!(start("wide").contains("NAME=DIR"));
     assert!(["--lora x", "another base", "v_proj"].iter().all(|words| start("x=wide").contains(words)));
 
-    fs::write(home.path().join("settings.toml"), "lora = 'good=good'").unwrap();
+    let settings = home.path().join("settings.toml");
+    fs::write(&settings, "lora = 'good=good'").unwrap();
     let server = Server::start_in(home, |command| command.arg("noise"));
     for (path, body, status, code) in [
         (ADD, json!({"name": "x", "path": "wide"}), 400, "invalid_adapter"),
         (ADD, json!({"name": "x", "path": "nowhere"}), 400, "invalid_adapter"),
         (ADD, json!({"name": "x", "path": "good", "model": "absent"}), 404, "model_not_found"),
+        (ADD, json!({"name": " ", "path": "good"}), 400, "invalid_value"),
         (ADD, json!({"name": "", "path": "good"}), 400, "invalid_value"),
         (ADD, json!({"name": "noise", "path": "good"}), 409, "name_taken"),
         (ADD, json!({"name": "good", "path": "good"}), 409, "name_taken"),
@@ -123,6 +125,8 @@ fn an_adapter_that_cannot_be_added_is_refused_with_the_cause() {
         assert_eq!((response.status, &response.json()["error"]["code"]), (status, &json!(code)), "{body}");
     }
     assert_eq!(listed(&server), ["noise", "good"]);
+    server.ask(REMOVE, &json!({"name": "good"}));
+    assert_eq!(fs::read_to_string(settings).unwrap(), "");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{CHAT, Server, content, dalsegno, eventually, failure, home, stdout};
 use crate::models::{CONTEXT, END, HIDDEN, VOCABULARY};
+use crate::presets::Site;
 
 fn piped(command: &mut Command) -> Child {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
@@ -34,6 +35,63 @@ fn run_gives_the_servers_reply_however_the_prompt_arrives() {
         child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
         assert_eq!(stdout(child.wait_with_output().unwrap()), expected);
     }
+}
+
+#[test]
+fn run_asks_a_running_server_and_gets_the_reply_that_it_would_compute() {
+    let site = Site::new("[model.noise]\nsystem = 'Be odd.'\ndefaults = { temperature = 0.8, max_tokens = 30 }");
+    fs::remove_file(site.path("models/greeter/chat_template.jinja")).unwrap();
+    let cases = [
+        &["noise", "what", "is", "rust", "--seed=3"][..],
+        &["models/noise", "Hi", "--seed=3", "--system=Be even.", "--think=false", "--temperature=0"],
+        &["NOISE", "Hi", "--seed=3", "--format", r#"{"enum": ["yes"]}"#],
+        &["greeter", "So,"],
+    ];
+    let run_all = |place: &str, extra: &[&str]| {
+        cases.map(|args| {
+            let output = dalsegno(site.0.path()).args(["run", "--verbose"]).args(args).args(extra).output().unwrap();
+            let notes = String::from_utf8_lossy(&output.stderr).into_owned();
+            assert!(notes.contains("a second") && notes.contains("the server at") == (place == "server"), "{notes}");
+            stdout(output)
+        })
+    };
+    let alone = run_all("here", &[]);
+    assert_eq!([alone[2].trim(), &alone[3]], ["\"yes\"", " big world!\n"]);
+    let server = site.serve();
+    assert_eq!(run_all("server", &[]), alone);
+    assert_eq!(run_all("here", &["--local"]), alone);
+    assert_eq!(site.run(&["stop", "noise"]), "noise is unloaded\n");
+    drop(server);
+    assert_eq!(run_all("here", &[]), alone);
+}
+
+#[test]
+fn run_takes_text_in_any_unicode_form_and_refuses_other_files() {
+    let home = home();
+    let run = |input: &[u8]| {
+        let mut child = piped(dalsegno(home.path()).args(["run", "noise", "--max-tokens=9"]));
+        child.stdin.take().unwrap().write_all(input).unwrap();
+        child.wait_with_output().unwrap()
+    };
+    assert_eq!(stdout(run(b"\xff\xfeH\0i\0")), stdout(run(b"Hi")));
+    for (input, words) in [(&b"%PDF-1.7"[..], "pdftotext"), (b"\x89PNG\0", "not text")] {
+        assert!(String::from_utf8(run(input).stderr).unwrap().contains(words));
+    }
+}
+
+#[test]
+fn with_no_model_some_are_offered_with_whether_they_fit() {
+    let home = home();
+    fs::write(home.path().join("settings.toml"), "memory = '4G'").unwrap();
+    let offer = failure(dalsegno(home.path()).arg("run"));
+    let server = Server::start_in(home, |command| command);
+    let suggestions = server.get("/admin/suggestions", &[]).json()["suggestions"].take();
+    for suggestion in suggestions.as_array().unwrap() {
+        let fits = suggestion["size"].as_u64().unwrap() < 4 << 30;
+        let line = offer.lines().find(|line| line.contains(suggestion["name"].as_str().unwrap())).unwrap();
+        assert!(suggestion["fits"] == fits && line.contains(if fits { " yes " } else { " no " }), "{line}");
+    }
+    assert_eq!(suggestions[0]["fits"], true);
 }
 
 #[test]

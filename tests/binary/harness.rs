@@ -25,7 +25,7 @@ pub fn dalsegno(home: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_dalsegno"));
     command.current_dir(home).stdin(Stdio::null()).env_clear();
     command.env("DALSEGNO_HOME", home).env("HF_HOME", home.join("hub")).env("HF_HUB_OFFLINE", "1");
-    command.env("DALSEGNO_DEVICE", "cpu").env("DALSEGNO_THREADS", "1");
+    command.env("DALSEGNO_DEVICE", "cpu").env("DALSEGNO_THREADS", "1").env("DALSEGNO_LIBRARIES", "false");
     command
 }
 

@@ -107,7 +107,7 @@ fn what_cannot_be_done_is_a_clear_error() {
     let image = json!({"role": "user", "content": "Hi", "images": ["AAAA"]});
     let cases = [
         ("/api/embed", json!({"input": "Hi"}), 400, "wrong_model_type"),
-        ("/api/create", json!({"from": "greeter"}), 501, "Modelfile"),
+        ("/api/push", json!({"model": "greeter"}), 501, "registry"),
         (GENERATE, json!({"prompt": "Hi", "suffix": "!"}), 400, "`suffix`"),
         (GENERATE, json!({"prompt": "Hi", "format": "yaml"}), 400, "`format`"),
         (GENERATE, json!({"prompt": "Hi", "options": {"top_k": "all"}}), 400, "`options.top_k`"),
@@ -165,7 +165,7 @@ fn what_a_go_client_sends_for_a_field_that_is_not_set_changes_nothing() {
 fn models_are_described_with_the_keys_that_clients_read() {
     let server = agent(&[]);
     let tag = &server.get("/api/tags", &[]).json()["models"][0];
-    assert_eq!([&tag["name"], &tag["model"], &tag["details"]["family"]], ["agent", "agent", "llama"]);
+    assert_eq!([&tag["name"], &tag["model"], &tag["details"]["family"]], ["agent:latest", "agent:latest", "llama"]);
     assert!(server.get("/api/ps", &[]).json()["models"][0]["expires_at"].as_str().unwrap().ends_with("T00:00:00Z"));
     let version = server.get("/api/version", &[]).json();
     assert!(version["version"].as_str().unwrap().split('.').all(|part| part.parse::<u32>().is_ok()));
@@ -182,11 +182,11 @@ fn an_empty_prompt_unloads_or_loads_and_a_request_loads_again() {
     let server = Server::start(&["greeter", "noise"]);
     let reason = |path, extra| server.ask(path, &with(json!({"model": "greeter"}), extra))["done_reason"].clone();
     assert_eq!(reason(GENERATE, json!({"prompt": "", "keep_alive": 0})), "unload");
-    assert_eq!(names(&server, "/api/ps"), ["noise"]);
-    assert_eq!(names(&server, "/api/tags"), ["greeter", "noise"]);
+    assert_eq!(names(&server, "/api/ps"), ["noise:latest"]);
+    assert_eq!(names(&server, "/api/tags"), ["greeter:latest", "noise:latest"]);
     assert_eq!(server.get("/health", &[]).status, 200);
     assert_eq!(reason(OLLAMA_CHAT, json!({"messages": [], "keep_alive": "10m"})), "load");
-    assert_eq!(names(&server, "/api/ps"), ["greeter", "noise"]);
+    assert_eq!(names(&server, "/api/ps"), ["greeter:latest", "noise:latest"]);
     assert_eq!(reason(OLLAMA_CHAT, json!({"keep_alive": "0s"})), "unload");
     assert_eq!(Dialect::Chat.ask(&server, &hi(json!({"model": "greeter"}))).text, "Hello, big world!");
 }
@@ -234,13 +234,13 @@ fn pull_and_delete_fill_and_empty_the_hub_cache() {
 }
 
 #[test]
-fn pull_and_delete_take_only_hub_ids_and_spare_a_served_model() {
+fn pull_and_delete_take_no_path_and_spare_a_served_model() {
     let (server, hub, cached) = with_hub("org/repo");
     hub.state().requests.clear();
     let absolute = cached.to_str().unwrap();
     for name in ["../greeter", "./noise", "noise", absolute, "org/..", &format!("{}/org/repo", hub.endpoint)] {
-        for (method, path) in [("POST", "/api/pull"), ("DELETE", "/api/delete")] {
-            assert_eq!(server.send(method, path, &[], &json!({"model": name}).to_string()).status, 400, "{name}");
+        for (method, path, status) in [("POST", "/api/pull", 400), ("DELETE", "/api/delete", 404)] {
+            assert_eq!(server.send(method, path, &[], &json!({"model": name}).to_string()).status, status, "{name}");
         }
     }
     assert_eq!(server.send("DELETE", "/api/delete", &[], r#"{"model": "org/repo"}"#).status, 409);

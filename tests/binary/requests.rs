@@ -212,7 +212,7 @@ fn models_are_listed_and_chosen_by_name() {
     for (extra, status) in [(json!({"model": "gpt"}), 404), (json!({}), 400)] {
         let response = server.post(CHAT, &hi(extra));
         assert_eq!((response.status, response.json()["error"]["param"].as_str()), (status, Some("model")));
-        assert!(response.text.contains("`noise`, `greeter`"), "{}", response.text);
+        assert!(response.text.contains("`noise`") && response.text.contains("`greeter`"), "{}", response.text);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::harness::{Server, dalsegno, failure, home, stdout};
+use crate::pool::model;
 
 #[test]
 fn options_win_over_variables_and_variables_over_the_file() {
@@ -39,8 +40,16 @@ fn a_mistake_in_the_file_is_reported_with_its_line_and_without_the_key() {
         ("profile.x.temprature = 1", "the nearest is `temperature`"),
         ("profile.x.top_p = 1.5", "1.5 is not from 0 to 1"),
         ("memory = '8 gigs'", "512M or 8G"),
-        ("port = 70000", "70000"),
-        ("context = 0", "nonzero"),
+        ("port = 70000", "0 to 65535"),
+        ("context = 0", "4096 or 32k"),
+        ("context =\u{a0}99", "no-break space"),
+        ("context = 4k", "needs quotes"),
+        ("idle_timeout = 'soon'", "`idle_timeout`: a duration"),
+        ("cache_disk = 16", "write \"16G\""),
+        ("allow_no_key = 'yes'", "true or false"),
+        ("profile.x = 1", "a table"),
+        ("profile.x.num_ctx = 1", "the nearest is `context`"),
+        ("aliases.a:b = 'x'", "needs quotes"),
         ("device = 'tpu'", "auto, cpu and cuda"),
         ("version = 2\r\nnew_key = 1", "version 1, not 2"),
         ("api_key = 31337", "api_key"),
@@ -50,8 +59,18 @@ fn a_mistake_in_the_file_is_reported_with_its_line_and_without_the_key() {
         fs::write(home.path().join("settings.toml"), format!("# Mine\r\n\r\n{line}\r\n")).unwrap();
         let message = failure(dalsegno(home.path()).args(["serve", "./absent", "--port", "0"]));
         assert!(message.contains("settings.toml, line 3") && message.contains(hint), "{message}");
-        assert!(!message.contains("31337"), "{message}");
+        assert!(["31337", "u16", "u32", "struct"].iter().all(|word| !message.contains(word)), "{message}");
     }
+}
+
+#[test]
+fn settings_take_their_units_and_a_host_its_port() {
+    let home = home();
+    fs::write(home.path().join("settings.toml"), "idle_timeout = '5m'\ncontext = '4k'\nport = 1").unwrap();
+    let server = Server::start_in(home, |it| it.env_remove("DALSEGNO_PORT").args(["greeter", "--host", "127.0.0.1:0"]));
+    let model = model(&server, "greeter");
+    assert!(model["settings"]["idle_timeout"] == 300 && model["fit"]["context"] == 4096, "{model}");
+    assert!(!server.address.ends_with(":1"));
 }
 
 #[test]

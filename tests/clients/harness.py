@@ -49,6 +49,7 @@ class Harness:
         home = Path(tempfile.mkdtemp())
         log = home / "log"
         environment = {"DALSEGNO_HOME": str(home), "HF_HOME": str(self.installed / "hub"), "HF_HUB_OFFLINE": "1"}
+        environment["DALSEGNO_LIBRARIES"] = "false"
         command = [self.binary, "serve", "--port", "0", "--device", "cpu", *arguments]
         with (
             log.open("w") as errors,

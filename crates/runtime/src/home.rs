@@ -57,6 +57,31 @@ impl Home {
         self.data.join("models")
     }
 
+    /// Files that clients have sent, until a model is made of them. It is beside those, so that none need be copied.
+    pub fn uploads_dir(&self) -> PathBuf {
+        self.models_dir().join(".uploads")
+    }
+
+    /// The adapters that came with Modelfiles.
+    pub fn adapters_dir(&self) -> PathBuf {
+        self.models_dir().join(".adapters")
+    }
+
+    /// A file for each running server, which holds its address.
+    pub fn servers_dir(&self) -> PathBuf {
+        self.data.join("servers")
+    }
+
+    /// What has been typed in the chats of `run`.
+    pub fn history_file(&self) -> PathBuf {
+        self.data.join("history")
+    }
+
+    /// What the headers of the listed models say.
+    pub fn headers_file(&self) -> PathBuf {
+        self.cache.join("headers.json")
+    }
+
     /// What can be computed again.
     pub fn cache_dir(&self) -> &Path {
         &self.cache

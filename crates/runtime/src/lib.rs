@@ -2,12 +2,13 @@
 //!
 //! The server, the commands and the public library all sit on [`Model`], so one request gives one reply through each.
 //! They load it alike too: a [`Machine`] has the devices and the limits, a [`Fit`] says where the model goes and what it
-//! takes there, and an [`Allocation`] is that memory once the ledger has granted it. A server keeps its models in a
-//! [`pool`].
+//! takes there, and an [`Allocation`] is that memory once the ledger has granted it. All find models by name in one
+//! [`catalog`], and a server keeps its own in a [`pool`].
 
 mod allocation;
 mod assembler;
 mod cache;
+pub mod catalog;
 mod constraint;
 mod devices;
 mod download;
@@ -27,6 +28,7 @@ pub mod pool;
 mod removal;
 mod reply;
 mod request;
+pub mod settings;
 mod staging;
 mod turn_ends;
 
@@ -34,8 +36,8 @@ pub use allocation::Allocation;
 pub use cache::{CacheOptions, CacheUse};
 pub use dalsegno_cache::{ConversationId, Conversations, Reuse, StateForm, Tier};
 pub use dalsegno_chat::{
-    ATTACHMENT, Conversation, Effort, Infill, Message, Reasoning, Role, SourceFile, Syntax, TOKENIZING_BYTES, Tool,
-    ToolCall, ToolChoice, ToolInput,
+    ATTACHMENT, Conversation, Effort, Infill, Message, Reasoning, Role, SourceFile, Syntax, TOKENIZING_BYTES,
+    TemplateChoice, Tool, ToolCall, ToolChoice, ToolInput, is_go_template,
 };
 pub use dalsegno_checkpoint::{Quantize, Summary, files_of};
 pub use dalsegno_engine::{EngineError, Logprobs, MAX_TOP_LOGPROBS, Phase, Progress, Token, Watch};
@@ -55,7 +57,7 @@ pub use lora::{Lora, LoraFit, LoraFolder};
 pub use machine::Machine;
 pub use model::{Abilities, LoadError, LoadOptions, Model};
 pub use output::{Item, Output};
-pub use removal::{RemoveError, remove_model};
+pub use removal::{Removal, RemoveError};
 pub use reply::Reply;
 pub use request::{Job, Options, Prompt, RequestError, draw_seed};
 pub use staging::{Staging, StagingError};

@@ -11,7 +11,7 @@ use dalsegno_plan::{Adapter, Op, Plan};
 
 use crate::{DeviceError, Fit, LoadError, Located, Model, RequestError};
 
-/// An adapter's folder, of which no weight has been read.
+/// An adapter's folder or GGUF file, of which no weight has been read.
 pub struct LoraFolder(AdapterFiles);
 
 /// A folder whose names and shapes suit a model.

@@ -49,7 +49,7 @@ impl Machine {
     }
 
     /// The same as if nothing else were running. It is only for planning.
-    pub(crate) fn idle(options: &DeviceOptions) -> Result<Self, DeviceError> {
+    pub fn idle(options: &DeviceOptions) -> Result<Self, DeviceError> {
         let usual_host = dalsegno_platform::available_memory().max(dalsegno_platform::total_memory() / 8 * 7);
         Ok(Self::with_devices(options.probe()?, options, usual_host))
     }

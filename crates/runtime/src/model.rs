@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::{fs, panic, thread};
+use std::{fs, io, panic, thread};
 
-use dalsegno_chat::Chat;
+use dalsegno_chat::{Chat, TemplateChoice};
 use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Drafts, Engine, EngineError, Token, TokenRules};
 use dalsegno_grammar::Compiler;
@@ -12,9 +12,10 @@ use dalsegno_plan::{KvType, Plan};
 
 use crate::lora::Shapes;
 use crate::removal::{orphaned_experts, tie_experts};
+use crate::settings::Profile;
 use crate::{Allocation, CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, PlannedModel, Task};
 
-/// How to run a model. Only `kv` changes the tokens of a reply on one back end.
+/// How to run a model. Only `kv` and `template` change the tokens of a reply on one back end.
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     /// Where it runs.
@@ -29,6 +30,8 @@ pub struct LoadOptions {
     pub cache: CacheOptions,
     /// What guesses tokens ahead.
     pub draft: Draft,
+    /// What it chats with.
+    pub template: TemplateChoice,
     /// The bytes of state that are worth offloading weights for. `None` is one stream of `context`, or of an agent's.
     pub wanted_state: Option<usize>,
 }
@@ -54,27 +57,41 @@ impl LoadOptions {
     }
 }
 
-/// What a model's template allows.
-#[derive(Clone, Copy, Debug)]
+/// What a model's template allows, and how its files want it sampled.
+#[derive(Clone, Debug, Default)]
 pub struct Abilities {
-    /// It can take a conversation.
-    pub has_template: bool,
+    /// With one, it can take a conversation.
+    pub template: Option<Arc<str>>,
     /// It knows reasoning.
     pub can_reason: bool,
     /// It can fill in the middle of code.
     pub can_infill: bool,
+    /// Its own defaults, each with the fewest digits that give its f32.
+    pub sampling: Profile,
 }
 
 impl Abilities {
     /// Reads the tokenizer and the template, and no weights.
-    pub fn read(located: &Located) -> Result<Self, LoadError> {
-        let abilities = Self::of(&Chat::load(&dalsegno_models::open(&located.path)?)?);
+    pub fn read(located: &Located, template: &TemplateChoice) -> Result<Self, LoadError> {
+        let checkpoint = dalsegno_models::open(&located.path)?;
+        let abilities = Self::of(&Chat::load_with(&checkpoint, template)?, checkpoint.generation());
+        drop(checkpoint);
         dalsegno_platform::trim_heap();
         Ok(abilities)
     }
 
-    fn of(chat: &Chat) -> Self {
-        Self { has_template: chat.has_template(), can_reason: chat.can_reason(), can_infill: chat.can_infill() }
+    fn of(chat: &Chat, defaults: &Generation) -> Self {
+        let float = |value: Option<f32>| value.and_then(|value| value.to_string().parse().ok());
+        let sampling = Profile {
+            temperature: float(defaults.temperature),
+            top_k: defaults.top_k,
+            top_p: float(defaults.top_p),
+            min_p: float(defaults.min_p),
+            repetition_penalty: float(defaults.repetition_penalty),
+            ..Profile::default()
+        };
+        let template = chat.template_source().map(Arc::from);
+        Self { template, can_reason: chat.can_reason(), can_infill: chat.can_infill(), sampling }
     }
 }
 
@@ -90,6 +107,9 @@ pub enum LoadError {
     /// Its tokenizer or template cannot be used.
     #[error(transparent)]
     Chat(#[from] dalsegno_chat::LoadError),
+    /// The template that its settings name cannot be read.
+    #[error("its `chat_template` is no template, and as a file it cannot be read: {0}")]
+    TemplateFile(io::Error),
     /// It is for another task than it was asked for.
     #[error("the model is {}", .0.advice())]
     Task(Task),
@@ -152,7 +172,7 @@ impl Model {
             }
         };
         let (chat, loaded) = thread::scope(|scope| {
-            let chat = scope.spawn(|| Chat::load(&checkpoint));
+            let chat = scope.spawn(|| Chat::load_with(&checkpoint, &options.template));
             let loaded = load_weights();
             (chat.join().unwrap_or_else(|payload| panic::resume_unwind(payload)), loaded)
         });
@@ -231,7 +251,7 @@ impl Model {
 
     /// What its template allows.
     pub fn abilities(&self) -> Abilities {
-        Abilities::of(&self.chat)
+        Abilities::of(&self.chat, &self.defaults)
     }
 
     /// What the checkpoint says about sampling.

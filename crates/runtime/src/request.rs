@@ -20,10 +20,10 @@ use crate::indent::IndentLimit;
 use crate::{CacheUse, Delta, Format, Lora, Model, Reply, Step};
 
 /// Stop strings in one request.
-const MAX_STOPS: usize = 64;
+pub(crate) const MAX_STOPS: usize = 64;
 
 /// Bytes in one stop string.
-const MAX_STOP_BYTES: usize = 1024;
+pub(crate) const MAX_STOP_BYTES: usize = 1024;
 
 /// Text of up to this many bytes is tokenized even if it cannot fit, so that its refusal has the exact count.
 const ALWAYS_TOKENIZED: usize = 1 << 20;
@@ -92,6 +92,8 @@ pub struct Options {
     pub logit_bias: Vec<(Token, f32)>,
     /// `None` draws one.
     pub seed: Option<u64>,
+    /// Whether `seed` was drawn for a request that had none, so that a profile's takes its place.
+    pub is_seed_drawn: bool,
     /// The text ends before the first of these.
     pub stop: Vec<String>,
     /// The text ends at a line after its first that begins with fewer spaces and tabs.

@@ -72,7 +72,7 @@ fn check_length(length: usize) -> Result<(), ApiError> {
     Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
 }
 
-fn too_slow() -> ApiError {
+pub fn too_slow() -> ApiError {
     ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the body did not arrive in time")
 }
 

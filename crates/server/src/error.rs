@@ -5,8 +5,9 @@
 use axum::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use dalsegno_hub::HubError;
 use dalsegno_runtime::pool::PoolError;
-use dalsegno_runtime::{EngineError, MemoryError, RequestError};
+use dalsegno_runtime::{EngineError, MemoryError, RemoveError, RequestError};
 
 /// Follows the name of a field that is well formed, but asks for something that this release cannot do.
 pub const UNSUPPORTED: &str = "cannot be honoured";
@@ -125,12 +126,38 @@ impl From<PoolError> for ApiError {
             PoolError::UnknownModel(_) => (StatusCode::NOT_FOUND, "model_not_found", Some("model")),
             PoolError::WrongTask(..) => (StatusCode::BAD_REQUEST, "wrong_model_type", Some("model")),
             PoolError::Unusable(..) => (StatusCode::INTERNAL_SERVER_ERROR, "model_failed", None),
-            PoolError::InvalidName(_) => (StatusCode::BAD_REQUEST, "invalid_value", Some("name")),
+            PoolError::Invalid(param, problem) => return Self::invalid(&param, problem),
+            PoolError::InvalidSetting(error) => {
+                let param = format!("settings.{:.100}", error.key);
+                return Self::invalid(&param, format_args!("cannot be used: {:.1000}", error.problem));
+            }
+            PoolError::Remove(error) => return error.into(),
+            PoolError::NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "settings_not_saved", None),
+            PoolError::Store(_) => (StatusCode::INTERNAL_SERVER_ERROR, "store_failed", None),
+            PoolError::UnknownSetting(..) => (StatusCode::NOT_FOUND, "name_not_found", Some("name")),
+            PoolError::InUse(_) => (StatusCode::CONFLICT, "model_in_use", None),
             PoolError::NameTaken(_) => (StatusCode::CONFLICT, "name_taken", Some("name")),
             PoolError::UnknownAdapter(_) => (StatusCode::NOT_FOUND, "adapter_not_found", Some("name")),
             PoolError::InvalidAdapter(_) => (StatusCode::BAD_REQUEST, "invalid_adapter", Some("path")),
         };
         Self { param: param.map(String::from), ..Self::new(status, code, error.to_string()) }
+    }
+}
+
+impl From<RemoveError> for ApiError {
+    fn from(error: RemoveError) -> Self {
+        let (status, code) = match error {
+            RemoveError::Unknown(_)
+            | RemoveError::Hub(HubError::NotCached { .. } | HubError::NothingUnfinished { .. }) => {
+                (StatusCode::NOT_FOUND, "model_not_found")
+            }
+            RemoveError::NotOurs(..) => (StatusCode::BAD_REQUEST, "not_removable"),
+            RemoveError::Hub(HubError::Downloading { .. }) => (StatusCode::CONFLICT, "model_in_use"),
+            RemoveError::Settings(_) => (StatusCode::INTERNAL_SERVER_ERROR, "settings_not_saved"),
+            RemoveError::Hub(_) | RemoveError::Files(..) => (StatusCode::INTERNAL_SERVER_ERROR, "store_failed"),
+            RemoveError::Remains(..) => (StatusCode::INTERNAL_SERVER_ERROR, "cache_failed"),
+        };
+        Self::new(status, code, error.to_string())
     }
 }
 

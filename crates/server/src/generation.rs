@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use dalsegno_runtime::pool::{KeepAlive, Lease};
 use dalsegno_runtime::{End, Event, Finish, Model, Options, Output, Prompt, Usage};
 use futures_util::stream::{self, SelectAll, Stream, StreamExt};
+use serde_json::Number;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::backlog::Backlog;
@@ -88,6 +89,7 @@ pub struct Generation {
     /// After `events` and `trace`, so that the model outlasts them.
     lease: Option<Lease>,
     name: String,
+    profile_seed: Option<Number>,
 }
 
 impl Generation {
@@ -111,9 +113,11 @@ impl Generation {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })?;
 
-        target.fill_options(&mut ask.options);
+        let profile_seed = target.profile.seed_for(&ask.options).map(Number::from);
+        target.profile.fill_options(&mut ask.options);
+        ask.options.lora = call.state.pool.wait().await.lora(&target).await?;
         ask.options.max_tokens = ask.options.max_tokens.or(ask.default_max_tokens);
-        ask.prompts.iter_mut().for_each(|(_, prompt)| target.fill_prompt(prompt));
+        ask.prompts.iter_mut().for_each(|(_, prompt)| target.profile.fill_prompt(prompt));
         let choices_per_prompt = ask.choices;
         let (is_counted, mut backlog) = (ReplySize::of(&ask).counts_tokens(), None);
         let starting = start::all(&call, &target.served, ask);
@@ -130,6 +134,7 @@ impl Generation {
         Ok(Self {
             lease,
             name: target.own_name().into(),
+            profile_seed,
             events,
             backlog,
             choices_per_prompt,
@@ -148,6 +153,11 @@ impl Generation {
     /// What replies call the model, which is an adapter's name if there is one.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The seed to report, if it is a profile's and not the one that the request's fields gave.
+    pub fn profile_seed(&self) -> Option<&Number> {
+        self.profile_seed.as_ref()
     }
 
     /// `None` only if the request was cancelled before it started, and so has no tokens.

@@ -137,7 +137,7 @@ impl InfillWriter {
         .into();
         object["stopping_word"] = end.stop.as_deref().unwrap_or_default().into();
         object["model"] = generation.name().into();
-        object["seed"] = self.seed.clone().into();
+        object["seed"] = generation.profile_seed().unwrap_or(&self.seed).clone().into();
         object["truncated"] = false.into();
         object["tokens_evaluated"] = usage.prompt_tokens.into();
         object["tokens_cached"] = usage.cached_tokens.into();

@@ -60,7 +60,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// The number is the seed to report: as the client gave it, or as drawn.
+    /// The number is the seed to report: as the client gave it, or as drawn. A profile may replace a drawn one.
     pub fn into_options(self) -> (Options, Number) {
         let given = self.seed.map(|seed| seed.0).filter(|&seed| seed != -1);
         let seed = given.unwrap_or_else(|| draw_seed().into());
@@ -75,6 +75,7 @@ impl Sampling {
             logit_bias: self.logit_bias,
             // A negative seed stands for its two's complement.
             seed: Some(seed as u64),
+            is_seed_drawn: given.is_none(),
             stop: self.stop.items(identity).collect(),
             ignore_eos: self.ignore_eos,
             cache: self.cache.into(),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dalsegno_runtime::Machine;
+use dalsegno_runtime::catalog::Catalog;
 use dalsegno_runtime::pool::{ModelPool, PoolOptions, StartError};
 use socket2::SockRef;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -115,7 +116,7 @@ impl Server {
     /// that it names; then `ready` is called.
     pub fn run<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<(PoolOptions, Machine), E> + Send + 'static,
+        load: impl FnOnce() -> Result<(PoolOptions, Catalog, Machine), E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         // The cores belong to the back end. Two threads are plenty for sockets, and tokenizing has its own few.
@@ -137,7 +138,7 @@ impl Server {
 
     async fn serve<E: From<ServeError> + Send + 'static>(
         self,
-        load: impl FnOnce() -> Result<(PoolOptions, Machine), E> + Send + 'static,
+        load: impl FnOnce() -> Result<(PoolOptions, Catalog, Machine), E> + Send + 'static,
         ready: impl FnOnce(),
     ) -> Result<(), E> {
         let mut signals = Signals::new(self.stop_with).map_err(ServeError::System)?;
@@ -153,9 +154,10 @@ impl Server {
         tokio::spawn(sweep_responses(self.state.clone()));
 
         let start = async {
-            let (options, machine) = spawn_blocking(load).await.map_err(|panic| ServeError::System(panic.into()))??;
+            let (options, catalog, machine) =
+                spawn_blocking(load).await.map_err(|panic| ServeError::System(panic.into()))??;
             self.state.admission.set_share(machine.request_share());
-            Ok::<_, E>(ModelPool::start(options, machine, limits.queue).await.map_err(ServeError::Models)?)
+            Ok::<_, E>(ModelPool::start(options, catalog, machine, limits.queue).await.map_err(ServeError::Models)?)
         };
         tokio::select! {
             pool = start => drop(self.state.pool.set(pool?)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use chrono::{DateTime, SecondsFormat};
-use dalsegno_runtime::pool::{Lease, ModelPool, Served, Target};
+use dalsegno_runtime::pool::{Lease, ModelPool, PoolError, Served, Target};
 use dalsegno_runtime::{Abilities, Conversations};
 use tokio::sync::SetOnce;
 
@@ -14,7 +14,7 @@ use crate::jobs::{JobStore, Jobs};
 use crate::monitor::Monitor;
 use crate::openai::Store;
 use crate::running::Running;
-use crate::support::{blocking, trim_after};
+use crate::support::{blocking, on_own_thread, trim_after};
 use crate::{Access, Limits};
 
 pub struct State {
@@ -56,6 +56,15 @@ impl State {
     /// See [`ModelPool::list`].
     pub async fn models(&self) -> Result<Vec<Target>, ApiError> {
         Ok(self.pool.wait().await.list().await?)
+    }
+
+    /// Runs one of the pool's calls that block, which may wait for another process. It ends even if its client leaves.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&ModelPool) -> Result<T, PoolError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let pool = self.pool.wait().await.clone();
+        Ok(on_own_thread(move || change(&pool)).await??)
     }
 
     /// See [`ModelPool::lease`].

@@ -37,7 +37,7 @@ pub async fn of_prompt(
     (param, mut prompt): (String, Prompt),
 ) -> Result<(Lease, Vec<Token>), ApiError> {
     let target = call.state.model(model).await?;
-    target.fill_prompt(&mut prompt);
+    target.profile.fill_prompt(&mut prompt);
     let lease = call.state.lease(&target).await?;
     let tokenize = move |lease: &Lease, allowance| {
         let tokens = lease.model().tokenize(&prompt, allowance).map_err(|error| ApiError::refused(error, &param))?;

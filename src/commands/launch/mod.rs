@@ -13,13 +13,13 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use dalsegno_hub::ModelId;
 use dalsegno_runtime::Room;
+use dalsegno_runtime::settings::Settings;
 use serde_json::Value;
 
 use self::agents::{Agent, Endpoint, Setup};
 use super::common;
 use super::memory::LimitArgs;
 use super::remote::{Remote, RemoteArgs};
-use super::serve::settings::Settings;
 
 /// An agent's instructions and tools alone take about half of this.
 const USEFUL_CONTEXT: u64 = 32768;
@@ -105,7 +105,9 @@ fn obvious_model(remote: &Remote) -> anyhow::Result<String> {
             .collect()
     };
     let all = names(&remote.get("/v1/models")?["data"], "id", &|model| model["task"] == "completion");
-    let loaded = names(&remote.get("/api/ps")?["models"], "name", &|model| all.iter().any(|it| model["name"] == *it));
+    let running = names(&remote.get("/api/ps")?["models"], "name", &|_| true);
+    let is_running = |name: &&String| running.contains(name) || running.contains(&format!("{name}:latest"));
+    let loaded = Vec::from_iter(all.iter().filter(is_running).cloned());
     match (&all[..], &loaded[..]) {
         ([only], _) | (_, [only]) => Ok(only.clone()),
         ([], _) => bail!("the server has no model; download one with `dalsegno pull`"),

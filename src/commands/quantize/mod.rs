@@ -27,7 +27,7 @@ const CALIBRATION_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder of safetensors, or a hub id (org/repo)
+    /// A folder of safetensors, its name in `dalsegno list`, or a hub id (org/repo)
     model: PathBuf,
 
     /// Bits for each weight: 2, 3, 4, 5, 6 or 8

@@ -34,12 +34,18 @@ impl PipedInput {
         Self { started, deadline: Instant::now() + PATIENCE, reader }
     }
 
-    /// All of the input, without a byte order mark or final line ends.
+    /// All of the input, which must be text, without a byte order mark or final line ends.
     pub fn wait(self) -> anyhow::Result<String> {
         let bytes = self.reader.join().map_err(|_| anyhow!("the reader of standard input panicked"))?;
         let bytes = bytes.context("cannot read standard input")?;
         ensure!(bytes.len() <= MAX_BYTES, "standard input is longer than {} MiB", MAX_BYTES >> 20);
-        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+        ensure!(
+            !bytes.starts_with(b"%PDF-"),
+            "standard input is a PDF; pipe its text instead, as with `pdftotext FILE -`"
+        );
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!text.contains('\0'), "standard input is not text");
+        Ok(text.trim_end_matches(['\r', '\n']).into())
     }
 
     /// The same, or nothing if the input is still idle at the deadline.

@@ -2,38 +2,46 @@
 
 mod input;
 mod interactive;
+mod local;
+mod remote;
+mod session;
 
-use std::cell::Cell;
+use std::env;
 use std::io::{self, IsTerminal, Write};
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
-use dalsegno_runtime::{
-    Block, Conversation, Event, Finish, LoadOptions, Message, Model, Options, Prompt, Reply, RequestError, Role, Room,
-    draw_seed,
-};
+use anyhow::{bail, ensure};
+use dalsegno_runtime::catalog::{ModelSource, SuggestionFit};
+use dalsegno_runtime::settings::{Count, LoadSettings, Profile};
+use dalsegno_runtime::{LoadOptions, Room, draw_seed};
 
-use super::common::{self, DeviceArgs, DraftArgs, KvArgs};
+use super::choose::{Chooser, download, is_path};
+use super::common::{DeviceArgs, DraftArgs, KvArgs};
+use super::memory::MemoryArgs;
+use super::remote::{Remote, RemoteArgs};
+use super::suggest;
 use input::PipedInput;
-
-const DIM: &str = "\x1b[2m";
-const PLAIN: &str = "\x1b[22m";
+use local::LocalModel;
+use remote::RemoteModel;
+use session::{ReplyFormat, Session, Speaker, Think};
 
 const HELP: &str = "\
+If a server is running and has the model, it answers, unless an option says how to load the model.
+
 Examples:
-  dalsegno run HuggingFaceTB/SmolLM2-360M-Instruct \"What is the capital of France?\"
+  dalsegno run HuggingFaceTB/SmolLM2-360M-Instruct What is the capital of France?
   git diff | dalsegno run ./model.gguf \"Describe this change.\"
-  dalsegno run ./model-folder                (a chat: Ctrl-C stops a reply, Ctrl-D leaves)";
+  dalsegno run llama3.2                      (a chat: Ctrl-C stops a reply, Ctrl-D leaves)";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Args {
-    /// A folder, a .gguf file, or a hub id (org/repo[:QUANT]), which is downloaded if need be
-    model: PathBuf,
+    /// A name from `dalsegno list`, a folder, a .gguf file, or a hub id (org/repo[:QUANT]), which is downloaded if need
+    /// be. Without it, some are offered
+    model: Option<PathBuf>,
 
     /// What to ask. Piped input is added after it, or stands alone. With neither, a chat starts
-    prompt: Option<String>,
+    prompt: Vec<String>,
 
     /// A system message, in place of the model's own
     #[arg(long, value_name = "TEXT")]
@@ -41,23 +49,43 @@ pub struct Args {
 
     /// The most tokens in a reply [default: until the model stops or its context is full]
     #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
+    max_tokens: Option<Count>,
 
     /// 0 takes the likeliest token; higher is more varied [default: the model's own, else 0]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
+    temperature: Option<f64>,
 
     /// The same seed gives the same reply [default: drawn, and printed on standard error]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 
+    /// Whether the model reasons, or how hard: --think, --think=false, --think=low [default: as its template has it]
+    #[arg(long, value_name = "true|false|low|medium|high|max")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    think: Option<Think>,
+
+    /// Holds the answer to JSON, or to a JSON Schema, which may be in a file
+    #[arg(long, value_name = "json|SCHEMA|FILE")]
+    format: Option<ReplyFormat>,
+
+    /// Print each reply's counts and speed on standard error
+    #[arg(long, short)]
+    verbose: bool,
+
     /// The most tokens in a prompt and its reply together [default: the model's own context]
     #[arg(long, value_name = "N")]
-    context: Option<NonZeroUsize>,
+    context: Option<Count>,
 
     /// Wait for piped input however late it starts; beside PROMPT it otherwise gets one second
     #[arg(long)]
     stdin: bool,
+
+    /// Load the model in this process, even if a server has it
+    #[arg(long)]
+    local: bool,
+
+    #[command(flatten)]
+    server: RemoteArgs,
 
     #[command(flatten)]
     draft: DraftArgs,
@@ -70,30 +98,24 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut chooser = Chooser::usual()?;
+    let model = args.model.clone().map_or_else(|| offer(&args, &mut chooser), Ok)?;
     let piped = (args.stdin || !io::stdin().is_terminal()).then(PipedInput::start);
-    let mut options = LoadOptions {
-        device: args.device.options(),
-        kv: args.state.kv.unwrap_or_default(),
-        context: args.context.map(NonZeroUsize::get),
-        ..LoadOptions::default()
-    };
-    let located = common::locate(&args.model, Room::Options(&options))?;
-    options.draft = args.draft.clone().locate(None, Room::Options(&options))?;
-    options.draft.check(&located)?;
-    let model = Model::load(&located, options)?;
-    if !model.has_template() {
-        ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", model.name());
-        note(format_args!("{} has no chat template, so it continues your text", model.name()));
+    let speaker = args.speaker(&model, &mut chooser)?;
+    if !speaker.has_template() {
+        ensure!(args.system.is_none(), "--system needs a chat template, and {} has none", speaker.name());
+        note(format_args!("{} has no chat template, so it continues your text", speaker.name()));
     }
 
-    // Greedy where the checkpoint names no temperature, as in transformers. At the API's 1, small models wander.
-    let temperature = args.temperature.or(model.defaults().temperature).unwrap_or(0.0);
-    let seed = args.seed.unwrap_or_else(draw_seed);
-    let options =
-        Options { max_tokens: args.max_tokens, temperature: Some(temperature), seed: Some(seed), ..Options::default() };
-    let mut session =
-        Session { model, options, system: args.system, turns: Vec::new(), is_reasoning: Cell::new(false) };
-    let text = match (args.prompt, piped) {
+    // Greedy where the model names no temperature, as in transformers. At the API's 1, small models wander.
+    let temperature = args.temperature.or(speaker.defaults().temperature).unwrap_or(0.0);
+    let given_seed = args.seed.or(speaker.defaults().seed.map(|seed| seed as u64));
+    let seed = given_seed.unwrap_or_else(draw_seed);
+    let profile = Profile { max_tokens: args.max_tokens, temperature: Some(temperature), ..Profile::default() };
+    let mut session = Session::new(speaker, profile, seed);
+    (session.system, session.think, session.format) = (args.system, args.think.unwrap_or_default(), args.format);
+    session.is_verbose = args.verbose;
+    let text = match ((!args.prompt.is_empty()).then(|| args.prompt.join(" ")), piped) {
         (prompt, None) => prompt,
         (None, Some(piped)) => Some(piped.wait()?),
         (Some(prompt), Some(piped)) => match if args.stdin { piped.wait()? } else { piped.wait_if_started()? } {
@@ -101,7 +123,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             input => Some(format!("{prompt}\n\n{input}")),
         },
     };
-    if args.seed.is_none() && temperature > 0.0 {
+    if given_seed.is_none() && temperature > 0.0 {
         note(format_args!("sampling with --seed {seed}"));
     }
     let Some(text) = text else { return interactive::chat(&mut session) };
@@ -109,48 +131,92 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     session.ask(&text)?.try_for_each(|event| Ok(session.show(&event?)?))
 }
 
-/// A model and what has been said to it.
-struct Session {
-    model: Model,
-    options: Options,
-    system: Option<String>,
-    turns: Vec<Message>,
-    /// Whether the block that is being shown is reasoning.
-    is_reasoning: Cell<bool>,
-}
-
-impl Session {
-    /// Starts the reply to `text`, which follows the turns so far.
-    fn ask(&self, text: &str) -> Result<Reply, RequestError> {
-        let prompt = if self.model.has_template() {
-            let system = self.system.iter().map(|system| Message::new(Role::System, system));
-            let messages = system.chain(self.turns.iter().cloned()).chain([Message::new(Role::User, text)]).collect();
-            Prompt::Chat(Conversation { messages, ..Conversation::default() })
-        } else {
-            Prompt::Text(text.into())
+impl Args {
+    /// A running server's model if that is the one that would be loaded, and else one of our own.
+    fn speaker(&self, model: &Path, chooser: &mut Chooser) -> anyhow::Result<Speaker> {
+        let server =
+            if self.says_how_to_load() { None } else { self.server.clone().find_running()?.map(Remote::with_any_key) };
+        let server = server.filter(|server| !server.is_absent_here());
+        let listed = server.as_ref().zip(model.to_str()).filter(|_| !is_path(model));
+        if let Some(remote) = listed.and_then(|(server, name)| RemoteModel::open(server, name)) {
+            return Ok(Speaker::Remote(remote.into()));
+        }
+        let file = chooser.settings.clone();
+        let mut usual = LoadOptions {
+            device: MemoryArgs::default().options(&self.device, &file),
+            kv: file.kv.unwrap_or_default(),
+            context: file.context.map(Count::get),
+            ..LoadOptions::default()
         };
-        Ok(self.model.start(self.model.prepare(&prompt, &self.options, usize::MAX)?, 1)?.remove(0))
+        let room = LoadOptions {
+            kv: self.state.kv.unwrap_or(usual.kv),
+            context: self.context.map(Count::get).or(usual.context),
+            ..usual.clone()
+        };
+        let chosen = chooser.choose(model, Room::Options(&room))?;
+        // It may have been named by its path, or downloaded just now.
+        let is_unlisted = chosen.found.source == ModelSource::Named && !chosen.found.is_named;
+        let has_files =
+            |server: &&_| is_unlisted && (!is_path(model) || RemoteModel::has_files(server, &chosen.found.located));
+        if let Some(remote) =
+            server.as_ref().filter(has_files).and_then(|server| RemoteModel::open(server, &chosen.name))
+        {
+            return Ok(Speaker::Remote(remote.into()));
+        }
+        server.inspect(|server| {
+            note(format_args!("the server at {} does not offer it, so it is loaded here", server.base))
+        });
+        usual.draft = self.draft.clone().locate(file.draft.clone(), chooser, Room::Options(&room))?;
+        let given = LoadSettings { context: self.context, kv: self.state.kv, ..LoadSettings::default() };
+        let mut options = chooser.load_options(&chosen, given, &usual, download(Room::Options(&room)))?;
+        if self.draft.draft.is_some() {
+            options.draft = usual.draft;
+            options.draft.check(&chosen.found.located)?;
+        }
+        Ok(Speaker::Local(LocalModel::load(chosen, options)?.into()))
     }
 
-    fn show(&self, event: &Event) -> io::Result<()> {
-        let mut out = io::stdout().lock();
-        match event {
-            Event::Prompt(delta) | Event::Text(delta) => out.write_all(delta.text.as_bytes())?,
-            Event::Reasoning(delta) if io::stderr().is_terminal() => {
-                write!(io::stderr(), "{DIM}{}{PLAIN}", delta.text)?
-            }
-            Event::Reasoning(delta) => write!(io::stderr(), "{}", delta.text)?,
-            Event::Close { .. } if self.is_reasoning.take() => write!(io::stderr(), "\n\n")?,
-            Event::Open(block) => self.is_reasoning.set(*block == Block::Reasoning),
-            Event::End(end) => {
-                writeln!(out)?;
-                if end.finish == Finish::Length && self.options.max_tokens != Some(end.usage.completion_tokens) {
-                    note(format_args!("the reply was cut: the context of {} tokens is full", self.model.context()));
-                }
-            }
-            _ => {}
+    /// A variable does not count, since the server has read it too.
+    fn says_how_to_load(&self) -> bool {
+        let options = [
+            (self.state.kv.is_some(), "DALSEGNO_KV"),
+            (self.draft.draft.is_some(), "DALSEGNO_DRAFT"),
+            (self.device.device.is_some(), "DALSEGNO_DEVICE"),
+            (self.device.threads.is_some(), "DALSEGNO_THREADS"),
+            (self.device.device_memory.is_some(), "DALSEGNO_DEVICE_MEMORY"),
+        ];
+        let is_given = |&(is_set, variable): &(bool, &str)| is_set && env::var_os(variable).is_none();
+        self.local || self.context.is_some() || options.iter().any(is_given)
+    }
+}
+
+/// Lists the models that are here, or else some to download, and has the user choose if there is a terminal.
+fn offer(args: &Args, chooser: &mut Chooser) -> anyhow::Result<PathBuf> {
+    let (mut out, device) = (io::stderr(), MemoryArgs::default().options(&args.device, &chooser.settings));
+    let listing = chooser.listing();
+    let is_whole =
+        |name: &&str| listing.find_exactly(name).is_some_and(|it| listing.models[it.model].problem.is_none());
+    let mut names = Vec::from_iter(listing.names().filter(is_whole).map(String::from));
+    if names.is_empty() {
+        writeln!(out, "There are no models yet. These are good ones to start with:\n")?;
+        let all = suggest::print(&mut out, &device)?;
+        names.extend(all.iter().take_while(|it| it.fit != SuggestionFit::TooLarge).map(|it| it.id.into()));
+    } else {
+        names.iter().zip(1..).try_for_each(|(name, number)| writeln!(out, "{number:>3}  {name}"))?;
+    }
+    writeln!(out)?;
+    ensure!(io::stdin().is_terminal(), "name a model, as in `dalsegno run NAME`");
+    loop {
+        write!(out, "Which one? Type its number or its name: ")?;
+        let mut line = String::new();
+        if io::stdin().read_line(&mut line)? == 0 || line.trim().is_empty() {
+            bail!("no model was chosen");
         }
-        out.flush()
+        match line.trim().parse::<usize>().map(|number| names.get(number.wrapping_sub(1))) {
+            Ok(Some(name)) => return Ok(name.into()),
+            Ok(None) => note("that is none of those that would run here"),
+            Err(_) => return Ok(line.trim().into()),
+        }
     }
 }
 

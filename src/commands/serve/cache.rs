@@ -2,10 +2,8 @@
 
 use std::path::PathBuf;
 
+use dalsegno_runtime::settings::{Settings, Size};
 use dalsegno_runtime::{CacheOptions, Home, StateForm};
-
-use super::settings::Settings;
-use crate::commands::size::Size;
 
 #[derive(clap::Args)]
 pub struct CacheArgs {

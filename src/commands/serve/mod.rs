@@ -2,31 +2,33 @@
 
 pub mod cache;
 mod pool;
-pub mod settings;
+pub mod record;
 
+use std::env;
 use std::io::{self, Write};
-use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::builder::BoolishValueParser;
+use dalsegno_runtime::settings::{Count, Host, Seconds, Settings};
 use dalsegno_runtime::{Home, LoadOptions, Machine, Room};
 use dalsegno_server::{Access, Config, Keys, Limits, Server};
 
+use super::choose::Chooser;
 use super::common::{DeviceArgs, DraftArgs, KvArgs};
 use super::memory::MemoryArgs;
 use cache::CacheArgs;
 use pool::PoolArgs;
-use settings::Settings;
+use record::ServerRecord;
 
-pub const DEFAULT_HOST: &str = "127.0.0.1";
-pub const DEFAULT_PORT: u16 = 8000;
+const DEFAULT_HOST: &str = "127.0.0.1";
+const DEFAULT_PORT: u16 = 8000;
 
 const HELP: &str = "\
 Open http://127.0.0.1:8000 for the dashboard and a chat. The API speaks the dialects of OpenAI, Anthropic and Ollama,
 and /openapi.json lists its routes.
-A request names a model by its hub id, or by its folder's or file's name without .gguf. Models in the hub
-cache and in --model-dir load on first use, and idle ones are unloaded to make room.
+A request names a model as `dalsegno list` does. Those in the hub cache, in --model-dir and in Ollama's and
+LM Studio's libraries load on first use, and idle ones are unloaded to make room.
 
 Each option but --log is also a key of settings.toml (max_streams = 16), which lives in $DALSEGNO_HOME or else in
 the platform's data folder (~/.local/share/dalsegno). Options win over variables, and those over the file.
@@ -44,9 +46,9 @@ pub struct Args {
     #[command(flatten)]
     pool: PoolArgs,
 
-    /// The address to listen on; beyond loopback it needs --api-key or --allow-no-key [default: 127.0.0.1]
+    /// The address to listen on, perhaps with :PORT; beyond loopback it needs --api-key or --allow-no-key [default: 127.0.0.1]
     #[arg(long, env = "DALSEGNO_HOST")]
-    host: Option<String>,
+    host: Option<Host>,
 
     /// The port to listen on; 0 takes a free one and prints it [default: 8000]
     #[arg(long, env = "DALSEGNO_PORT")]
@@ -75,23 +77,23 @@ pub struct Args {
 
     /// Replies that each model generates at once; the rest wait in order [default: 64]
     #[arg(long, env = "DALSEGNO_MAX_STREAMS", value_name = "N")]
-    max_streams: Option<NonZeroUsize>,
+    max_streams: Option<Count>,
 
     /// Replies that each model may have running or waiting; more get status 429 [default: 1024]
     #[arg(long, env = "DALSEGNO_MAX_QUEUE", value_name = "N")]
-    max_queue: Option<NonZeroU32>,
+    max_queue: Option<Count>,
 
-    /// How long a client may take over its headers, or stop sending or reading [default: 30]
-    #[arg(long, env = "DALSEGNO_CLIENT_TIMEOUT", value_name = "SECONDS")]
-    client_timeout: Option<NonZeroU32>,
+    /// How long a client may take over its headers, or stop sending or reading [default: 30s]
+    #[arg(long, env = "DALSEGNO_CLIENT_TIMEOUT", value_name = "DURATION")]
+    client_timeout: Option<Seconds>,
 
-    /// How long running replies may go on after SIGTERM [default: 30]
-    #[arg(long, env = "DALSEGNO_DRAIN_TIMEOUT", value_name = "SECONDS")]
-    drain_timeout: Option<u32>,
+    /// How long running replies may go on after SIGTERM [default: 30s]
+    #[arg(long, env = "DALSEGNO_DRAIN_TIMEOUT", value_name = "DURATION")]
+    drain_timeout: Option<Seconds>,
 
-    /// The most tokens in a prompt and its reply together [default: the model's own context]
+    /// The most tokens in a prompt and its reply together, as in 32k [default: the model's own context]
     #[arg(long, env = "DALSEGNO_CONTEXT", value_name = "N")]
-    context: Option<NonZeroUsize>,
+    context: Option<Count>,
 
     /// Stop when the parent process, which has this id, ends. It is for `launch`
     #[arg(long, hide = true)]
@@ -113,30 +115,40 @@ pub struct Args {
     device: DeviceArgs,
 }
 
+/// The host and the port. A port that comes with the host wins, unless that is the variable's and the other is given.
+pub fn address(host: Option<Host>, port: Option<u16>, file: &Settings) -> (String, u16) {
+    let is_variable = host == env::var("DALSEGNO_HOST").ok().and_then(|text| text.parse().ok());
+    let own_port = host.as_ref().and_then(|host| host.port);
+    let port = if is_variable { port.or(own_port) } else { own_port.or(port) };
+    let port = port.or(file.host.as_ref().and_then(|host| host.port)).or(file.port);
+    (host.or(file.host.clone()).map_or(DEFAULT_HOST.into(), |host| host.name), port.unwrap_or(DEFAULT_PORT))
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let file = Settings::find()?;
     let cache = args.cache.options(&file);
     let options = LoadOptions {
         device: args.memory.options(&args.device, &file),
         kv: args.state.kv.or(file.kv).unwrap_or_default(),
-        context: args.context.or(file.context).map(NonZeroUsize::get),
-        max_streams: args.max_streams.or(file.max_streams).map(NonZeroUsize::get),
+        context: args.context.or(file.context).map(Count::get),
+        max_streams: args.max_streams.or(file.max_streams).map(Count::get),
         cache,
         ..LoadOptions::default()
     };
     if options.device.host_memory.is_some_and(|limit| limit <= ONE_HEAP_LIMIT) {
         dalsegno_platform::share_one_heap();
     }
-    let (default, seconds) = (Limits::default(), |seconds: u32| Duration::from_secs(seconds.into()));
+    let default = Limits::default();
     let limits = Limits {
-        queue: args.max_queue.or(file.max_queue).map_or(default.queue, |queue| queue.get() as usize),
-        client_timeout: (args.client_timeout.or(file.client_timeout))
-            .map_or(default.client_timeout, |timeout| seconds(timeout.get())),
-        drain: args.drain_timeout.or(file.drain_timeout).map_or(default.drain, seconds),
+        queue: args.max_queue.or(file.max_queue).map_or(default.queue, Count::get),
+        client_timeout: args.client_timeout.or(file.client_timeout).map_or(default.client_timeout, Duration::from),
+        drain: args.drain_timeout.or(file.drain_timeout).map_or(default.drain, Duration::from),
     };
+    ensure!(!limits.client_timeout.is_zero(), "the client time-out must be at least 1s");
+    let (host, port) = address(args.host, args.port, &file);
     let server = Server::bind(Config {
-        host: args.host.or_else(|| file.host.clone()).unwrap_or_else(|| DEFAULT_HOST.into()),
-        port: args.port.or(file.port).unwrap_or(DEFAULT_PORT),
+        host,
+        port,
         access: Access::new(
             &Keys {
                 admin: args.api_key.unwrap_or_else(|| file.api_key.clone()),
@@ -153,16 +165,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         stop_with: args.stop_with,
     })?;
     let address = server.address();
+    // A server that `launch` has started is for its agent alone.
+    let _record = args.stop_with.is_none().then(|| ServerRecord::new(address));
     let load = move || {
-        let draft = args.draft.locate(file.draft.clone(), Room::Options(&options))?;
-        let pool = args.pool.options(file, LoadOptions { draft, ..options })?;
-        pool.named.iter().try_for_each(|model| pool.load.draft.check(model))?;
+        let mut chooser = Chooser::new(args.pool.catalog(&file)?, file);
+        let draft = args.draft.locate(chooser.settings.draft.clone(), &mut chooser, Room::Options(&options))?;
+        let (pool, catalog) = args.pool.options(chooser, LoadOptions { draft, ..options })?;
+        catalog.named.iter().try_for_each(|model| pool.load.draft.check(model))?;
         let machine = Machine::open(&pool.load.device)?;
         // A named model is refused with all that it and the server need.
-        if pool.named.is_empty() {
+        if catalog.named.is_empty() {
             machine.budget().check([]).context("the server itself does not fit")?;
         }
-        Ok((pool, machine))
+        Ok((pool, catalog, machine))
     };
     // Nobody need be reading standard output for the server to go on.
     server.run(load, || drop(writeln!(io::stdout(), "Listening on http://{address}")))

@@ -110,6 +110,18 @@ impl CacheFolder {
         }
     }
 
+    /// Removes those of a model's entries that were last used before `time`, and says what they were.
+    pub fn remove_older(&self, entries: &ModelEntries, time: SystemTime) -> io::Result<ModelEntries> {
+        if entries.used < time {
+            return self.remove(entries).map(|()| entries.clone());
+        }
+        let (_lock, mut files) = (self.lock()?, Vec::new());
+        survey(&self.root.join(&entries.key), &mut files);
+        files.retain(|file| file.is_entry && file.rank.0 < time);
+        let bytes = files.iter().map(|file| Ok(file.bytes + self.remove_file(&file.path)?)).sum::<io::Result<_>>()?;
+        Ok(ModelEntries { entries: files.len(), bytes, ..entries.clone() })
+    }
+
     /// Removes a file and the folders that it leaves empty. Returns at most the bytes that those folders took.
     pub(super) fn remove_file(&self, path: &Path) -> io::Result<u64> {
         match fs::remove_file(path) {

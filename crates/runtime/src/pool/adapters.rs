@@ -1,47 +1,25 @@
-//! LoRA adapters, each a further name for its base model.
+//! LoRA adapters: each a further name for its base model, or the `lora` of a profile.
 //!
-//! An adapter has its memory from when it is added until it has been removed and its last reply has ended, whether or
-//! not its base is loaded. So the ledger counts it as a pinned model.
+//! One that has a name has its memory from when it is added until it has been removed and its last reply has ended,
+//! whether or not its base is loaded. So the ledger counts it as a pinned model. That of a profile is read for its
+//! first request, and goes when its base is unloaded.
 
-use std::path::PathBuf;
-use std::str::FromStr;
+use std::path::{self, PathBuf};
 use std::sync::Arc;
 
 use dalsegno_memory::{Bytes, Purpose};
 
-use super::{CatalogEntry, ModelPool, ModelSource, PoolError, Served, blocking, lock};
-use crate::{LoadError, Lora, LoraFolder};
-
-const MAX_NAME_BYTES: usize = 200;
-
-/// An adapter to add. As text it is `NAME=DIR` or `NAME@MODEL=DIR`.
-#[derive(Clone, Debug)]
-pub struct AdapterSource {
-    /// What requests call it.
-    pub name: String,
-    /// Its folder.
-    pub path: PathBuf,
-    /// Its base. `None` leaves that to its config and its shapes.
-    pub model: Option<String>,
-}
-
-impl FromStr for AdapterSource {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.split_once('=').filter(|(name, path)| !name.is_empty() && !path.is_empty());
-        let (name, path) = parts.ok_or("write NAME=DIR, or NAME@MODEL=DIR to say which model it is for")?;
-        let (name, model) = name.split_once('@').map_or((name, None), |(name, model)| (name, Some(model.into())));
-        Ok(Self { name: name.into(), path: path.into(), model })
-    }
-}
+use super::changes::check_name;
+use super::{ModelPool, PoolError, Served, Target, blocking, lock};
+use crate::settings::{AdapterSettings, AdapterSource, expand_home};
+use crate::{Lora, LoraFolder};
 
 /// An adapter that has been added.
 #[derive(Clone)]
 pub struct AddedAdapter {
     /// What requests call it.
     pub name: String,
-    /// Its folder.
+    /// Its folder or file.
     pub path: PathBuf,
     /// Its base's own name.
     pub model: String,
@@ -57,77 +35,119 @@ impl ModelPool {
         lock(&self.adapters).values().cloned().collect()
     }
 
-    pub(super) fn adapter(&self, name: &str) -> Option<AddedAdapter> {
-        lock(&self.adapters).get(name).cloned()
+    /// The adapter that a request runs with. It may wait for memory, so the caller must hold no lease.
+    pub async fn lora(&self, Target { served, adapter, profile, .. }: &Target) -> Result<Option<Lora>, PoolError> {
+        let (None, Some(path)) = (adapter, &profile.lora) else {
+            return Ok(adapter.as_ref().map(|adapter| adapter.lora.clone()));
+        };
+        let known = || lock(&served.loras).get(path).cloned();
+        if let Some(lora) = known() {
+            return Ok(Some(lora));
+        }
+        let _adding = self.adding.lock().await;
+        if let Some(lora) = known() {
+            return Ok(Some(lora));
+        }
+        let file = expand_home(path);
+        let (lora, _) = self.read_adapter("its adapter", file.clone(), served).await.map_err(|error| match error {
+            PoolError::InvalidAdapter(error) => {
+                served.unusable(&error.to_string().replace(&*file.to_string_lossy(), "its adapter"))
+            }
+            error => error,
+        })?;
+        lock(&served.loras).insert(path.clone(), lora.clone());
+        Ok(Some(lora))
+    }
+
+    /// Adds an adapter, and writes it into the settings.
+    pub async fn keep_adapter(self: &Arc<Self>, mut source: AdapterSource) -> Result<AddedAdapter, PoolError> {
+        source.path = path::absolute(expand_home(&source.path)).unwrap_or(source.path);
+        let added = self.add_adapter(source).await?;
+        let (pool, AddedAdapter { name, path, model, .. }) = (self.clone(), added.clone());
+        blocking(move || {
+            let table = AdapterSettings { path, model };
+            let saved = pool.file.change(|old, draft| {
+                draft.update(&["adapter", &name], &old.adapter.get(&name), &table);
+                Ok::<_, PoolError>(())
+            });
+            if saved.is_err() {
+                lock(&pool.adapters).remove(&name);
+            }
+            pool.rescan();
+            saved.map(|()| added)
+        })
+        .await
     }
 
     /// Checks an adapter, waits for its memory and reads it.
-    pub async fn add_adapter(self: &Arc<Self>, source: AdapterSource) -> Result<AddedAdapter, PoolError> {
+    pub(super) async fn add_adapter(self: &Arc<Self>, source: AdapterSource) -> Result<AddedAdapter, PoolError> {
         let _adding = self.adding.lock().await;
         let AdapterSource { name, path, model } = source;
-        let named = match model {
-            Some(model) => Some(self.resolve(Some(&model)).await?.served),
-            None => None,
-        };
         let (pool, own_name, own_path) = (self.clone(), name.clone(), path.clone());
-        let (folder, base, bytes) = blocking(move || {
-            let entries = pool.rescan();
-            pool.check_name(&own_name, &entries)?;
-            let folder = LoraFolder::open(&own_path)?;
-            let base = named.map_or_else(|| pool.base_of(&folder, &entries), Ok)?;
-            let bytes = folder.fit(&base.found.located).and_then(|fit| fit.bytes(&base.fit))?;
-            Ok((folder, base, bytes))
+        let base = blocking(move || {
+            let snapshot = pool.rescan();
+            let listing = &snapshot.listing;
+            let named = model.map(|model| listing.find(&model)).transpose()?;
+            check_name("name", &own_name)?;
+            let is_added = lock(&pool.adapters).contains_key(&own_name);
+            if is_added || listing.find_exactly(&own_name).is_some() || listing.alias_named(&own_name).is_some() {
+                return Err(PoolError::NameTaken(own_name));
+            }
+            let base = match named {
+                Some(resolved) => resolved.model,
+                None => listing.base_of(&LoraFolder::open(&own_path)?)?.ok_or_else(|| {
+                    let problem =
+                        "is required, as the adapter's config names none of this server's (write NAME@MODEL=DIR)";
+                    PoolError::ModelRequired(problem.into())
+                })?,
+            };
+            pool.open_usable(&snapshot.entries[base], listing)
         })
         .await?;
-
-        let fit = &base.fit;
-        let beside = [("adapter", bytes), ("pinned_models", base.pinned_beside())];
-        let checked = fit.check_beside(fit.smallest_size(), 0, &beside);
-        checked.map_err(|error| PoolError::TooLarge(format!("`{name}` with its base"), error))?;
-        let reservation = self.reserve(Purpose::Adapter, bytes).await?;
-        let located = base.found.located.clone();
-        let lora = blocking(move || Ok(folder.fit(&located)?.read(reservation)?)).await?;
+        let (lora, bytes) = self.read_adapter(&format!("`{name}`"), path.clone(), &base).await?;
         tracing::info!("added {name}, an adapter of rank {} for {}", lora.rank, base.name);
         let added = AddedAdapter { name: name.clone(), path, model: base.name.clone(), lora, bytes };
         lock(&self.adapters).insert(name, added.clone());
-        Ok(added)
+        let pool = self.clone();
+        blocking(move || {
+            pool.rescan();
+            Ok(added)
+        })
+        .await
     }
 
-    /// Requests that have it already go on to their end.
-    pub fn remove_adapter(&self, name: &str) -> Result<AddedAdapter, PoolError> {
-        lock(&self.adapters).remove(name).ok_or_else(|| PoolError::UnknownAdapter(name.into()))
+    async fn read_adapter(&self, title: &str, path: PathBuf, base: &Arc<Served>) -> Result<(Lora, Bytes), PoolError> {
+        let own_base = base.clone();
+        let (folder, bytes) = blocking(move || {
+            let folder = LoraFolder::open(&path)?;
+            let bytes = folder.fit(&own_base.found.located).and_then(|fit| fit.bytes(&own_base.fit))?;
+            Ok((folder, bytes))
+        })
+        .await?;
+        let fit = &base.fit;
+        let beside = [("adapter", bytes), ("pinned_models", base.pinned_beside())];
+        let checked = fit.check_beside(fit.smallest_size(), 0, &beside);
+        checked.map_err(|error| PoolError::TooLarge(format!("{title} with its base"), error))?;
+        let reservation = self.reserve(Purpose::Adapter, bytes).await?;
+        let located = base.found.located.clone();
+        Ok((blocking(move || Ok(folder.fit(&located)?.read(reservation)?)).await?, bytes))
     }
 
-    fn check_name(&self, name: &str, entries: &[Arc<CatalogEntry>]) -> Result<(), PoolError> {
-        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-            return Err(PoolError::InvalidName(MAX_NAME_BYTES));
+    /// Blocks to take an adapter out of the settings and the pool. Requests that have it already go on to their end.
+    ///
+    /// It gives `None` for one that was only in the settings, having been refused at the start.
+    pub fn remove_adapter(&self, name: &str) -> Result<Option<AddedAdapter>, PoolError> {
+        let settings = self.rescan().listing.settings.clone();
+        let is_written = settings.adapter.contains_key(name) || settings.lora.iter().any(|it| it.name == name);
+        if is_written {
+            self.file.change(|_, draft| {
+                draft.remove(&["adapter", name]);
+                draft.remove_strings("lora", |text| text.parse().is_ok_and(|it: AdapterSource| it.name == name));
+                Ok::<_, PoolError>(())
+            })?;
         }
-        if self.parse(Some(name), entries).is_some()
-            || self.options.aliases.contains_key(name)
-            || self.adapter(name).is_some()
-        {
-            return Err(PoolError::NameTaken(name.into()));
-        }
-        Ok(())
-    }
-
-    /// The first that it fits of the models that its config names, and then of those that were named at the start.
-    fn base_of(&self, folder: &LoraFolder, entries: &[Arc<CatalogEntry>]) -> Result<Arc<Served>, PoolError> {
-        let order =
-            |entry: &CatalogEntry| [!folder.names(&entry.found.located.name), entry.found.source != ModelSource::Named];
-        let mut candidates: Vec<_> = entries.iter().filter(|it| order(it) != [true; 2] || entries.len() == 1).collect();
-        candidates.sort_by_key(|entry| order(entry));
-        let mut first_refusal = None;
-        for entry in candidates {
-            match folder.fit(&entry.found.located) {
-                Ok(_) => return self.open_usable(entry),
-                Err(LoadError::Task(_)) => {}
-                Err(error) => first_refusal = first_refusal.or(Some(error.into())),
-            }
-        }
-        Err(first_refusal.unwrap_or_else(|| {
-            let problem = "is required, as the adapter's config names none of this server's (write NAME@MODEL=DIR)";
-            PoolError::ModelRequired(problem.into())
-        }))
+        let removed = lock(&self.adapters).remove(name);
+        self.rescan();
+        if is_written || removed.is_some() { Ok(removed) } else { Err(PoolError::UnknownAdapter(name.into())) }
     }
 }

@@ -1,8 +1,11 @@
-//! Why the pool cannot give a request what it asks for. A message may go to a client, so none holds a path of the server's.
+//! Why the pool cannot give a request what it asks for. A message may go to a client, so only
+//! those for an admin hold a path of the server's.
 
 use dalsegno_memory::MemoryError;
 
-use crate::{LoadError, Located, Task};
+use crate::catalog::NameError;
+use crate::settings::{InvalidSetting, SettingsError};
+use crate::{LoadError, Located, RemoveError, Task};
 
 /// A refusal or a failure of the [`ModelPool`](super::ModelPool).
 #[derive(Debug, thiserror::Error)]
@@ -11,8 +14,8 @@ pub enum PoolError {
     #[error("`model` {0}")]
     ModelRequired(String),
     /// The name stands for nothing.
-    #[error("{0}")]
-    UnknownModel(String),
+    #[error(transparent)]
+    UnknownModel(#[from] NameError),
     /// The model of this name does another task.
     #[error("`model` names `{0}`, {advice}", advice = .1.advice())]
     WrongTask(String, Task),
@@ -22,9 +25,27 @@ pub enum PoolError {
     /// This could not fit even with only the pinned models beside it.
     #[error("{0} does not fit: {1}")]
     TooLarge(String, MemoryError),
-    /// An adapter cannot have the name that it was given.
-    #[error("`name` must have 1 to {0} bytes and no control character")]
-    InvalidName(usize),
+    /// This field is wrong. The text follows its name.
+    #[error("`{0}` {1}")]
+    Invalid(String, String),
+    /// A key of a table or a profile is.
+    #[error(transparent)]
+    InvalidSetting(#[from] InvalidSetting),
+    /// A change is not in force, since it could not be kept.
+    #[error("nothing was changed: {0}")]
+    NotSaved(#[from] SettingsError),
+    /// The settings have no such thing of this name.
+    #[error("there is no {0} `{1:.200}`")]
+    UnknownSetting(&'static str, String),
+    /// Something needs what was to be removed.
+    #[error("{0}")]
+    InUse(String),
+    /// It is not removed, or not wholly.
+    #[error(transparent)]
+    Remove(#[from] RemoveError),
+    /// Uploaded files cannot be put in their place.
+    #[error("cannot write in the server's home folder: {0}")]
+    Store(std::io::Error),
     /// Something else has this name.
     #[error("a model, an alias or an adapter is named `{0}` already")]
     NameTaken(String),

@@ -1,59 +1,52 @@
 //! The model pool: the models that a server can answer with, by name.
 //!
-//! [`ModelPool::resolve`] turns a name into a [`Target`], from the `catalog` of what is on this machine.
-//! [`ModelPool::lease`] then waits until that model is loaded. Which models are in memory, and which request goes
-//! next, is for the [memory ledger](dalsegno_memory) to decide: the pool only loads and unloads as it is told.
+//! [`ModelPool::resolve`] turns a name into a [`Target`], from the [catalogue](crate::catalog) of what is on this
+//! machine. [`ModelPool::lease`] then waits until that model is loaded. Which models are in memory, and which request
+//! goes next, is for the [memory ledger](dalsegno_memory) to decide: the pool only loads and unloads as it is told.
+//!
+//! Pins, tables, aliases and profiles are whatever `settings.toml` says. A change is written there first, and takes
+//! effect as an edit by hand does: the file is read again.
 
 mod adapters;
-mod catalog;
+mod changes;
+mod entries;
 mod error;
+mod import;
 mod lease;
-mod name_record;
 mod names;
 mod served;
-mod settings;
 mod status;
 mod worker;
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use dalsegno_memory::Ledger;
 
-pub use self::adapters::{AdapterSource, AddedAdapter};
-pub use self::catalog::{FoundModel, ModelSource};
+pub use self::adapters::AddedAdapter;
+use self::entries::{CatalogEntry, Scanner, Snapshot};
 pub use self::error::{PoolError, StartError};
+pub use self::import::{Origin, Preset, UploadedFiles};
 pub use self::lease::{KeepAlive, Lease, Leased, Want};
-use self::name_record::NameRecord;
 pub use self::names::Target;
 pub use self::served::{LoadedModel, Served};
-pub use self::settings::{Defaults, ModelSettings};
-pub use self::status::ServedStatus;
+pub use self::status::{ServedStatus, Surveyed};
 use self::worker::Worker;
-use crate::{LoadOptions, Located, Machine};
+use crate::catalog::{Catalog, Listing};
+use crate::settings::{AdapterSource, Seconds, Settings, SettingsFile};
+use crate::{LoadOptions, Machine};
 
-/// Which models to serve, and how.
+/// How to serve the models of a catalogue.
 pub struct PoolOptions {
-    /// Loaded at the start, as far as they fit.
-    pub named: Vec<Located>,
-    /// Added at the start.
+    /// What a request without a model means, if that is an alias or has a profile.
+    pub default_name: Option<String>,
+    /// Added at the start, before those of the settings' `[adapter.NAME]` tables.
     pub adapters: Vec<AdapterSource>,
-    /// Searched for more, as the hub cache is.
-    pub folders: Vec<PathBuf>,
-    /// Where the order in which those appeared is kept. With `None` it lasts until the server stops.
-    pub names_file: Option<PathBuf>,
     /// For every model, unless its settings say otherwise.
     pub load: LoadOptions,
-    /// The default of [`ModelSettings::idle_timeout`].
-    pub idle_timeout: Option<u32>,
-    /// By the model's own name.
-    pub models: BTreeMap<String, ModelSettings>,
-    /// Further names, each for a model and perhaps a profile.
-    pub aliases: BTreeMap<String, String>,
-    /// What `MODEL:PROFILE` adds.
-    pub profiles: BTreeMap<String, Defaults>,
+    /// The same for how long it stays without a request.
+    pub idle_timeout: Option<Seconds>,
 }
 
 /// The models of a server. Dropping it unloads them, and waits for their caches to reach the disk.
@@ -63,37 +56,37 @@ pub struct ModelPool {
     machine: Machine,
     /// Choices that one model may have running or waiting.
     queue: usize,
-    entries: Mutex<Vec<Arc<CatalogEntry>>>,
-    name_record: Mutex<NameRecord>,
-    /// By name, so that they outlast a change of the files.
-    settings: Mutex<HashMap<String, Arc<Mutex<ModelSettings>>>>,
+    file: SettingsFile,
+    /// What that said when it was last right. Every model reads its own table from here.
+    settings: Arc<Mutex<Arc<Settings>>>,
+    /// Held for the whole of a scan, so that an earlier one never replaces a later one.
+    scanner: Mutex<Scanner>,
+    snapshot: Mutex<Arc<Snapshot>>,
     adapters: Mutex<BTreeMap<String, AddedAdapter>>,
-    /// Held while one is added.
+    /// Held while one is read.
     adding: tokio::sync::Mutex<()>,
     loader: Worker,
     unloader: Worker,
 }
 
-/// A model in the list. Its headers are read when it is first asked about.
-struct CatalogEntry {
-    found: FoundModel,
-    /// What its settings asked for when it was listed.
-    context: Option<usize>,
-    max_streams: Option<usize>,
-    served: OnceLock<Result<Arc<Served>, String>>,
-}
-
 impl ModelPool {
     /// Loads the pinned models and then the named ones, while they fit. It fails only if no named model can be served,
-    /// or if an adapter is refused.
-    pub async fn start(options: PoolOptions, machine: Machine, queue: usize) -> Result<Arc<Self>, StartError> {
+    /// or if one of [`PoolOptions::adapters`] is refused.
+    pub async fn start(
+        options: PoolOptions,
+        catalog: Catalog,
+        machine: Machine,
+        queue: usize,
+    ) -> Result<Arc<Self>, StartError> {
+        let named = catalog.named.len();
         let pool = Arc::new(Self {
-            name_record: NameRecord::new(options.names_file.clone()).into(),
             options,
             machine,
             queue,
-            entries: Mutex::default(),
-            settings: Mutex::default(),
+            file: SettingsFile::find(),
+            settings: Arc::default(),
+            scanner: Scanner::new(catalog).into(),
+            snapshot: Mutex::new(Snapshot::empty().into()),
             adapters: Mutex::default(),
             adding: tokio::sync::Mutex::default(),
             loader: Worker::start("load")?,
@@ -106,35 +99,35 @@ impl ModelPool {
             let refused = |error| StartError::Models(format!("--lora {}: {error}", source.name));
             pool.add_adapter(source.clone()).await.map_err(refused)?;
         }
-        let mut entries = pool.rescan();
-        let is_listed = |name: &&String| entries.iter().any(|entry| entry.found.located.name == **name);
-        for name in pool.options.models.keys().filter(|name| !is_listed(name)) {
-            tracing::warn!("the settings have a table for `{name}`, but there is no such model");
+        let mut snapshot = pool.rescan();
+        for source in Vec::from_iter(snapshot.listing.settings.adapter_tables()) {
+            if let Err(error) = pool.add_adapter(source.clone()).await {
+                tracing::warn!("serving without the adapter {}: {error}", source.name);
+            }
+            snapshot = pool.snapshot();
         }
-        for (alias, target) in pool.options.aliases.iter().filter(|(it, _)| pool.parse(Some(it), &entries).is_none()) {
-            tracing::warn!("the settings make `{alias}` an alias of `{target}`, but there is no such model or profile");
-        }
-        let is_pinned =
-            |entry: &CatalogEntry| pool.options.models.get(&entry.found.located.name).is_some_and(|it| it.pin);
-        entries.retain(|entry| entry.found.source == ModelSource::Named || is_pinned(entry));
+        warn_of_strays(&snapshot.listing);
+
+        let is_pinned = |entry: &CatalogEntry| snapshot.listing.table(&entry.name).pin;
+        let mut entries =
+            Vec::from_iter(snapshot.entries.iter().filter(|entry| entry.found.is_named || is_pinned(entry)));
         entries.sort_by_key(|entry| !is_pinned(entry));
         let mut failures = Vec::new();
-        for entry in &entries {
-            let failure = pool.preload(entry).await.err();
-            failures
-                .extend(failure.map(|cause| (entry.found.source, format!("{}: {cause}", entry.found.located.name))));
+        for entry in entries {
+            let failure = pool.preload(entry, &snapshot.listing).await.err();
+            failures.extend(failure.map(|cause| (entry.found.is_named, format!("{}: {cause}", entry.name))));
         }
-        let named = failures.iter().filter(|(source, _)| *source == ModelSource::Named).count();
+        let failed = failures.iter().filter(|(is_named, _)| *is_named).count();
         let causes = failures.into_iter().map(|(_, cause)| cause);
-        if named > 0 && named == pool.options.named.len() {
+        if failed > 0 && failed == named {
             return Err(StartError::Models(causes.collect::<Vec<_>>().join("\n")));
         }
         causes.for_each(|cause| tracing::warn!("serving without {cause}"));
         Ok(pool)
     }
 
-    async fn preload(&self, entry: &CatalogEntry) -> Result<(), String> {
-        let served = self.open(entry)?;
+    async fn preload(&self, entry: &CatalogEntry, listing: &Listing) -> Result<(), String> {
+        let served = self.open(entry, listing)?;
         let fit = &served.fit;
         served.check(Want::default()).map_err(|error| error.to_string())?;
         let needed = fit.fixed(0) + fit.loading().max(fit.stream(0));
@@ -154,82 +147,18 @@ impl ModelPool {
     fn ledger(&self) -> &Arc<Ledger> {
         self.machine.ledger()
     }
-
-    /// Replaces a model's settings until the server stops. A new context or number of streams waits for its next load,
-    /// and a pin for its next request.
-    pub fn configure(&self, served: &Served, mut settings: ModelSettings) {
-        settings.idle_timeout = settings.idle_timeout.or(self.options.idle_timeout);
-        *lock(&self.settings_of(&served.name)) = settings.clone();
-        self.ledger().set_keep_alive(served.key, settings.keep_alive());
-        if !settings.pin {
-            self.ledger().unpin(served.key);
-        }
-    }
-
-    fn settings_of(&self, name: &str) -> Arc<Mutex<ModelSettings>> {
-        let first = || {
-            let given = self.options.models.get(name).cloned().unwrap_or_default();
-            Arc::new(ModelSettings { idle_timeout: given.idle_timeout.or(self.options.idle_timeout), ..given }.into())
-        };
-        lock(&self.settings).entry(name.into()).or_insert_with(first).clone()
-    }
-
-    fn entries(&self) -> Vec<Arc<CatalogEntry>> {
-        lock(&self.entries).clone()
-    }
-
-    /// Looks at the disk again. A model that is loaded or awaited stays listed as it is, whatever has become of its files.
-    fn rescan(&self) -> Vec<Arc<CatalogEntry>> {
-        let adapters = lock(&self.adapters).keys().cloned().collect();
-        let scanned = catalog::scan(&self.options, adapters, &self.name_record);
-        let mut entries = lock(&self.entries);
-        let mut old = std::mem::take(&mut *entries);
-        for found in scanned {
-            let LoadOptions { context, max_streams, .. } =
-                lock(&self.settings_of(&found.located.name)).load_options(&self.options.load);
-            let is_unchanged =
-                |it: &CatalogEntry| it.found.is_same(&found) && (it.context, it.max_streams) == (context, max_streams);
-            let known = old.extract_if(.., |entry| entry.found.located.name == found.located.name).next();
-            let kept = known.filter(|entry| is_unchanged(entry) || !entry.retire());
-            entries.push(
-                kept.unwrap_or_else(|| Arc::new(CatalogEntry { found, context, max_streams, served: OnceLock::new() })),
-            );
-        }
-        entries.extend(old.into_iter().filter(|entry| !entry.retire()));
-        entries.clone()
-    }
-
-    /// Blocks to read the headers, if that has not been done.
-    fn open(&self, entry: &CatalogEntry) -> Result<Arc<Served>, String> {
-        let read = || {
-            let options =
-                LoadOptions { context: entry.context, max_streams: entry.max_streams, ..self.options.load.clone() };
-            Served::new(self, &entry.found, options).map(Arc::new).map_err(|error| error.to_string())
-        };
-        entry.served.get_or_init(read).clone()
-    }
-
-    /// The same, with an error for a client.
-    fn open_usable(&self, entry: &CatalogEntry) -> Result<Arc<Served>, PoolError> {
-        self.open(entry).map_err(|cause| PoolError::unusable(&entry.found.located, &cause))
-    }
 }
 
-impl CatalogEntry {
-    /// Lets it leave the list, unless it is loaded or awaited. Returns whether it may.
-    fn retire(&self) -> bool {
-        let Some(Ok(served)) = self.served.get() else { return true };
-        let is_free = !served.ledger.knows(served.key);
-        if is_free {
-            served.retire();
+fn warn_of_strays(listing: &Listing) {
+    for name in listing.settings.model.keys() {
+        match listing.find(name).map(|resolved| &listing.models[resolved.model].located.name) {
+            Ok(own) if own == name => {}
+            Ok(own) => tracing::warn!("the settings have a table for `{name}`, but the model's own name is `{own}`"),
+            Err(_) => tracing::warn!("the settings have a table for `{name}`, but there is no such model"),
         }
-        is_free
     }
-
-    /// Its model, if that has memory.
-    fn resident(&self) -> Option<Arc<Served>> {
-        let served = self.served.get()?.as_ref().ok()?;
-        served.ledger.status(served.key).map(|_| served.clone())
+    for error in listing.settings.aliases.keys().filter_map(|alias| listing.find(alias).err()) {
+        tracing::warn!("in the settings, {error}");
     }
 }
 

@@ -1,5 +1,7 @@
 //! A model in the pool, loaded or not. The memory ledger loads and unloads it through [`Loadable`].
 
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -7,17 +9,18 @@ use std::time::{Duration, Instant};
 use dalsegno_memory::{Bytes, Ledger, LedgerKey, Loadable, MemoryError, ModelNeed, ModelReservation, Need, Term};
 use tokio::sync::Semaphore;
 
-use super::catalog::FoundModel;
 use super::worker::Worker;
-use super::{ModelPool, ModelSettings, PoolError, Want, lock};
-use crate::{Abilities, Allocation, Encoder, Fit, LoadError, LoadOptions, Model, Task};
+use super::{CatalogEntry, ModelPool, PoolError, Want, lock};
+use crate::catalog::FoundModel;
+use crate::settings::{LoadSettings, ModelSettings, Seconds, Settings};
+use crate::{Abilities, Allocation, Encoder, Fit, KvType, LoadError, LoadOptions, Lora, Model, Task};
 
 /// How long files that could not be loaded are left alone unless they change. Each try may unload other models.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// What is known of a model whether or not it is loaded.
 pub struct Served {
-    /// Its own name.
+    /// Its own name, with `:PROFILE` if a profile has it loaded in another way.
     pub name: String,
     /// Its files.
     pub found: FoundModel,
@@ -30,8 +33,12 @@ pub struct Served {
     pub(super) key: LedgerKey,
     pub(super) ledger: Arc<Ledger>,
     pub(super) loaded: Mutex<Option<LoadedModel>>,
+    /// The adapters of profiles, by their paths.
+    pub(super) loras: Mutex<HashMap<PathBuf, Lora>>,
+    load: LoadSettings,
     options: LoadOptions,
-    settings: Arc<Mutex<ModelSettings>>,
+    settings: Arc<Mutex<Arc<Settings>>>,
+    usual_idle_timeout: Option<Seconds>,
     abilities: OnceLock<Abilities>,
     failure: Mutex<Option<String>>,
     /// When its files last proved to be at fault, and how.
@@ -61,9 +68,10 @@ impl LoadedModel {
 
 impl Served {
     /// Reads the model's headers.
-    pub(super) fn new(pool: &ModelPool, found: &FoundModel, options: LoadOptions) -> Result<Self, LoadError> {
+    pub(super) fn new(pool: &ModelPool, entry: &CatalogEntry, options: LoadOptions) -> Result<Self, LoadError> {
+        let found = &entry.found;
         Ok(Self {
-            name: found.located.name.clone(),
+            name: entry.name.clone(),
             found: found.clone(),
             fit: Fit::new(&found.located, &options, &pool.machine)?,
             queue: Arc::new(Semaphore::new(pool.queue)),
@@ -72,7 +80,10 @@ impl Served {
             ledger: pool.ledger().clone(),
             loaded: Mutex::new(None),
             options,
-            settings: pool.settings_of(&found.located.name),
+            loras: Mutex::default(),
+            load: entry.load.clone(),
+            settings: pool.settings.clone(),
+            usual_idle_timeout: pool.options.idle_timeout,
             abilities: OnceLock::new(),
             failure: Mutex::new(None),
             damage: Mutex::new(None),
@@ -84,7 +95,29 @@ impl Served {
 
     /// Its settings as they are now.
     pub fn settings(&self) -> ModelSettings {
-        lock(&self.settings).clone()
+        let mut table = lock(&self.settings).model.get(&self.found.located.name).cloned().unwrap_or_default();
+        table.idle_timeout = table.idle_timeout.or(self.usual_idle_timeout);
+        table.pin &= !self.is_variant();
+        table
+    }
+
+    /// Whether a profile has it loaded otherwise than its table says.
+    pub fn is_variant(&self) -> bool {
+        self.name != self.found.located.name
+    }
+
+    /// Whether its table has changed in a way that waits for its next load.
+    pub fn awaits_reload(&self) -> bool {
+        !self.is_variant() && self.settings().load_settings() != self.load
+    }
+
+    /// How its keys and values are stored.
+    pub fn kv(&self) -> KvType {
+        self.options.kv
+    }
+
+    pub(super) fn is_resident(&self) -> bool {
+        self.ledger.status(self.key).is_some()
     }
 
     /// Why its latest load or its engine failed.
@@ -94,14 +127,14 @@ impl Served {
 
     /// What its template allows, if that has been read.
     pub fn known_abilities(&self) -> Option<Abilities> {
-        let none = Abilities { has_template: false, can_reason: false, can_infill: false };
-        if self.fit.task == Task::Generate { self.abilities.get().copied() } else { Some(none) }
+        if self.fit.task == Task::Generate { self.abilities.get().cloned() } else { Some(Abilities::default()) }
     }
 
     /// Blocks to read its tokenizer and its template, which takes [`Fit::parsing`].
     pub fn read_abilities(&self) -> Result<Abilities, PoolError> {
-        let read = Abilities::read(&self.found.located).map_err(|error| self.unusable(&error.to_string()))?;
-        Ok(*self.abilities.get_or_init(|| read))
+        let read = Abilities::read(&self.found.located, &self.options.template);
+        let read = read.map_err(|error| self.unusable(&error.to_string()))?;
+        Ok(self.abilities.get_or_init(|| read).clone())
     }
 
     /// For a request that it cannot answer.
@@ -237,6 +270,7 @@ impl Loadable for Served {
         self.unloader.clone().submit(move || {
             tracing::info!("unloading {}", self.name);
             let model = lock(&self.loaded).take();
+            lock(&self.loras).clear();
             drop(model);
         });
     }

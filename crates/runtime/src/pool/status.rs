@@ -5,11 +5,25 @@ use std::time::Duration;
 
 use dalsegno_memory::{Bytes, KvUsage, LoadStage, Purpose, Term};
 
-use super::{CatalogEntry, FoundModel, ModelPool, ModelSource, Served, lock};
-use crate::Model;
+use super::{CatalogEntry, ModelPool, Served, lock};
+use crate::catalog::FoundModel;
+use crate::settings::{ModelSettings, Settings};
+use crate::{Model, Removal};
 
 /// How often [`ModelPool::unload`] looks whether the memory is free.
 const POLL: Duration = Duration::from_millis(5);
+
+/// A model in the list.
+pub struct Surveyed {
+    /// Its files.
+    pub found: FoundModel,
+    /// Its headers, or why it cannot be loaded.
+    pub served: Result<Arc<Served>, String>,
+    /// Its table in the settings.
+    pub table: ModelSettings,
+    /// Whether its files are for us to remove.
+    pub is_removable: bool,
+}
 
 /// One model's part.
 #[derive(Default)]
@@ -44,14 +58,31 @@ impl ServedStatus {
 }
 
 impl ModelPool {
-    /// Blocks to list every model, each with its headers or the reason why it cannot be loaded.
-    pub fn survey(&self) -> Vec<(FoundModel, Result<Arc<Served>, String>)> {
-        self.rescan().iter().map(|entry| (entry.found.clone(), self.open(entry))).collect()
+    /// Blocks to list every model, or the one that has this name. Each is followed by its variants that have memory.
+    pub fn survey(&self, only: Option<&str>) -> Vec<Surveyed> {
+        let (snapshot, mut all) = (self.rescan(), Vec::new());
+        let libraries = lock(&self.scanner).catalog.libraries.clone();
+        for entry in snapshot.entries.iter().filter(|entry| only.is_none_or(|name| name == entry.name)) {
+            let own = self.open(entry, &snapshot.listing);
+            let variants = entry.opened().into_iter().filter(|served| served.is_variant() && served.is_resident());
+            all.extend([own].into_iter().chain(variants.map(Ok)).enumerate().map(|(index, served)| Surveyed {
+                found: entry.found.clone(),
+                served,
+                table: snapshot.listing.table(&entry.name),
+                is_removable: index == 0 && Removal::of(&entry.found, &libraries).is_ok(),
+            }));
+        }
+        all
+    }
+
+    /// The settings as they were last read.
+    pub fn settings(&self) -> Arc<Settings> {
+        lock(&self.settings).clone()
     }
 
     /// The models that have memory.
     pub fn residents(&self) -> Vec<Arc<Served>> {
-        self.entries().iter().filter_map(|entry| entry.resident()).collect()
+        self.snapshot().entries.iter().flat_map(|entry| entry.opened()).filter(|served| served.is_resident()).collect()
     }
 
     /// What a model is doing, and what it takes.
@@ -109,10 +140,18 @@ impl ModelPool {
         }
     }
 
+    /// Unloads the idle models whose files a removal would take.
+    pub async fn unload_for(&self, removal: &Removal) {
+        for served in self.residents().iter().filter(|served| removal.takes(&served.found)) {
+            if self.status(served).idle.is_some() {
+                self.unload(served).await;
+            }
+        }
+    }
+
     /// False once all the models that were named at the start have failed.
     pub fn is_healthy(&self) -> bool {
-        let named: Vec<_> =
-            self.entries().into_iter().filter(|entry| entry.found.source == ModelSource::Named).collect();
+        let named: Vec<_> = self.snapshot().entries.iter().filter(|entry| entry.found.is_named).cloned().collect();
         let has_failed = |entry: &Arc<CatalogEntry>| match entry.served.get() {
             None => false,
             Some(Ok(served)) => served.failure().is_some(),

@@ -1,4 +1,4 @@
-//! `/admin/jobs`: lists, starts, shows and cancels jobs.
+//! `/admin/jobs`: lists, starts, shows, cancels and clears jobs.
 
 use axum::Json;
 use axum::body::Body;
@@ -42,6 +42,10 @@ pub async fn cancel(Admin(call): Admin, id: Id) -> Result<Json<Value>, ApiError>
         return Err(ApiError::new(StatusCode::CONFLICT, "job_elsewhere", message));
     }
     Ok(job)
+}
+
+pub async fn clear(Admin(call): Admin) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"cleared": call.state.jobs.read(JobStore::clear).await?})))
 }
 
 async fn find(call: &Call, id: JobId) -> Result<Json<Value>, ApiError> {

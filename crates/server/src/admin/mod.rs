@@ -5,14 +5,17 @@ mod cache;
 mod jobs;
 mod memory;
 mod models;
+mod presets;
+mod removal;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post};
 
-pub use self::adapters::{AdapterBody, AdapterName};
+pub use self::adapters::AdapterBody;
 pub use self::models::{ModelBody, SettingsBody};
+pub use self::presets::{AliasBody, NameBody, ProfileBody};
 use crate::state::State;
 
 pub fn routes() -> Router<Arc<State>> {
@@ -20,8 +23,12 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/admin/adapters", get(adapters::list))
         .route("/admin/adapters/add", post(adapters::add))
         .route("/admin/adapters/remove", post(adapters::remove))
+        .route("/admin/aliases/set", post(presets::set_alias))
+        .route("/admin/aliases/remove", post(presets::remove_alias))
         .route("/admin/cache", get(cache::status))
+        .route("/admin/downloads/remove", post(removal::download))
         .route("/admin/jobs", get(jobs::list).post(jobs::submit))
+        .route("/admin/jobs/clear", post(jobs::clear))
         .route("/admin/jobs/{id}", get(jobs::show))
         .route("/admin/jobs/{id}/cancel", post(jobs::cancel))
         .route("/admin/memory", get(memory::status))
@@ -29,4 +36,8 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/admin/models/load", post(models::load))
         .route("/admin/models/unload", post(models::unload))
         .route("/admin/models/settings", post(models::configure))
+        .route("/admin/models/remove", post(removal::model))
+        .route("/admin/profiles/set", post(presets::set_profile))
+        .route("/admin/profiles/remove", post(presets::remove_profile))
+        .route("/admin/suggestions", get(models::suggest))
 }

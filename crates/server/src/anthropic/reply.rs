@@ -35,7 +35,7 @@ impl MessageWriter {
             "stop_reason": output.end.as_ref().map(stop_reason),
             "stop_sequence": output.end.as_ref().and_then(|end| end.stop.as_ref()),
             "usage": usage(generation.usage()),
-            "seed": self.seed,
+            "seed": generation.profile_seed().unwrap_or(&self.seed),
         })
     }
 

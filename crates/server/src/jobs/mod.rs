@@ -60,8 +60,16 @@ impl Jobs {
         on_own_thread(move || work(&store)).await?.map_err(failure)
     }
 
-    pub async fn submit(&self, pool: &Arc<ModelPool>, request: Request) -> Result<JobId, ApiError> {
+    pub async fn submit(&self, pool: &Arc<ModelPool>, mut request: Request) -> Result<JobId, ApiError> {
         let work = request.work(pool).await?;
+        let rival = lock(&self.unfinished)
+            .values()
+            .find(|job| work.output.is_some() && job.work.output == work.output)
+            .map(|job| job.id);
+        if let Some(id) = rival {
+            let message = format!("job {id} is making a model of that name already; give another `name`");
+            return Err(ApiError::new(StatusCode::CONFLICT, "name_taken", message).with_param("name"));
+        }
         if lock(&self.unfinished).len() >= MAX_UNFINISHED {
             let message = format!("{MAX_UNFINISHED} jobs are queued already; cancel some, or try again later");
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));

@@ -9,8 +9,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dalsegno_hub::ModelId;
-use dalsegno_runtime::pool::{ModelPool, ModelSource, PoolError, Served};
-use dalsegno_runtime::{Bytes, Home, MemoryId, Quantize, Task};
+use dalsegno_runtime::catalog::ModelSource;
+use dalsegno_runtime::pool::{ModelPool, PoolError, Served};
+use dalsegno_runtime::{Bytes, Home, Located, MemoryId, Quantize, Task};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -71,7 +72,8 @@ pub struct Work {
 }
 
 impl Request {
-    pub async fn work(&self, pool: &Arc<ModelPool>) -> Result<Work, ApiError> {
+    /// It fills in the name of a quantized model, so that the job's record has it.
+    pub async fn work(&mut self, pool: &Arc<ModelPool>) -> Result<Work, ApiError> {
         let program = pool.machine().child_process_bytes();
         match self {
             Self::Pull { model } => {
@@ -93,18 +95,19 @@ impl Request {
                 one_of(
                     "high_bits",
                     *high_bits,
-                    &Vec::from_iter(Quantize::BITS.into_iter().filter(|high| high >= bits)),
+                    &Vec::from_iter(Quantize::BITS.into_iter().filter(|high| *high >= *bits)),
                 )?;
                 one_of("group_size", group_size.map(usize::from), &Quantize::GROUPS)?;
-                let bare = served.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
-                let mix = high_bits.filter(|high| high != bits).map(|high| format!("-{high}")).unwrap_or_default();
-                let name = name.clone().unwrap_or_else(|| format!("{bare}-{bits}{mix}bit"));
+                let bare = served.found.located.name.rsplit('/').next().unwrap_or_default().replace(':', "-");
+                let mix = high_bits.filter(|high| *high != *bits).map(|high| format!("-{high}")).unwrap_or_default();
+                let name = name.get_or_insert_with(|| format!("{bare}-{bits}{mix}bit")).clone();
                 let output = folder(&name)?;
-                if pool.resolve(Some(&name)).await.is_ok() {
+                let is_taken = output.read_dir().is_ok_and(|mut files| files.next().is_some()) || output.is_file();
+                if is_taken || pool.has(&name).await? {
                     return Err(PoolError::NameTaken(name).into());
                 }
                 let out = OsString::from_iter(["--out=".as_ref(), output.as_os_str()]);
-                let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(bits)));
+                let options = ["quantize".into(), out].into_iter().chain(option("bits", Some(*bits)));
                 let options = options.chain(option("high-bits", *high_bits)).chain(option("group-size", *group_size));
                 let options = options.chain(option("threads", pool.options.load.device.threads));
                 let memory = Bytes::host(served.fit.streaming() + LOGITS_BYTES);
@@ -131,7 +134,7 @@ impl Request {
                     option("device-memory", is_offloaded.then(|| memory[fit.memory()])),
                     option("device", Some(fit.device_name())),
                     option("threads", pool.options.load.device.threads),
-                    option("kv", Some(pool.options.load.kv)),
+                    option("kv", Some(served.kv())),
                     option("prefill", *prefill),
                     option("generate", *generate),
                     option("repeats", *repeats),
@@ -145,7 +148,7 @@ impl Request {
 
 async fn base(pool: &Arc<ModelPool>, model: &str) -> Result<Arc<Served>, ApiError> {
     let target = pool.resolve(Some(model)).await?;
-    if target.own_name() != target.served.name {
+    if target.own_name() != target.served.found.located.name {
         return Err(ApiError::field("invalid_value", "model", "names an adapter; name its base"));
     }
     if target.served.fit.task != Task::Generate {
@@ -173,13 +176,14 @@ fn option(name: &str, value: Option<impl ToString>) -> Option<OsString> {
 
 /// A model from the hub goes by its id, since its folder is named after a commit.
 fn operand(served: &Served) -> OsString {
-    let is_id = served.found.source != ModelSource::Folder && served.name.contains('/');
-    if is_id { served.name.clone().into() } else { served.found.located.path.clone().into() }
+    let Located { name, path } = served.found.located.clone();
+    let is_id = matches!(served.found.source, ModelSource::Hub | ModelSource::Named) && name.contains('/');
+    if is_id { name.into() } else { path.into() }
 }
 
 /// Where a new model of this name goes, so that the server finds it.
 fn folder(name: &str) -> Result<PathBuf, ApiError> {
-    if name.is_empty() || name.len() > MAX_NAME || name.starts_with('.') || name.contains(['/', '\\', '\0']) {
+    if name.trim().is_empty() || name.len() > MAX_NAME || name.starts_with('.') || name.contains(['/', '\\', '\0']) {
         let problem = format!("must be a folder's name of 1 to {MAX_NAME} bytes, with no slash and no dot in front");
         return Err(ApiError::field("invalid_value", "name", problem));
     }

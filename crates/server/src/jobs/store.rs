@@ -65,6 +65,15 @@ impl JobStore {
         Ok(self.select("id = ?", [id], true)?.pop())
     }
 
+    /// Forgets the jobs that have ended, and gives their number.
+    pub fn clear(&self) -> Result<usize, StoreError> {
+        // Listing marks the interrupted ones as ended.
+        if self.list()?.is_empty() {
+            return Ok(0);
+        }
+        self.database.write(|transaction| Ok(transaction.execute("DELETE FROM jobs WHERE ended_at NOTNULL", [])?))
+    }
+
     pub(super) fn add(&self, request: &Value) -> Result<JobId, StoreError> {
         self.database.write(|transaction| {
             let insert = "INSERT INTO jobs (server, request, state, created_at) VALUES (?, ?, 'queued', unixepoch())";

@@ -1,4 +1,5 @@
-//! `/api/pull` and `/api/delete`, which are admin routes. They take hub ids alone, so neither can name a path or a host.
+//! `/api/pull` and `/api/delete`, which are admin routes. They take hub ids and the server's own names, so
+//! neither can name a path or a host.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -9,9 +10,10 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use dalsegno_hub::{Hub, HubError, ModelId, Progress};
-use dalsegno_runtime::pool::ModelPool;
-use dalsegno_runtime::{RemoveError, Room, remove_model};
+use dalsegno_hub::{HubError, ModelId, Progress};
+use dalsegno_runtime::Room;
+use dalsegno_runtime::catalog::ModelSource;
+use dalsegno_runtime::pool::{ModelPool, PoolError, Target};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -25,7 +27,6 @@ use super::{NDJSON, error_body};
 use crate::call::Admin;
 use crate::error::ApiError;
 use crate::stream::{self, Frames, GRACE, KEEP_ALIVE};
-use crate::support::blocking;
 
 /// The least time between two lines of progress.
 const PACE: Duration = Duration::from_millis(100);
@@ -47,9 +48,24 @@ enum DownloadState {
 }
 
 pub async fn pull(Admin(call): Admin, body: Body) -> Result<Response, ApiError> {
-    let parse = |body: PullBody| Ok((hub_id(body.name)?, body.stream.unwrap_or(true)));
-    let (id, streamed) = call.read(body, parse).await?;
-    let mut stages = download(id, call.state.pool.wait().await.clone())?;
+    let parse = |body: PullBody| Ok((required(body.name)?, body.stream.unwrap_or(true)));
+    let ((param, name), streamed) = call.read(body, parse).await?;
+    let pool = call.state.pool.wait().await;
+    // Scripts pull a model to make sure of it.
+    if pool.has(&name).await? {
+        let Target { name: listed, served, .. } = pool.resolve(Some(&name)).await?;
+        if listed != served.name || !matches!(served.found.source, ModelSource::Hub | ModelSource::Named) {
+            let warning = "it is on this machine, and is not brought up to date";
+            return Ok(Json(json!({"status": "success", "warning": warning})).into_response());
+        }
+    }
+    let Ok(id) = name.trim_end_matches(":latest").parse() else {
+        // `ollama run` pulls whatever it does not find, so this may be a slip.
+        let nearest = pool.resolve(Some(&name)).await.err().map(|error| format!(", and {error}")).unwrap_or_default();
+        let problem = "must be a hub id (org/repo[@REVISION][:QUANT]): nothing is downloaded from ollama.com";
+        return Err(ApiError::invalid(param, format_args!("{problem}{nearest}")));
+    };
+    let mut stages = download(id, pool.clone())?;
     if !streamed {
         let ended = stages.wait_for(|stage| matches!(stage, DownloadState::Ended(_))).await.map(|stage| stage.clone());
         return Ok(Json(line(ended.map_err(|_| ApiError::internal())?)?).into_response());
@@ -109,32 +125,21 @@ fn download(id: ModelId, pool: Arc<ModelPool>) -> Result<watch::Receiver<Downloa
     Ok(stages)
 }
 
+/// In Ollama a copy keeps the weights that it shares, so weights that an alias has are not removed here.
 pub async fn delete(Admin(call): Admin, body: Body) -> Result<StatusCode, ApiError> {
-    let id = call.read(body, hub_id).await?;
-    let pool = call.state.pool.wait().await;
-    let (loaded, cache_dir) = (pool.residents(), pool.options.load.cache.dir.clone());
-    let mut served = loaded.iter().filter_map(|served| served.name.parse::<ModelId>().ok());
-    let shares_files = |other: &ModelId| match (id.quant(), other.quant()) {
-        _ if !id.repo().eq_ignore_ascii_case(other.repo()) => false,
-        (Some(quant), Some(other)) => quant.eq_ignore_ascii_case(other),
-        _ => true,
+    let (_, name) = call.read(body, required).await?;
+    let remove = move |pool: &ModelPool| match pool.removal(&name)? {
+        (removal, aliases) if aliases.is_empty() => pool.remove(&removal),
+        (_, aliases) => {
+            Err(PoolError::InUse(format!("its weights are those of {} too; remove that first", aliases.join(", "))))
+        }
     };
-    if let Some(served) = served.find(shares_files) {
-        let message = format!("{served} is loaded; unload it first");
-        return Err(ApiError::new(StatusCode::CONFLICT, "model_in_use", message));
-    }
-    match blocking(move || remove_model(&Hub::from_env()?, &id, cache_dir.as_deref())).await? {
-        Ok(_) => Ok(StatusCode::OK),
-        Err(RemoveError::Hub(error)) => Err(refusal(error)),
-        Err(error) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "cache_failed", error.to_string())),
-    }
+    call.state.change(remove).await.map(|_| StatusCode::OK)
 }
 
-/// Ollama's clients add `:latest`.
-fn hub_id(body: OllamaModelName) -> Result<ModelId, ApiError> {
+fn required(body: OllamaModelName) -> Result<(&'static str, String), ApiError> {
     let (param, name) = body.read()?;
-    let name = name.as_deref().ok_or_else(|| ApiError::missing(param))?.trim_end_matches(":latest");
-    name.parse().map_err(|_| ApiError::invalid(param, "must be a hub id: org/repo[@REVISION][:QUANT]"))
+    Ok((param, name.ok_or_else(|| ApiError::missing(param))?))
 }
 
 fn refusal(error: HubError) -> ApiError {

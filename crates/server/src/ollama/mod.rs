@@ -1,5 +1,6 @@
-//! Ollama's dialect: chat, generate and embed, the models, and downloads. Its routes lie below `/api`.
+//! Ollama's dialect: chat, generate and embed, the models, downloads and Modelfiles. Its routes lie below `/api`.
 
+mod create;
 mod downloads;
 mod embed;
 mod go;
@@ -15,7 +16,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, delete, get, post};
+use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use dalsegno_runtime::Prompt;
 use serde_json::{Value, json};
@@ -26,6 +27,7 @@ use crate::generation::{Ask, Generation};
 use crate::state::State;
 use crate::stream;
 use crate::support::new_id;
+pub use create::{CopyBody, CreateBody};
 pub use downloads::PullBody;
 pub use embed::{OllamaEmbedBody, OllamaEmbeddingBody};
 pub use models::OllamaModelName;
@@ -40,7 +42,8 @@ const API_VERSION: &str = "0.12.11";
 const NDJSON: &str = "application/x-ndjson";
 
 pub fn routes() -> Router<Arc<State>> {
-    const NO_REGISTRY: &str = "this server has no Modelfiles and no registry; name a model to `dalsegno serve`";
+    let no_registry =
+        async || ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", "this server has no registry");
     Router::new()
         .route("/api/chat", post(chat))
         .route("/api/generate", post(generate))
@@ -52,19 +55,15 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/api/delete", delete(downloads::delete))
         .route("/api/embed", post(embed::many))
         .route("/api/embeddings", post(embed::one))
-        .route("/api/create", unsupported(NO_REGISTRY))
-        .route("/api/copy", unsupported(NO_REGISTRY))
-        .route("/api/push", unsupported(NO_REGISTRY))
-        .route("/api/blobs/{digest}", unsupported(NO_REGISTRY))
+        .route("/api/create", post(create::create))
+        .route("/api/copy", post(create::copy))
+        .route("/api/push", post(no_registry))
+        .route("/api/blobs/{digest}", post(create::add_blob).head(create::has_blob))
 }
 
 /// Whether a request is meant for these routes.
 pub fn is_speaking(request: &Request) -> bool {
     request.uri().path().trim_start_matches("/v1").starts_with("/api/")
-}
-
-fn unsupported(reason: &'static str) -> MethodRouter<Arc<State>> {
-    post(async move || ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", reason))
 }
 
 async fn chat(call: Call, body: Body) -> Result<Response, ApiError> {
@@ -86,7 +85,7 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
 
 async fn has_template(call: &Call, ask: &Ask) -> Result<bool, ApiError> {
     let served = call.state.model(ask.model.as_deref()).await?.served;
-    Ok(call.state.abilities(served).await?.has_template)
+    Ok(call.state.abilities(served).await?.template.is_some())
 }
 
 async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> {

@@ -1,11 +1,14 @@
 //! `/api/tags`, `/api/ps` and `/api/show`. None of them loads a model.
 
+use std::collections::HashSet;
+
 use axum::Json;
 use axum::body::Body;
 use dalsegno_runtime::Abilities;
 use dalsegno_runtime::pool::{Served, Target};
+use dalsegno_runtime::settings::Profile;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::call::Call;
@@ -18,7 +21,7 @@ const NEVER: u64 = 4_102_358_400;
 
 #[derive(Deserialize, ToSchema)]
 pub struct OllamaModelName {
-    /// A name from `/api/tags`. To pull or delete, a hub id, which may begin with `hf.co/`.
+    /// A name from `/api/tags`. To pull, a hub id, which may begin with `hf.co/`.
     #[serde(default, deserialize_with = "omit_empty")]
     model: Option<String>,
     /// The older name of `model`.
@@ -37,14 +40,20 @@ impl OllamaModelName {
 }
 
 pub async fn tags(call: Call) -> Result<Json<Value>, ApiError> {
-    let models: Value = call.state.models().await?.iter().map(|target| entry(&target.name, &target.served)).collect();
+    let targets = call.state.models().await?;
+    let names: HashSet<_> = targets.iter().map(|target| target.name.as_str()).collect();
+    let describe = |Target { name, served, .. }: &Target| match tagged(name) {
+        tagged if names.contains(tagged.as_str()) => entry(name, served),
+        tagged => entry(&tagged, served),
+    };
+    let models: Value = targets.iter().map(describe).collect();
     Ok(Json(json!({"models": models})))
 }
 
 pub async fn running(call: Call) -> Json<Value> {
     let pool = call.state.pool.wait().await;
     let running = pool.residents().into_iter().map(|served| {
-        let (mut entry, status) = (entry(&served.name, &served), pool.status(&served));
+        let (mut entry, status) = (entry(&tagged(&served.name), &served), pool.status(&served));
         let expiry = status.expires.map(|left| unix_time().saturating_add(left.as_secs()));
         entry["expires_at"] = timestamp(expiry.unwrap_or(NEVER).min(NEVER)).into();
         // Clients work out from these two how much of a model is on the GPU.
@@ -58,15 +67,24 @@ pub async fn running(call: Call) -> Json<Value> {
 
 pub async fn show(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
     let (_, name) = call.read(body, OllamaModelName::read).await?;
-    let Target { served, context, .. } = &call.state.model(name.as_deref()).await?;
+    let Target { name, served, context, profile, .. } = &call.state.model(name.as_deref()).await?;
     let family = family(served);
-    let Abilities { has_template, can_reason, can_infill } = call.state.abilities(served.clone()).await?;
-    let capabilities =
-        [(served.fit.task.name(), true), ("tools", has_template), ("thinking", can_reason), ("insert", can_infill)];
+    let Abilities { template, can_reason, can_infill, sampling } = call.state.abilities(served.clone()).await?;
+    let mut parameters = profile.clone().or(&sampling).parameters();
+    parameters.insert("num_ctx".into(), (*context).into());
+    let parameters = parameter_lines(parameters);
+    let capabilities = [
+        (served.fit.task.name(), true),
+        ("tools", template.is_some()),
+        ("thinking", can_reason),
+        ("insert", can_infill),
+    ];
     Ok(Json(json!({
-        "modelfile": "",
-        "parameters": format!("num_ctx {context}"),
-        "template": "",
+        "modelfile": modelfile(name, profile),
+        "parameters": parameters.join("\n"),
+        "template": template.as_deref().map(with_tools).unwrap_or_default(),
+        "system": profile.system.as_deref().unwrap_or_default(),
+        "messages": profile.messages,
         "details": details(served),
         "model_info": {
             "general.architecture": family,
@@ -77,6 +95,35 @@ pub async fn show(call: Call, body: Body) -> Result<Json<Value>, ApiError> {
         "capabilities": capabilities.iter().filter(|(_, has)| *has).map(|(name, _)| *name).collect::<Value>(),
         "modified_at": timestamp(served.found.unix_time()),
     })))
+}
+
+/// Clients expect every name to have a tag.
+fn tagged(name: &str) -> String {
+    if name.contains(':') { name.into() } else { format!("{name}:latest") }
+}
+
+/// Some clients look for the word `tools` in a template, but here every model that has one can call them.
+fn with_tools(template: &str) -> String {
+    if template.contains("tools") { template.into() } else { format!("{template}{{# The server adds any tools. #}}") }
+}
+
+/// A line for each parameter, and for each of its values.
+fn parameter_lines(parameters: Map<String, Value>) -> Vec<String> {
+    let lines = parameters.iter().flat_map(|(name, value)| {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().map(move |value| format!("{name} {value}"))
+    });
+    lines.collect()
+}
+
+/// One that makes the same preset again. Its template, messages and adapter are inherited.
+fn modelfile(name: &str, profile: &Profile) -> String {
+    let system = profile.system.iter().map(|system| format!("SYSTEM \"\"\"{system}\"\"\"\n"));
+    let mut parameters = profile.parameters();
+    // A Modelfile has no escapes.
+    parameters.retain(|_, value| !value.to_string().contains('\\'));
+    let parameters = parameter_lines(parameters).into_iter().map(|line| format!("PARAMETER {line}\n"));
+    [format!("FROM {name}\n")].into_iter().chain(system).chain(parameters).collect()
 }
 
 fn entry(name: &str, served: &Served) -> Value {

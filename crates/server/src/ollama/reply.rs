@@ -40,7 +40,7 @@ impl Lines {
 
     /// The line for `output`, with the counts if the reply ends there.
     pub fn render(&self, generation: &Generation, output: Output) -> Lazy {
-        let line = self.counted_line(&output);
+        let line = self.counted_line(generation, &output);
         let model = generation.model().filter(|_| self.form.logprobs && !output.steps.is_empty());
         Lazy::object(
             &line,
@@ -48,7 +48,7 @@ impl Lines {
         )
     }
 
-    fn counted_line(&self, output: &Output) -> Value {
+    fn counted_line(&self, generation: &Generation, output: &Output) -> Value {
         let line = self.line(output);
         let Some(end) = &output.end else { return line };
         let reason = match end.finish {
@@ -67,7 +67,7 @@ impl Lines {
         line["eval_count"] = usage.completion_tokens.into();
         line["eval_duration"] = nanoseconds(usage.completion_time);
         line["reasoning_count"] = usage.reasoning_tokens.into();
-        line["seed"] = self.form.seed.clone().into();
+        line["seed"] = generation.profile_seed().unwrap_or(&self.form.seed).clone().into();
         line
     }
 

@@ -71,7 +71,7 @@ impl<R: Route> Objects<R> {
 
     /// Waits for every choice and answers with one object.
     pub async fn whole(mut self, mut generation: Generation) -> Result<Response, ApiError> {
-        self.model = generation.name().into();
+        self.describe(&generation);
         let outputs = generation.outputs().await?;
         let (mut object, model) = (self.object(R::WHOLE.0), generation.model().cloned());
         object["timings"] = timings(generation.usage());
@@ -82,6 +82,11 @@ impl<R: Route> Objects<R> {
             self.with_tokens(choice, model.as_ref(), output.prompt.steps, output.steps)
         });
         Ok(Lazy::object(&object, [("choices", Lazy::array(choices))]).respond(generation))
+    }
+
+    fn describe(&mut self, generation: &Generation) {
+        self.model = generation.name().into();
+        self.form.seed = generation.profile_seed().unwrap_or(&self.form.seed).clone();
     }
 
     /// All but its choices.
@@ -139,7 +144,7 @@ impl<R: Route> Writer for Objects<R> {
     const CONTENT_TYPE: &str = SSE;
 
     fn open(&mut self, generation: &Generation, out: &mut Frames) {
-        self.model = generation.name().into();
+        self.describe(generation);
         self.open_choices(out);
     }
 

@@ -4,12 +4,13 @@ use utoipa::ToSchema;
 
 use super::schema::Schemas;
 use super::{Operation, Rights};
-use crate::admin::{AdapterBody, AdapterName, ModelBody, SettingsBody};
+use crate::admin::{AdapterBody, AliasBody, ModelBody, NameBody, ProfileBody, SettingsBody};
 use crate::anthropic::MessageBody;
 use crate::infill::InfillBody;
 use crate::jobs;
 use crate::ollama::{
-    OllamaChatBody, OllamaEmbedBody, OllamaEmbeddingBody, OllamaGenerateBody, OllamaModelName, PullBody,
+    CopyBody, CreateBody, OllamaChatBody, OllamaEmbedBody, OllamaEmbeddingBody, OllamaGenerateBody, OllamaModelName,
+    PullBody,
 };
 use crate::openai::{ChatBody, CompletionBody, EmbeddingBody, ResponseBody};
 use crate::rerank::RerankBody;
@@ -73,11 +74,12 @@ const OLLAMA: &[Operation] = &[
     op("POST /api/show", "Describe a model").takes::<OllamaModelName>(),
     op("GET /api/version", "The Ollama release whose fields are read"),
     admin("POST /api/pull", "Download a model").takes::<PullBody>().gives(LINES),
-    admin("DELETE /api/delete", "Remove a downloaded model").takes::<OllamaModelName>(),
-    unsupported("POST /api/create"),
-    unsupported("POST /api/copy"),
+    admin("DELETE /api/delete", "Remove a model or a preset").takes::<OllamaModelName>(),
+    admin("POST /api/create", "Make a preset, or a model of uploaded files").takes::<CreateBody>().gives(LINES),
+    admin("POST /api/copy", "Give a model a further name").takes::<CopyBody>(),
+    admin("POST /api/blobs/{digest}", "Upload a file for /api/create; the answer is 201").gives(&[]),
+    admin("HEAD /api/blobs/{digest}", "Whether that file is there: 200 or 404").gives(&[]),
     unsupported("POST /api/push"),
-    unsupported("POST /api/blobs/{digest}"),
 ];
 
 const SERVER: &[Operation] = &[
@@ -104,11 +106,19 @@ const ADMIN: &[Operation] = &[
     admin("POST /admin/models/load", "Load a model").takes::<ModelBody>(),
     admin("POST /admin/models/unload", "Unload a model once it is idle").takes::<ModelBody>(),
     admin("POST /admin/models/settings", "Change a model's settings").takes::<SettingsBody>(),
+    admin("POST /admin/models/remove", "Delete a model's files").takes::<ModelBody>(),
+    admin("POST /admin/downloads/remove", "Delete an unfinished download").takes::<ModelBody>(),
+    admin("GET /admin/suggestions", "Models to start with, and whether each fits"),
+    admin("POST /admin/aliases/set", "Make or move an alias").takes::<AliasBody>(),
+    admin("POST /admin/aliases/remove", "Remove an alias").takes::<NameBody>(),
+    admin("POST /admin/profiles/set", "Make or change a profile").takes::<ProfileBody>(),
+    admin("POST /admin/profiles/remove", "Remove a profile").takes::<NameBody>(),
     admin("GET /admin/adapters", "List the LoRA adapters"),
     admin("POST /admin/adapters/add", "Serve an adapter under a name").takes::<AdapterBody>(),
-    admin("POST /admin/adapters/remove", "Stop serving an adapter").takes::<AdapterName>(),
+    admin("POST /admin/adapters/remove", "Stop serving an adapter").takes::<NameBody>(),
     admin("GET /admin/jobs", "List the jobs"),
     admin("POST /admin/jobs", "Queue a download, a quantization or a benchmark").takes::<jobs::Request>(),
+    admin("POST /admin/jobs/clear", "Forget the jobs that have ended"),
     admin("GET /admin/jobs/{id}", "One job, with its log"),
     admin("POST /admin/jobs/{id}/cancel", "Kill or dequeue a job"),
 ];

@@ -38,11 +38,18 @@ impl ResponseWriter {
 
     /// Waits for the end, and answers with the response.
     pub async fn whole(mut self, mut generation: Generation) -> Result<Response, ApiError> {
-        self.response["model"] = generation.name().into();
+        self.describe(&generation);
         while let Some((_, event)) = generation.next().await.transpose()? {
             self.advance(&generation, event).await?;
         }
         Ok(Lazy::raw(self.request.response_text(&self.response)).respond((generation, self.request)))
+    }
+
+    fn describe(&mut self, generation: &Generation) {
+        self.response["model"] = generation.name().into();
+        if let Some(seed) = generation.profile_seed() {
+            self.response["seed"] = seed.clone().into();
+        }
     }
 
     /// The events that a reply event makes.
@@ -121,7 +128,7 @@ impl Writer for ResponseWriter {
     const CONTENT_TYPE: &str = SSE;
 
     fn open(&mut self, generation: &Generation, out: &mut Frames) {
-        self.response["model"] = generation.name().into();
+        self.describe(generation);
         self.keep_alive(out);
     }
 

@@ -1,19 +1,16 @@
 //! Names the models in folders so that a name never moves to other weights.
 //!
-//! Every file that a server has seen is on record, in the order in which they appeared, and takes the shortest name
+//! Every file that has been seen is on record, in the order in which they appeared, and takes the shortest name
 //! that no earlier one has. One that is gone still holds its name, and one that has moved keeps its place. Aliases,
 //! adapters and hub ids hold theirs against later files too.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::{io, iter};
+use std::{fs, io, iter};
 
 use serde::{Deserialize, Serialize};
 
-use super::catalog::FoundModel;
-use crate::draw_seed;
+use super::FoundModel;
 
 const VERSION: u32 = 1;
 
@@ -44,7 +41,7 @@ impl NameClaim {
     }
 }
 
-/// The record, which servers with one home share through a file.
+/// The record, which the processes with one home share through a file.
 pub struct NameRecord {
     file: Option<PathBuf>,
     /// Oldest first.
@@ -124,7 +121,7 @@ impl NameRecord {
         }
     }
 
-    /// A file that cannot be used is left as it is, and the record then lasts until the server stops.
+    /// A file that cannot be used is left as it is, and the record then lasts until the process ends.
     fn use_file(&mut self, work: fn(&mut Self, &Path) -> io::Result<()>) {
         let Some(file) = self.file.take() else { return };
         match work(self, &file) {
@@ -145,10 +142,6 @@ impl NameRecord {
     }
 
     fn save(&mut self, file: &Path) -> io::Result<()> {
-        DirBuilder::new().mode(0o700).recursive(true).create(file.parent().unwrap_or(file))?;
-        let text = serde_json::to_vec_pretty(&NamesFile { version: VERSION, claims: self.claims.clone() })?;
-        let partial = file.with_extension(format!("{:014x}", draw_seed()));
-        let saved = fs::write(&partial, text).and_then(|()| fs::rename(&partial, file));
-        saved.inspect_err(|_| drop(fs::remove_file(&partial)))
+        super::replace(file, &serde_json::to_vec_pretty(&NamesFile { version: VERSION, claims: self.claims.clone() })?)
     }
 }

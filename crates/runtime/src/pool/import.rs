@@ -1,0 +1,180 @@
+//! Makes what a Modelfile describes. Every call blocks.
+//!
+//! A preset of a listed model is an alias with a profile of its own. Uploaded weights become a model in the home's
+//! `models`, whose table has the preset as its `defaults`.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use super::changes::{check_name, free_alias, write_profile};
+use super::{ModelPool, PoolError};
+use crate::catalog::{FoundModel, Listing, ModelSource};
+use crate::removal::{preset_profile, sweep_adapters};
+use crate::settings::{Count, Profile, SettingsError};
+use crate::{Fit, Home, LoadOptions, Located, Removal, Staging, draw_seed};
+
+/// The path of each upload, by the name that it had on the client.
+pub type UploadedFiles = BTreeMap<String, PathBuf>;
+
+/// What a Modelfile says.
+pub struct Preset {
+    /// Its `FROM`.
+    pub origin: Origin,
+    /// Its `ADAPTER`, or nothing.
+    pub adapter: UploadedFiles,
+    /// The rest.
+    pub profile: Profile,
+}
+
+/// Where a preset has its weights from.
+pub enum Origin {
+    /// A name in the catalogue, whose own preset it inherits.
+    Listed(String),
+    /// One GGUF file, or the files of a folder of safetensors.
+    Uploaded(UploadedFiles),
+}
+
+impl ModelPool {
+    /// Makes `name`, or replaces what an earlier call made under it.
+    pub fn create(&self, name: &str, Preset { origin, adapter, mut profile }: Preset) -> Result<(), PoolError> {
+        let (name, home) = (name.strip_suffix(":latest").unwrap_or(name), Home::find().ok_or(SettingsError::NoHome)?);
+        check_name("model", name)?;
+        if !adapter.is_empty() {
+            let target = home.adapters_dir().join(format!("{:014x}", draw_seed()));
+            let (_staging, staged) = stage(&home, "adapters", &adapter)?;
+            fs::create_dir_all(home.adapters_dir())
+                .and_then(|()| fs::rename(staged, &target))
+                .map_err(PoolError::Store)?;
+            profile.lora = Some(std::path::absolute(target).map_err(PoolError::Store)?);
+        }
+        let made = match &origin {
+            Origin::Listed(from) => self.derive(name, from, profile),
+            Origin::Uploaded(files) => self.import(&home, name, files, profile),
+        };
+        if made.is_ok() {
+            let weights = if let Origin::Uploaded(files) = origin { files } else { UploadedFiles::new() };
+            weights.values().chain(adapter.values()).for_each(|upload| drop(fs::remove_file(upload)));
+        }
+        sweep_adapters(&self.file);
+        made
+    }
+
+    fn derive(&self, name: &str, from: &str, given: Profile) -> Result<(), PoolError> {
+        let listing = &self.rescan().listing;
+        let resolved = listing.find(from)?;
+        let (found, inherited) = (&listing.models[resolved.model], listing.chosen_profile(&resolved));
+        let profile = self.checked(listing, found, &inherited, given)?;
+        let is_itself = listing
+            .find_exactly(name)
+            .is_some_and(|it| it.model == resolved.model && listing.name_of(&it) == found.located.name);
+        if is_itself {
+            return self.write_defaults(&found.located.name, |old| profile.clone().or(old));
+        }
+        let alias = free_alias(listing, name)?;
+        let own = preset_profile(&alias);
+        let is_plain = profile == Profile::default();
+        let target = if is_plain { found.located.name.clone() } else { format!("{}:{own}", found.located.name) };
+        self.change(|settings, draft| {
+            draft.update(&["aliases", &alias], &settings.aliases.get(&alias), &target);
+            if is_plain {
+                draft.remove(&["profile", &own])
+            } else {
+                write_profile(settings, draft, &own, &profile)
+            }
+            Ok(())
+        })
+    }
+
+    fn import(&self, home: &Home, name: &str, files: &UploadedFiles, given: Profile) -> Result<(), PoolError> {
+        let (_staging, path) = stage(home, "files", files)?;
+        let found = FoundModel::new(Located { name: name.into(), path }, ModelSource::Folder);
+        let refuse = |problem: String| PoolError::Invalid("files".into(), problem);
+        Fit::new(&found.located, &LoadOptions::default(), &self.machine).map_err(|error| {
+            refuse(format!(
+                "cannot be loaded: {}",
+                error.to_string().replace(&*found.located.path.to_string_lossy(), name)
+            ))
+        })?;
+        let listing = &self.rescan().listing;
+        let profile = self.checked(listing, &found, &Profile::default(), given)?;
+
+        let extension = if found.located.path.is_file() { ".gguf" } else { "" };
+        let target = home.models_dir().join(format!("{}{extension}", name.replace('/', "-").trim_start_matches('.')));
+        let is_listed = listing.alias_named(name).is_some() || listing.find_exactly(name).is_some();
+        let is_free = target.symlink_metadata().is_err();
+        match self.removal(name) {
+            _ if !is_listed && is_free => {}
+            Ok((old @ Removal::Alias(_), _)) if is_free => self.remove(&old).map(drop)?,
+            Ok((Removal::Own(old), _)) if is_free || old.path == target => self.remove(&Removal::Own(old)).map(drop)?,
+            _ => return Err(PoolError::NameTaken(name.into())),
+        }
+        fs::rename(&found.located.path, &target).map_err(PoolError::Store)?;
+
+        let listing = &self.rescan().listing;
+        let is_new = |found: &&FoundModel| found.located.path.canonicalize().ok() == target.canonicalize().ok();
+        let listed = listing.models.iter().find(is_new).ok_or_else(|| refuse("hold no model".into()))?;
+        self.write_defaults(&listed.located.name, |_| profile.clone())?;
+        if listed.located.name != name {
+            self.set_alias(name, &listed.located.name)?;
+        }
+        Ok(())
+    }
+
+    /// Lays a Modelfile over what it inherits. As in Ollama, its context is cut to the model's own.
+    fn checked(
+        &self,
+        listing: &Listing,
+        found: &FoundModel,
+        inherited: &Profile,
+        mut given: Profile,
+    ) -> Result<Profile, PoolError> {
+        let own = LoadOptions { context: given.context.map(Count::get), ..LoadOptions::default() };
+        if own.context.is_some()
+            && let Ok(fit) = Fit::new(&found.located, &own, &self.machine)
+        {
+            given.context = fit.full_context.to_string().parse().ok();
+        }
+        let profile = given.or(inherited);
+        let checked = self.check_profile(inherited, &profile, Some((listing, found)));
+        checked.map_err(|error| PoolError::Invalid(error.key, format!("cannot be used: {}", error.problem)))?;
+        Ok(profile)
+    }
+
+    fn write_defaults(&self, name: &str, defaults: impl Fn(&Profile) -> Profile) -> Result<(), PoolError> {
+        self.change(|settings, draft| {
+            let old = settings.model.get(name).cloned().unwrap_or_default().defaults;
+            draft.update(&["model", name, "defaults"], &old, &defaults(&old));
+            Ok(())
+        })
+    }
+}
+
+/// Links uploads into a hidden folder under their own names, and gives the lone GGUF file or else that folder.
+fn stage(home: &Home, field: &str, files: &UploadedFiles) -> Result<(Staging, PathBuf), PoolError> {
+    let refuse = |problem: String| PoolError::Invalid(field.into(), problem);
+    let staging = Staging::begin(&home.uploads_dir().join(format!("{:014x}", draw_seed())));
+    let staging = staging.map_err(|error| PoolError::Store(io::Error::other(error)))?;
+    for (name, upload) in files {
+        if name.is_empty() || !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(refuse(format!("has the name {name:.100}, which leaves the model's folder")));
+        }
+        if !upload.is_file() {
+            return Err(refuse(format!("has {name:.100}, which has not been sent to /api/blobs")));
+        }
+        let path = staging.path().join(name);
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::hard_link(upload, &path))
+            .map_err(PoolError::Store)?;
+    }
+    let is_projector = |name: &&String| files.len() > 1 && name.to_lowercase().contains("mmproj");
+    let path = match Vec::from_iter(files.keys().filter(|name| !is_projector(name)))[..] {
+        [only] => staging.path().join(only),
+        ref all if all.iter().all(|name| name.ends_with(".gguf")) => {
+            return Err(refuse("are several GGUF files; put them in a folder of `model_dir` instead".into()));
+        }
+        _ => staging.path().into(),
+    };
+    Ok((staging, path))
+}
