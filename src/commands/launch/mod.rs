@@ -17,6 +17,7 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use dalsegno_hub::ModelId;
 use dalsegno_runtime::Room;
+use dalsegno_runtime::settings::Settings;
 use serde_json::{Value, json};
 
 use self::agents::{Agent, Setup};
@@ -26,7 +27,6 @@ use self::endpoint::Endpoint;
 use super::common;
 use super::memory::LimitArgs;
 use super::remote::{Remote, RemoteArgs};
-use super::serve::settings::Settings;
 
 const HELP: &str = "\
 It uses the server that is running. If none is, it starts one on a free port, which stops with the agent.
@@ -131,7 +131,9 @@ fn obvious_model(remote: &Remote) -> anyhow::Result<String> {
             .collect()
     };
     let all = names(&remote.get("/v1/models")?["data"], "id", &|model| model["task"] == "completion");
-    let loaded = names(&remote.get("/api/ps")?["models"], "name", &|model| all.iter().any(|it| model["name"] == *it));
+    let running = names(&remote.get("/api/ps")?["models"], "name", &|_| true);
+    let is_running = |name: &&String| running.contains(name) || running.contains(&format!("{name}:latest"));
+    let loaded = Vec::from_iter(all.iter().filter(is_running).cloned());
     match (&all[..], &loaded[..]) {
         ([only], _) | (_, [only]) => Ok(only.clone()),
         ([], _) => bail!("the server has no model; download one with `dalsegno pull`"),

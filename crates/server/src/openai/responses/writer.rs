@@ -43,7 +43,7 @@ impl ResponseWriter {
 
     /// Waits for the end, and gives the response's own fields.
     pub async fn finish(mut self, generation: &mut Generation) -> Result<Value, ApiError> {
-        self.response["model"] = generation.name().into();
+        self.describe(generation);
         while let Some((_, event)) = generation.next().await.transpose()? {
             if let Err(error) = self.advance(generation, event).await {
                 generation.fail(&error);
@@ -59,6 +59,13 @@ impl ResponseWriter {
         self.keep_alive(out);
         self.end(Finish::StopToken, Usage::default()).await?.into_iter().for_each(|event| self.send(event, out));
         Ok(())
+    }
+
+    fn describe(&mut self, generation: &Generation) {
+        self.response["model"] = generation.name().into();
+        if let Some(seed) = generation.profile_seed() {
+            self.response["seed"] = seed.clone().into();
+        }
     }
 
     /// The events that a reply event makes.
@@ -179,7 +186,7 @@ impl Writer for ResponseWriter {
     const CONTENT_TYPE: &str = SSE;
 
     fn open(&mut self, generation: &Generation, out: &mut Frames) {
-        self.response["model"] = generation.name().into();
+        self.describe(generation);
         self.keep_alive(out);
     }
 
