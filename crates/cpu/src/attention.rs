@@ -12,8 +12,9 @@ use std::ops::Range;
 use std::ptr;
 
 use bytemuck::cast;
+use dalsegno_plan::first_key;
 use dalsegno_plan::reference::kv::spread;
-use dalsegno_plan::reference::{KV_SPLIT, Partial, first_key, open_gates, place_head, saturate};
+use dalsegno_plan::reference::{KV_SPLIT, Partial, open_gates, place_head, saturate};
 use dalsegno_plan::{Attention, KvLayer, MAX_HEAD_SIZE, PAGE_TOKENS, PageId, Segment};
 
 use crate::gathered::Gathered;

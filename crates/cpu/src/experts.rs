@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use dalsegno_plan::reference::Precision;
+use dalsegno_plan::Precision;
 use dalsegno_plan::reference::experts::{expert, route, terms};
 use dalsegno_plan::{Expert, Experts, MatrixId, Op, Plan, ReadError, Routing, Row, Write};
 

@@ -1,6 +1,6 @@
 //! [`Op::Grouped`](dalsegno_plan::Op::Grouped): each group's columns are gathered and multiplied like any other rows.
 
-use dalsegno_plan::reference::Precision;
+use dalsegno_plan::Precision;
 use dalsegno_plan::{MatrixId, Write};
 
 use crate::experts::Tools;

@@ -6,7 +6,8 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use dalsegno_plan::reference::{BLOCK, Precision, relu_squared, remainder};
+use dalsegno_plan::Precision;
+use dalsegno_plan::reference::{BLOCK, relu_squared, remainder};
 use dalsegno_plan::{Activation, Encoding, MatrixId, Write};
 
 use crate::adapter::Addends;

@@ -3,8 +3,18 @@
 use std::collections::BTreeSet;
 use std::ops::Index;
 
-use crate::reference::Precision;
 use crate::{BufferId, Op, Plan};
+
+/// How finely activations meet quantized weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// They are quantized once.
+    #[default]
+    Single,
+    /// The product with their quantized [remainder](crate::reference::remainder) is added. The head and the trunk's tail are worth it: they run
+    /// over few rows, and their errors go straight into the log-probabilities.
+    Double,
+}
 
 /// Operations that run in order over the rows of a batch.
 #[derive(Clone, Debug, Default)]

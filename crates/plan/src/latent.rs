@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::reference::first_key;
+use crate::first_key;
 use crate::reference::latent::in_blocks;
 use crate::{BufferId, LatentId, Norm, PAGE_TOKENS, RopeId};
 

@@ -38,7 +38,7 @@ pub use codebook::{Codebook, Geometry, Octet};
 pub use device::{Device, HostWeights, MemoryKind, Overhead, Placement, Residency, Room, Workload};
 pub use experts::{Expert, Experts, Groups, MAX_CHOSEN, MAX_EXPERTS, MAX_GROUPS, Routing, Score, Selection};
 pub use footprint::Footprint;
-pub use graph::{Graph, GraphId};
+pub use graph::{Graph, GraphId, Precision};
 pub use hyper::{Gates, Hyper, HyperKind, LEAST_MATCH, MAX_RESIDUAL_STREAMS};
 pub use kv::KvType;
 pub use latent::{
@@ -58,7 +58,7 @@ pub use plan::{
 };
 pub use recurrence::{HeadOrder, MAX_RECURRENT_HEAD_SIZE, MAX_TAPS, Recurrence, RecurrentLayer, Rule};
 pub use slice::SliceError;
-pub use state::{Layout, PAGE_TOKENS, PageId, PagePool, PrivateKv, StateId, StateRows};
+pub use state::{Layout, PAGE_TOKENS, PageId, PagePool, PrivateKv, StateId, StateRows, first_key};
 
 /// A hash of this crate's sources, which stored state is tied to.
 pub const SOURCE_HASH: &str = env!("SOURCE_HASH");

@@ -1,14 +1,14 @@
 //! The part of compiling a [`Graph`] that is the same for every device: what each step reads and writes, which results
 //! need never reach their buffers, and which steps adapters add to. A device adds its kernels and its addresses.
 
-use crate::reference::Precision;
+use crate::Precision;
 use crate::{BufferId, Graph, GraphId, Op, Plan};
 
 /// A graph as steps.
 #[derive(Clone, Debug)]
 pub struct Lowered {
     /// One for each operation, in order.
-    pub steps: Vec<Step>,
+    pub steps: Vec<LoweredOp>,
     /// The index of the tail's first step, or the number of steps if there is no tail.
     pub tail: usize,
     /// The buffers that pass into the tail. A device that runs it over fewer rows gathers those of these buffers.
@@ -17,7 +17,7 @@ pub struct Lowered {
 
 /// What a device needs to know of an operation beyond the operation itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct LoweredOp {
     /// The index of its operation in the graph.
     pub op: usize,
     /// The buffers that it reads.
@@ -47,7 +47,7 @@ impl Lowered {
     pub fn new(graph: &Graph, takes_adapters: bool) -> Self {
         let tail = graph.tail.unwrap_or(graph.ops.len());
         assert!(!graph.ops[tail..].iter().any(Op::mixes_rows), "the tail of a graph mixes rows");
-        let step = |(index, op): (usize, &Op)| Step {
+        let step = |(index, op): (usize, &Op)| LoweredOp {
             op: index,
             reads: op.inputs(),
             writes: op.output(),
@@ -65,7 +65,7 @@ impl Lowered {
 }
 
 /// How many of the steps in `rest` multiply `buffer`, from the first, if nothing else needs what it holds.
-fn fused_readers(graph: &Graph, buffer: BufferId, rest: &[Step]) -> usize {
+fn fused_readers(graph: &Graph, buffer: BufferId, rest: &[LoweredOp]) -> usize {
     let count = match &graph.ops[graph.ops.len() - rest.len()..] {
         [Op::Route(routing), Op::Experts(experts), ..] if routing.input == experts.input => 2,
         [Op::Linear { .. } | Op::Gated { .. } | Op::Route(_) | Op::Experts(_), ..] => 1,

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use crate::reference::first_key;
 use crate::{KvStore, Segment, Token};
 
 /// Tokens in one page.
@@ -117,4 +116,10 @@ impl PrivateKv {
     pub fn segment<'a>(&'a self, start: usize, tokens: &'a [Token], outputs: usize) -> Segment<'a> {
         Segment { start, tokens, pages: &self.pages, state: self.state, outputs, ..Segment::default() }
     }
+}
+
+/// The first key that the query at `position` sees.
+#[inline(always)]
+pub fn first_key(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
 }

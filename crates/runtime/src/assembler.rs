@@ -10,7 +10,7 @@ use dalsegno_chat::{Decoder, Kind, Parser, Part, StopMatcher, call_id};
 use dalsegno_engine as engine;
 
 use crate::indent::IndentLimit;
-use crate::{Block, Call, Delta, End, Event, Finish, Step, Usage};
+use crate::{Block, Call, Delta, End, Event, Finish, OutputToken, Usage};
 
 pub(crate) struct Assembler {
     decoder: Decoder,
@@ -22,7 +22,7 @@ pub(crate) struct Assembler {
     /// What the ids of calls are made from.
     id_seed: String,
     /// Tokens that no event has carried yet.
-    steps: Vec<Step>,
+    steps: Vec<OutputToken>,
     offset: usize,
     open: Option<Block>,
     /// Whether the parser is in a block of text, which opens here once some of it is clear of the stop strings.
@@ -74,7 +74,7 @@ impl Assembler {
                 }
             }
             engine::Event::Token { token, logprobs, stop } => {
-                self.steps.push(Step { token, logprobs, offset: self.offset });
+                self.steps.push(OutputToken { token, logprobs, offset: self.offset });
                 let text = if stop { String::new() } else { self.decoder.push(token) };
                 self.offset += text.chars().count();
                 let was_reasoning = self.parser.is_reasoning();

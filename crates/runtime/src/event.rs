@@ -59,12 +59,12 @@ pub struct Delta {
     /// Never part of a stop string that ends the reply.
     pub text: String,
     /// Several, if some had to wait for the rest of a character, a stop string or a marker.
-    pub steps: Vec<Step>,
+    pub steps: Vec<OutputToken>,
 }
 
 /// One token.
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct OutputToken {
     /// Its id.
     pub token: Token,
     /// Present if they were asked for, except on a prompt's first token.
@@ -81,7 +81,7 @@ pub struct End {
     /// The stop string that ended it, if one did.
     pub stop: Option<String>,
     /// The last tokens, which gave no text: a stop token, markup, or those of a stop string.
-    pub steps: Vec<Step>,
+    pub steps: Vec<OutputToken>,
     /// Its counts and timings.
     pub usage: Usage,
 }
@@ -108,7 +108,7 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// Those of them that were not computed again.
     pub cached_tokens: usize,
-    /// One for each generated [`Step`].
+    /// One for each generated [`OutputToken`].
     pub completion_tokens: usize,
     /// Those of them that reasoning took, with its markers.
     pub reasoning_tokens: usize,

@@ -2,60 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::{fs, io, panic, thread};
+use std::{fs, panic, thread};
 
 use dalsegno_chat::{Chat, TemplateChoice};
 use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
 use dalsegno_engine::{Drafts, Engine, EngineError, Token, TokenRules};
 use dalsegno_grammar::Compiler;
-use dalsegno_plan::{KvType, Plan};
+use dalsegno_plan::KvType;
 
 use crate::lora::Shapes;
 use crate::removal::{orphaned_experts, tie_experts};
 use crate::settings::Profile;
-use crate::{Allocation, CacheOptions, DeviceError, DeviceOptions, Draft, DraftError, Located, PlannedModel, Task};
-
-/// How to run a model. Only `kv` and `template` change the tokens of a reply on one back end.
-#[derive(Clone, Debug, Default)]
-pub struct LoadOptions {
-    /// Where it runs.
-    pub device: DeviceOptions,
-    /// How keys and values are stored.
-    pub kv: KvType,
-    /// Lowers the model's own context.
-    pub context: Option<usize>,
-    /// Replies that run at once. The rest wait in order.
-    pub max_streams: Option<usize>,
-    /// What it keeps for later requests, and where.
-    pub cache: CacheOptions,
-    /// What guesses tokens ahead.
-    pub draft: Draft,
-    /// What it chats with.
-    pub template: TemplateChoice,
-    /// The bytes of state that are worth offloading weights for. `None` is one stream of `context`, or of an agent's.
-    pub wanted_state: Option<usize>,
-}
-
-impl LoadOptions {
-    /// The plan that these options run. A [`Fit`](crate::Fit) is computed from the same one.
-    pub(crate) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan, LoadError> {
-        Task::require_generation(checkpoint)?;
-        let mut plan = dalsegno_models::plan(checkpoint)?;
-        plan.kv_type = self.kv;
-        plan.context = self.context.unwrap_or(usize::MAX).min(plan.context);
-        if !matches!(self.draft, Draft::Auto | Draft::Mtp) {
-            plan.drop_mtp();
-        }
-        Ok(plan)
-    }
-
-    pub(crate) fn engine(&self, plan: &Plan) -> dalsegno_engine::Options {
-        let mut engine = dalsegno_engine::Options::new(plan);
-        engine.context = self.context.unwrap_or(usize::MAX).min(engine.context);
-        engine.max_streams = self.max_streams.unwrap_or(engine.max_streams);
-        engine
-    }
-}
+use crate::{Allocation, Draft, LoadError, LoadOptions, Located, PlannedModel};
 
 /// What a model's template allows, and how its files want it sampled.
 #[derive(Clone, Debug, Default)]
@@ -93,32 +51,6 @@ impl Abilities {
         let template = chat.template_source().map(Arc::from);
         Self { template, can_reason: chat.can_reason(), can_infill: chat.can_infill(), sampling }
     }
-}
-
-/// Why a model could not be loaded.
-#[derive(Debug, thiserror::Error)]
-pub enum LoadError {
-    /// Its files are missing or damaged.
-    #[error(transparent)]
-    Checkpoint(#[from] dalsegno_checkpoint::Error),
-    /// Its family or config is not supported.
-    #[error(transparent)]
-    Family(#[from] dalsegno_models::Error),
-    /// Its tokenizer or template cannot be used.
-    #[error(transparent)]
-    Chat(#[from] dalsegno_chat::LoadError),
-    /// The template that its settings name cannot be read.
-    #[error("its `chat_template` is no template, and as a file it cannot be read: {0}")]
-    TemplateFile(io::Error),
-    /// It is for another task than it was asked for.
-    #[error("the model is {}", .0.advice())]
-    Task(Task),
-    /// The device cannot run it.
-    #[error(transparent)]
-    Device(#[from] DeviceError),
-    /// It cannot have the drafters that were asked for.
-    #[error(transparent)]
-    Draft(#[from] DraftError),
 }
 
 /// A loaded model, which any number of threads may ask at once. Dropping it ends its replies with an error.

@@ -1,6 +1,6 @@
 //! A reply as a whole. It is built from the events alone, so a streamed and an unstreamed reply cannot differ.
 
-use crate::{Block, Call, Delta, End, Event, Step};
+use crate::{Block, Call, Delta, End, Event, OutputToken};
 
 /// The sum of a reply's events so far.
 #[derive(Clone, Debug, Default)]
@@ -10,7 +10,7 @@ pub struct Output {
     /// The blocks in order. The last may still be open.
     pub items: Vec<Item>,
     /// Every generated token.
-    pub steps: Vec<Step>,
+    pub steps: Vec<OutputToken>,
     /// Present once the reply has ended.
     pub end: Option<End>,
 }

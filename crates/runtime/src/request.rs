@@ -3,7 +3,7 @@
 //! An option that the caller leaves out takes the checkpoint's default, and failing that the value that changes
 //! nothing. A prompt is never cut: it fits the context or is refused.
 //!
-//! Preparing a request keeps within an allowance of memory, or says how much it needs. What it leaves is a [`Job`]:
+//! Preparing a request keeps within an allowance of memory, or says how much it needs. What it leaves is a [`PreparedRequest`]:
 //! tokens and little else, with no part of the model, so that the model may be unloaded while the job waits.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
@@ -17,7 +17,7 @@ use dalsegno_grammar::{Grammar, Thinking};
 
 use crate::assembler::Assembler;
 use crate::indent::IndentLimit;
-use crate::{CacheUse, Delta, Format, Lora, Model, Reply, Step};
+use crate::{CacheUse, Delta, Format, Lora, Model, OutputToken, Reply};
 
 /// Stop strings in one request.
 pub(crate) const MAX_STOPS: usize = 64;
@@ -186,7 +186,7 @@ impl From<SubmitError> for RequestError {
 }
 
 /// A tokenized request.
-pub struct Job {
+pub struct PreparedRequest {
     /// Its adapter and its constraint are filled in at the start.
     request: Request,
     lora: Option<Lora>,
@@ -201,7 +201,7 @@ pub struct Job {
     vocabulary: usize,
 }
 
-impl Job {
+impl PreparedRequest {
     /// The prompt's length.
     pub fn prompt_tokens(&self) -> usize {
         self.request.prompt.len()
@@ -290,7 +290,12 @@ pub fn draw_seed() -> u64 {
 impl Model {
     /// Renders and tokenizes a prompt, which takes long enough to belong on a thread that may block. It takes at
     /// most `allowance` bytes of memory.
-    pub fn prepare(&self, prompt: &Prompt, options: &Options, allowance: usize) -> Result<Job, RequestError> {
+    pub fn prepare(
+        &self,
+        prompt: &Prompt,
+        options: &Options,
+        allowance: usize,
+    ) -> Result<PreparedRequest, RequestError> {
         if options.stop.len() > MAX_STOPS || options.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             let message = format!("`stop` may hold at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes");
             return Err(RequestError::Option { name: "stop", message });
@@ -347,7 +352,7 @@ impl Model {
             cursor: if let Prompt::Chat(_) = prompt { None } else { self.chat.cursor(&tokens) },
             ..Request::new(tokens, max_tokens)
         };
-        let job = Job {
+        let job = PreparedRequest {
             request,
             lora: options.lora.clone(),
             grammar,
@@ -373,7 +378,7 @@ impl Model {
     }
 
     /// Compiles a job's grammar, which may block, and queues its choices. They differ only in their sampling noise.
-    pub fn start(&self, job: Job, choices: u32) -> Result<Vec<Reply>, RequestError> {
+    pub fn start(&self, job: PreparedRequest, choices: u32) -> Result<Vec<Reply>, RequestError> {
         let request = Request {
             constraint: self.constraint(job.grammar, job.thinking)?,
             adapter: job.lora.as_ref().map(|lora| self.adapter(lora)).transpose()?,
@@ -473,7 +478,7 @@ impl Model {
         let mut echo = Delta::default();
         let mut offset = 0;
         for &token in tokens {
-            echo.steps.push(Step { token, logprobs: None, offset });
+            echo.steps.push(OutputToken { token, logprobs: None, offset });
             let text = match tokenizer.is_special(token) {
                 true => decoder.finish() + &String::from_utf8_lossy(tokenizer.token_bytes(token)),
                 false => decoder.push(token),

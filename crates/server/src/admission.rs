@@ -5,7 +5,7 @@
 //! for a later kind, for the memory ledger, or for a limited time, so there is no deadlock.
 //!
 //! The smallest permit goes first, and large ones leave some room, so they cannot keep ordinary ones out. A client that
-//! holds what others wait for is dropped once it has stalled for a second: see [`Admission::outwait`].
+//! holds what others wait for is dropped once it has stalled for a second: see [`Admission::stall_timeout`].
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -149,7 +149,7 @@ impl Admission {
 
     /// Waits until it is time to give up on a client that has been stalled `since`. It `holds` that kind of permit, and
     /// those before it.
-    pub async fn outwait(self: Arc<Self>, holds: PermitKind, since: Instant, patience: Duration) {
+    pub async fn stall_timeout(self: Arc<Self>, holds: PermitKind, since: Instant, patience: Duration) {
         let _ = timeout_at(since + patience, self.shortage_after(holds, since)).await;
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use dalsegno_runtime::pool::{Lease, Leased, Want};
+use dalsegno_runtime::pool::{Lease, Leased, RequestSize};
 use dalsegno_runtime::{ConversationId, TOKENIZING_BYTES};
 use serde::de::DeserializeOwned;
 
@@ -121,7 +121,7 @@ impl Call {
             if allowance <= admission.largest(PermitKind::Work) {
                 work.resize(allowance).await?;
             } else {
-                let want = Want { tokens: 0, bytes: allowance };
+                let want = RequestSize { tokens: 0, bytes: allowance };
                 lease.check(want).map_err(|error| ApiError::too_large("the request", error))?;
                 lease = lease.resize(want).await?;
             }
@@ -152,8 +152,8 @@ impl Call {
     }
 
     /// The part of `want` that is past what the request's own permit could ever hold.
-    pub fn overflow(&self, want: Want) -> Want {
-        Want {
+    pub fn overflow(&self, want: RequestSize) -> RequestSize {
+        RequestSize {
             bytes: with_overhead(want.bytes).saturating_sub(self.state.admission.largest(PermitKind::Request)),
             ..want
         }
@@ -161,11 +161,11 @@ impl Call {
 
     /// Waits until there is room for a prepared request to run to its end. The bytes in `want` include what it holds.
     /// It is refused for good only if its [overflow](Self::overflow) could never fit.
-    pub async fn hold<T: Leased>(&self, lease: Lease<T>, want: Want) -> Result<Lease<T>, ApiError> {
+    pub async fn hold<T: Leased>(&self, lease: Lease<T>, want: RequestSize) -> Result<Lease<T>, ApiError> {
         let bytes = with_overhead(want.bytes);
         let is_small = bytes <= self.state.admission.largest(PermitKind::Request) / SMALL_PART;
         if is_small && self.memory.try_resize(bytes).is_ok() {
-            return Ok(lease.resize(Want { bytes: 0, ..want }).await?);
+            return Ok(lease.resize(RequestSize { bytes: 0, ..want }).await?);
         }
         if lease.check(want).is_ok() {
             let lease = lease.resize(want).await?;

@@ -91,7 +91,7 @@ pub async fn serve_all(listener: TcpListener, budget: Budget, mut service: Servi
 impl Service {
     async fn serve(self, (mut stream, peer): (TcpStream, SocketAddr), surplus: Option<Surplus>, _socket: Permit) {
         let (mut draining, give_up) = (self.draining.clone(), || {
-            self.admission.clone().outwait(PermitKind::Socket, Instant::now(), self.patience)
+            self.admission.clone().stall_timeout(PermitKind::Socket, Instant::now(), self.patience)
         });
         let admitted = async {
             // An idle connection takes no buffers. `readable` would not do, since it holds for any new socket.

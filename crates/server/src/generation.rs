@@ -7,8 +7,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use dalsegno_runtime::pool::{KeepAlive, Lease};
-use dalsegno_runtime::{End, Event, Finish, Model, Options, Output, Prompt, Usage};
+use dalsegno_runtime::pool::Lease;
+use dalsegno_runtime::{End, Event, Finish, Model, Output, Usage};
 use futures_util::stream::{self, SelectAll, Stream, StreamExt};
 use serde_json::Number;
 use tokio::sync::OwnedSemaphorePermit;
@@ -16,47 +16,11 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::backlog::Backlog;
 use crate::call::Call;
 use crate::error::ApiError;
+use crate::generation_request::GenerationRequest;
 use crate::monitor::Trace;
 use crate::reply_size::ReplySize;
 use crate::running::{Registration, SharedReply};
 use crate::start::{self, Started};
-
-/// Choices in one request, over all of its prompts.
-pub const MAX_CHOICES: usize = 128;
-
-/// What a dialect wants generated.
-pub struct Ask {
-    pub model: Option<String>,
-    /// Each with the path of the field that it came from.
-    pub prompts: Vec<(String, Prompt)>,
-    /// Replies to each prompt.
-    pub choices: usize,
-    pub options: Options,
-    /// The field that the options' format came from, if that is not `response_format`.
-    pub format_param: Option<&'static str>,
-    /// How long the model stays loaded afterwards, if the request says.
-    pub keep_alive: Option<KeepAlive>,
-    /// The route's own limit, for a request and a model that have none.
-    pub default_max_tokens: Option<usize>,
-    /// Whether the route holds log-probabilities as JSON until the reply ends.
-    pub keeps_trees: bool,
-}
-
-impl Ask {
-    /// One reply to a prompt from the field `param`.
-    pub fn one(model: Option<String>, param: &str, prompt: Prompt, options: Options) -> Self {
-        Self {
-            model,
-            prompts: vec![(param.into(), prompt)],
-            choices: 1,
-            options,
-            format_param: None,
-            keep_alive: None,
-            default_max_tokens: None,
-            keeps_trees: false,
-        }
-    }
-}
 
 /// The events of one choice, each with its index.
 type Choice = Pin<Box<dyn Stream<Item = Result<(usize, Event), ApiError>> + Send + Sync>>;
@@ -94,12 +58,12 @@ pub struct Generation {
 
 impl Generation {
     /// Starts every choice, or none if any prompt is refused. The client knows the request by `id`.
-    pub async fn start(call: Call, id: String, ask: Ask) -> Result<Self, ApiError> {
+    pub async fn start(call: Call, id: String, ask: GenerationRequest) -> Result<Self, ApiError> {
         let trace = Arc::new(Trace::new(&call, &id, &ask));
         Self::admit(call, id, ask, trace.clone()).await.inspect_err(|error| trace.fail(error))
     }
 
-    async fn admit(call: Call, id: String, mut ask: Ask, trace: Arc<Trace>) -> Result<Self, ApiError> {
+    async fn admit(call: Call, id: String, mut ask: GenerationRequest, trace: Arc<Trace>) -> Result<Self, ApiError> {
         ask.options.cache.owner = call.caller.scope();
         ask.options.cache.conversation =
             call.conversation.map(|id| call.state.conversations.join(id)).unwrap_or_default();

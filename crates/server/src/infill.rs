@@ -3,14 +3,15 @@
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use dalsegno_runtime::{End, Event, Finish, Infill, Prompt, SourceFile, Step};
+use dalsegno_runtime::{End, Event, Finish, Infill, OutputToken, Prompt, SourceFile};
 use serde::Deserialize;
 use serde_json::{Number, Value, json};
 use utoipa::ToSchema;
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::openai::{Decoding, error_body, timings};
 use crate::options::TokenLimit;
 use crate::stream::{self, Frames, SSE, Writer};
@@ -73,7 +74,7 @@ struct InfillWriter {
     seed: Number,
 }
 
-fn parse(body: InfillBody) -> Result<(Ask, InfillWriter), ApiError> {
+fn parse(body: InfillBody) -> Result<(GenerationRequest, InfillWriter), ApiError> {
     if body.n_probs > 0 {
         return Err(ApiError::unsupported("n_probs", "send `suffix` and `logprobs` to /v1/completions instead"));
     }
@@ -102,7 +103,7 @@ fn parse(body: InfillBody) -> Result<(Ask, InfillWriter), ApiError> {
         fields,
         seed,
     };
-    Ok((Ask::one(body.model, "input_prefix", Prompt::Infill(infill), options), writer))
+    Ok((GenerationRequest::one(body.model, "input_prefix", Prompt::Infill(infill), options), writer))
 }
 
 pub async fn infill(call: Call, body: Body) -> Result<Response, ApiError> {
@@ -118,13 +119,13 @@ pub async fn infill(call: Call, body: Body) -> Result<Response, ApiError> {
 }
 
 impl InfillWriter {
-    fn partial(&self, content: &str, steps: &[Step]) -> Value {
+    fn partial(&self, content: &str, steps: &[OutputToken]) -> Value {
         let (content, steps) = if self.is_warm_up { ("", &[][..]) } else { (content, steps) };
         let tokens = Vec::from_iter(steps.iter().map(|step| step.token));
         json!({"id": self.id, "index": 0, "content": content, "tokens": tokens, "stop": false})
     }
 
-    fn last(&self, generation: &Generation, content: &str, steps: &[Step], end: &End) -> Value {
+    fn last(&self, generation: &Generation, content: &str, steps: &[OutputToken], end: &End) -> Value {
         let (mut object, usage) = (self.partial(content, steps), generation.usage());
         let rate = |tokens: usize, seconds: f64| if seconds > 0.0 { tokens as f64 / seconds } else { 0.0 };
         object["stop"] = true.into();

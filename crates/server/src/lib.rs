@@ -1,6 +1,6 @@
 //! Internal to Dalsegno: the HTTP server.
 //!
-//! A dialect turns a body into an `Ask`, and renders the events of the resulting `Generation`, streamed or not.
+//! A dialect turns a body into a `GenerationRequest`, and renders the events of the resulting `Generation`, streamed or not.
 //! Everything else is shared by dialects: the guards, the limits, cancelling, and the log.
 
 mod access;
@@ -11,6 +11,7 @@ mod attachment;
 mod backlog;
 mod body;
 mod call;
+mod clock;
 mod connection;
 mod conversations;
 mod database;
@@ -19,6 +20,7 @@ mod encoding;
 mod error;
 mod format;
 mod generation;
+mod generation_request;
 mod history;
 mod hosted;
 mod infill;

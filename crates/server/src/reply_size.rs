@@ -3,10 +3,10 @@
 //! A lone reply without log-probabilities grows far more slowly than its state. It is counted only if its client falls
 //! behind: see [`crate::backlog`].
 
-use dalsegno_runtime::Job;
-use dalsegno_runtime::pool::Want;
+use dalsegno_runtime::PreparedRequest;
+use dalsegno_runtime::pool::RequestSize;
 
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 
 /// A token that waits for its reader, in a list that doubles.
 pub const STEP_BYTES: usize = 256;
@@ -28,7 +28,7 @@ pub struct ReplySize {
 }
 
 impl ReplySize {
-    pub fn of(ask: &Ask) -> Self {
+    pub fn of(ask: &GenerationRequest) -> Self {
         let entries = ask.options.logprobs.map_or(0, |alternatives| 1 + alternatives);
         let generated = match entries {
             0 if ask.prompts.len() * ask.choices == 1 => 0,
@@ -44,18 +44,18 @@ impl ReplySize {
     }
 
     /// What `jobs` and their replies need if none is longer than `most` tokens.
-    pub fn want(self, jobs: &[Job], most: usize) -> Want {
+    pub fn want(self, jobs: &[PreparedRequest], most: usize) -> RequestSize {
         // All prompts of a request have one grammar.
-        let grammar = jobs.first().map_or(0, Job::grammar_bytes);
-        let choice = |job: &Job| job.choice_bytes() + grammar + job.prompt_tokens() * self.echoed;
+        let grammar = jobs.first().map_or(0, PreparedRequest::grammar_bytes);
+        let choice = |job: &PreparedRequest| job.choice_bytes() + grammar + job.prompt_tokens() * self.echoed;
         let fixed: usize = jobs.iter().map(|job| job.bytes() + self.choices * choice(job)).sum();
         let tokens = jobs.iter().map(|job| job.prompt_tokens() + job.max_tokens().min(most)).max().unwrap_or(0);
-        Want { tokens, bytes: grammar + fixed + self.growth(jobs, most) }
+        RequestSize { tokens, bytes: grammar + fixed + self.growth(jobs, most) }
     }
 
     /// The part of that which grows with their length.
-    pub fn growth(self, jobs: &[Job], most: usize) -> usize {
-        let reply = |job: &Job| {
+    pub fn growth(self, jobs: &[PreparedRequest], most: usize) -> usize {
+        let reply = |job: &PreparedRequest| {
             let tokens = job.max_tokens().min(most);
             tokens * self.generated + job.counted_characters().min(tokens * TOKEN_CHARACTERS) * COUNTING_BYTES
         };

@@ -44,15 +44,15 @@ impl Patience {
         *lock(&self.head) = None;
     }
 
-    fn outwait(&self, holds: PermitKind) -> Pin<Box<dyn Sleep>> {
-        Box::pin(GiveUp(Box::pin(self.admission.clone().outwait(holds, Instant::now(), self.longest))))
+    fn stall_timeout(&self, holds: PermitKind) -> Pin<Box<dyn Sleep>> {
+        Box::pin(GiveUp(Box::pin(self.admission.clone().stall_timeout(holds, Instant::now(), self.longest))))
     }
 }
 
 impl Timer for Patience {
     fn sleep(&self, _: Duration) -> Pin<Box<dyn Sleep>> {
         *lock(&self.head) = Some(0);
-        self.outwait(PermitKind::Connection)
+        self.stall_timeout(PermitKind::Connection)
     }
 
     fn sleep_until(&self, _: std::time::Instant) -> Pin<Box<dyn Sleep>> {
@@ -120,7 +120,7 @@ impl AsyncWrite for Socket<'_> {
             *stalled = None;
             return Poll::Ready(written);
         }
-        ready!(stalled.get_or_insert_with(|| patience.outwait(PermitKind::Request)).as_mut().poll(context));
+        ready!(stalled.get_or_insert_with(|| patience.stall_timeout(PermitKind::Request)).as_mut().poll(context));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 

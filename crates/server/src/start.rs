@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use dalsegno_runtime::pool::{Lease, Served, Want};
-use dalsegno_runtime::{Job, RequestError};
+use dalsegno_runtime::pool::{Lease, RequestSize, Served};
+use dalsegno_runtime::{PreparedRequest, RequestError};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::reply_size::ReplySize;
 use crate::running::SharedReply;
 use crate::support::{blocking, trim_after};
@@ -24,7 +24,7 @@ pub struct Started {
     pub prompt_tokens: usize,
 }
 
-/// What is left of an [`Ask`] beside its jobs.
+/// What is left of a [`GenerationRequest`] beside its jobs.
 struct AskOutline {
     /// The field of each prompt.
     params: Vec<String>,
@@ -35,7 +35,7 @@ struct AskOutline {
 }
 
 /// Starts every choice, or none if any prompt is refused.
-pub async fn all(call: &Call, served: &Arc<Served>, ask: Ask) -> Result<Started, ApiError> {
+pub async fn all(call: &Call, served: &Arc<Served>, ask: GenerationRequest) -> Result<Started, ApiError> {
     let (pool, keep_alive) = (call.state.pool.wait().await, ask.keep_alive);
     let outline = Arc::new(AskOutline {
         params: ask.prompts.iter().map(|(param, _)| param.clone()).collect(),
@@ -69,7 +69,12 @@ pub async fn all(call: &Call, served: &Arc<Served>, ask: Ask) -> Result<Started,
 
 impl AskOutline {
     /// The jobs, and their bytes.
-    fn prepare(&self, lease: &Lease, ask: &Ask, allowance: usize) -> Result<(Vec<Job>, usize), ApiError> {
+    fn prepare(
+        &self,
+        lease: &Lease,
+        ask: &GenerationRequest,
+        allowance: usize,
+    ) -> Result<(Vec<PreparedRequest>, usize), ApiError> {
         let (mut jobs, mut held) = (Vec::new(), 0);
         for (param, prompt) in &ask.prompts {
             let prepared = lease.model().prepare(prompt, &ask.options, allowance - held);
@@ -81,7 +86,7 @@ impl AskOutline {
     }
 
     /// Shortens the replies to what there could be room for, and gives that room.
-    fn fit(&self, call: &Call, lease: &Lease, jobs: &mut [Job]) -> Result<Want, ApiError> {
+    fn fit(&self, call: &Call, lease: &Lease, jobs: &mut [PreparedRequest]) -> Result<RequestSize, ApiError> {
         let context = lease.context();
         for (param, job) in self.params.iter().zip(&mut *jobs) {
             job.confine(context).map_err(|error| self.refusal(error, param, lease))?;
@@ -93,8 +98,8 @@ impl AskOutline {
 
     /// The memory ends a reply as the context does, whatever else is running. But one whose own bytes grow gets the
     /// `max_tokens` that it set, or is refused.
-    fn longest_reply(&self, call: &Call, lease: &Lease, jobs: &[Job]) -> usize {
-        let asked = jobs.iter().map(Job::max_tokens).max().unwrap_or(0);
+    fn longest_reply(&self, call: &Call, lease: &Lease, jobs: &[PreparedRequest]) -> usize {
+        let asked = jobs.iter().map(PreparedRequest::max_tokens).max().unwrap_or(0);
         let fits = |most| {
             let has_room = lease.check(call.overflow(self.size.want(jobs, most))).is_ok();
             has_room && self.size.growth(jobs, most) <= lease.host_limit() / OPEN_SHARE
@@ -110,9 +115,9 @@ impl AskOutline {
         longest
     }
 
-    fn start(&self, lease: Lease, jobs: Vec<Job>) -> Result<Started, ApiError> {
-        let prompt_tokens = jobs.iter().map(Job::prompt_tokens).sum();
-        let grammar_bytes = jobs.first().map_or(0, Job::grammar_bytes);
+    fn start(&self, lease: Lease, jobs: Vec<PreparedRequest>) -> Result<Started, ApiError> {
+        let prompt_tokens = jobs.iter().map(PreparedRequest::prompt_tokens).sum();
+        let grammar_bytes = jobs.first().map_or(0, PreparedRequest::grammar_bytes);
         let mut replies = Vec::new();
         for (param, job) in self.params.iter().zip(jobs) {
             let started = lease.model().start(job, self.choices as u32);

@@ -19,7 +19,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::log::RequestLog;
 
 /// Long enough to tokenize any prompt: some clients shorten their history only on a real 400.
@@ -91,7 +92,12 @@ impl Frames {
 }
 
 /// Starts a request that its client will know by `id`, and answers with its stream or its refusal.
-pub async fn respond<W: Writer>(call: Call, id: String, ask: Ask, writer: W) -> Result<Response, ApiError> {
+pub async fn respond<W: Writer>(
+    call: Call,
+    id: String,
+    ask: GenerationRequest,
+    writer: W,
+) -> Result<Response, ApiError> {
     let frames = frames(call, id.clone(), ask, writer).await?;
     Ok(([("x-request-id", id)], response(W::CONTENT_TYPE, frames)).into_response())
 }
@@ -100,7 +106,7 @@ pub async fn respond<W: Writer>(call: Call, id: String, ask: Ask, writer: W) -> 
 pub async fn frames<W: Writer>(
     call: Call,
     id: String,
-    ask: Ask,
+    ask: GenerationRequest,
     writer: W,
 ) -> Result<BoxStream<'static, Frames>, ApiError> {
     let log = call.log.clone();

@@ -6,7 +6,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::response::Response;
 use axum::routing::post;
-use dalsegno_runtime::pool::{Lease, Want};
+use dalsegno_runtime::pool::{Lease, RequestSize};
 use dalsegno_runtime::{Model, Prompt, Token};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -45,7 +45,7 @@ pub async fn of_prompt(
         Ok((tokens, bytes))
     };
     let (lease, tokens) = call.prepare(lease, tokenize).await?;
-    Ok((lease.resize(Want::default()).await?, tokens))
+    Ok((lease.resize(RequestSize::default()).await?, tokens))
 }
 
 /// The fields of llama.cpp and of vLLM.
@@ -153,7 +153,7 @@ async fn detokenize(call: Call, body: Body) -> Result<Response, ApiError> {
     let DetokenizeBody { model, tokens } = call.read(body, Ok).await?;
     let lease = call.state.lease(&call.state.model(model.as_deref()).await?).await?;
     let bytes = tokens.len() * DECODING_TOKEN_BYTES + lease.model().token_text_bytes(&tokens) * DECODING_TEXT_BYTES;
-    let lease = call.hold(lease, Want { tokens: 0, bytes }).await?;
+    let lease = call.hold(lease, RequestSize { tokens: 0, bytes }).await?;
     blocking(move || {
         let text = lease.model().detokenize(&tokens).map_err(|error| ApiError::refused(error, "tokens"))?;
         let reply = Lazy::object(&json!({}), ["content", "prompt"].map(|key| (key, Lazy::of(&text))));

@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::ops::Range;
 
-use dalsegno_plan::lowering::{Lowered, Step};
+use dalsegno_plan::lowering::{Lowered, LoweredOp};
 use dalsegno_plan::reference::hyper::connect;
 use dalsegno_plan::reference::{Partial, adjust, normalize};
 use dalsegno_plan::{AdapterRun, Batch, BufferId, Graph, GraphId, Limits, Op, Plan, ReadError, Row, Segment, Write};
@@ -150,8 +150,14 @@ impl<S: Simd> Runner<S> {
         self.run_steps(plan, head, &program.head.steps, &Pass { has_given_embeddings: false, ..outputs })
     }
 
-    pub fn run_steps(&mut self, plan: &Plan, graph: &Graph, steps: &[Step], pass: &Pass<'_>) -> Result<(), ReadError> {
-        let (count, mixes_rows) = (pass.rows.len(), |step: &Step| graph.ops[step.op].mixes_rows());
+    pub fn run_steps(
+        &mut self,
+        plan: &Plan,
+        graph: &Graph,
+        steps: &[LoweredOp],
+        pass: &Pass<'_>,
+    ) -> Result<(), ReadError> {
+        let (count, mixes_rows) = (pass.rows.len(), |step: &LoweredOp| graph.ops[step.op].mixes_rows());
         for steps in steps.chunk_by(|first, second| !mixes_rows(first) && !mixes_rows(second)) {
             let chunk = if count <= MAX_ROWS || mixes_rows(&steps[0]) { count.max(1) } else { CHUNK_ROWS };
             for first in (0..count).step_by(chunk) {
@@ -165,7 +171,14 @@ impl<S: Simd> Runner<S> {
     }
 
     /// Runs a step over rows that lie in the buffers from the row `first` on.
-    fn run_step(&mut self, plan: &Plan, op: &Op, step: &Step, pass: &Pass<'_>, first: usize) -> Result<(), ReadError> {
+    fn run_step(
+        &mut self,
+        plan: &Plan,
+        op: &Op,
+        step: &LoweredOp,
+        pass: &Pass<'_>,
+        first: usize,
+    ) -> Result<(), ReadError> {
         let Self { simd, pool, weights, store, buffers, rope_tables, activations, partials, mixed, mixture, journal } =
             self;
         let (simd, Pass { rows, segments, .. }, precision) = (*simd, *pass, step.precision);

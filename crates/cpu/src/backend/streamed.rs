@@ -1,7 +1,7 @@
 //! One pass through a model that need not fit in memory: each operation's matrices are read just before it runs.
 
-use dalsegno_plan::lowering::Step;
-use dalsegno_plan::reference::Precision;
+use dalsegno_plan::Precision;
+use dalsegno_plan::lowering::LoweredOp;
 use dalsegno_plan::{Backend, BackendError, BufferId, Limits, Matrix, MatrixId, Op, Plan, PrivateKv, Signature, Token};
 
 use super::Loaded;
@@ -60,7 +60,7 @@ fn pass<S: Simd>(
             // The last operation's are let go of first.
             runner.weights = Weights::load_whole(&only(plan, &matrices), &mut runner.pool)?;
         }
-        let step = Step { precision: Precision::Double, ..step.clone() };
+        let step = LoweredOp { precision: Precision::Double, ..step.clone() };
         runner.run_steps(plan, graph, &[step], &Pass::whole(&batch))?;
     }
     Ok(std::mem::take(&mut runner.buffers[logits.0]))

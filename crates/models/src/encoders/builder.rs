@@ -1,7 +1,8 @@
 //! What the encoders with layer norms share: their sizes, their buffers and their blocks.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::reference::{LANES, Precision};
+use dalsegno_plan::Precision;
+use dalsegno_plan::reference::LANES;
 use dalsegno_plan::{
     Activation, Adjustment, BidirectionalAttention, Buffer, BufferId, Change, EmbedKey, Graph, Matrix, Norm, Op, Plan,
     Unary, Write,

@@ -1,7 +1,7 @@
 //! A decoder family as an encoder: its plan ends at the final norm.
 
 use dalsegno_checkpoint::Checkpoint;
-use dalsegno_plan::reference::Precision;
+use dalsegno_plan::Precision;
 use dalsegno_plan::{Adjustment, Buffer, Graph, Op, Plan, Write};
 
 use super::builder::MAX_POSITIONS;

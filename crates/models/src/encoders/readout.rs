@@ -64,23 +64,23 @@ impl Layers {
 
     pub fn read(&self, token_of: &dyn Fn(&str) -> Option<Token>) -> Result<Readout, Error> {
         let step = |layer: &Layer| match layer {
-            Layer::Linear((matrix, bias)) => Ok(Step::Linear(values(matrix)?, bias.clone().unwrap_or_default())),
+            Layer::Linear((matrix, bias)) => Ok(LoadedLayer::Linear(values(matrix)?, bias.clone().unwrap_or_default())),
             Layer::Logits(head, answers) => {
                 let row = |answer: &Answer| answer.token(token_of, head.rows).map(|row| row..row + 1);
                 let rows = answers.iter().map(row).collect::<Result<Vec<_>, _>>()?;
-                Ok(Step::Linear(values(&gather(head, rows))?, Vec::new()))
+                Ok(LoadedLayer::Linear(values(&gather(head, rows))?, Vec::new()))
             }
-            Layer::Change(change) => Ok(Step::Change(change.clone())),
-            Layer::Difference => Ok(Step::Linear(vec![1.0, -1.0], Vec::new())),
+            Layer::Change(change) => Ok(LoadedLayer::Change(change.clone())),
+            Layer::Difference => Ok(LoadedLayer::Linear(vec![1.0, -1.0], Vec::new())),
         };
         self.0.iter().map(step).collect::<Result<_, Error>>().map(Readout)
     }
 }
 
 /// Turns a text's pooled vector into its result. Most models have no such step.
-pub struct Readout(Vec<Step>);
+pub struct Readout(Vec<LoadedLayer>);
 
-enum Step {
+enum LoadedLayer {
     /// Rows end to end, and any biases.
     Linear(Vec<f32>, Vec<f32>),
     Change(Change),
@@ -91,11 +91,11 @@ impl Readout {
     pub fn apply(&self, mut vector: Vec<f32>) -> Vec<f32> {
         for step in &self.0 {
             match step {
-                Step::Linear(weights, bias) => {
+                LoadedLayer::Linear(weights, bias) => {
                     vector = weights.chunks_exact(vector.len()).map(|row| dot(row, &vector)).collect();
                     vector.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
                 }
-                Step::Change(change) => adjust(change, 0, &[], &mut vector),
+                LoadedLayer::Change(change) => adjust(change, 0, &[], &mut vector),
             }
         }
         vector

@@ -5,9 +5,10 @@ use half::f16;
 use super::adapter::adapt;
 use super::kv::{encode, spread};
 use super::{
-    Precision, adjust, attend, encoder, experts, gate, hyper, latent, matmul, normalize, open_gates, place_head,
-    recurrence, saturate,
+    adjust, attend, encoder, experts, gate, hyper, latent, matmul, normalize, open_gates, place_head, recurrence,
+    saturate,
 };
+use crate::Precision;
 use crate::{
     Adapter, Attention, BackendError, Batch, BidirectionalAttention, Graph, GraphId, Layout, Limits, MatrixId, Op,
     Plan, ReadError, Row, Rows, Segment, Signature, Token,

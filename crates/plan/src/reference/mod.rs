@@ -23,7 +23,7 @@ pub use forward::{forward, forward_adapted, run};
 pub use widened::widened;
 
 use crate::math::{ROUNDER, exp};
-use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Rows, Scheme};
+use crate::{Activation, Encoding, Levels, MAX_HEAD_SIZE, Norm, Precision, Rows, Scheme, first_key};
 
 /// Partial sums in a long sum: term `i` goes to lane `i % LANES`.
 pub const LANES: usize = 8;
@@ -103,17 +103,6 @@ pub fn remainder(values: &[f32; BLOCK]) -> [f32; BLOCK] {
         *rest = f32::from(level).mul_add(-scale, *rest);
     }
     rest
-}
-
-/// How finely activations meet quantized weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Precision {
-    /// They are quantized once.
-    #[default]
-    Single,
-    /// The product with their quantized [`remainder`] is added. The head and the trunk's tail are worth it: they run
-    /// over few rows, and their errors go straight into the log-probabilities.
-    Double,
 }
 
 /// The product of each of `rows` with `input`.
@@ -217,12 +206,6 @@ pub fn place_head(head: &mut [f32], norm: Option<&Norm>, rope_table: &[(f32, f32
 #[inline(always)]
 pub fn saturate(value: f32) -> f32 {
     value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())
-}
-
-/// The first key that the query at `position` sees.
-#[inline(always)]
-pub fn first_key(position: usize, window: Option<usize>) -> usize {
-    window.map_or(0, |window| (position + 1).saturating_sub(window))
 }
 
 /// One query's softmax over some of its keys, before the division.

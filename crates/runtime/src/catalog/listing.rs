@@ -89,10 +89,10 @@ impl Listing {
 
     /// The first that an adapter fits of the models that its config names, and then of the named ones.
     pub(crate) fn base_of(&self, folder: &LoraFolder) -> Result<Option<usize>, LoadError> {
-        let order = |&place: &usize| [!folder.names(&self.models[place].located.name), !self.models[place].is_named];
+        let is_in_config = |place: usize| folder.names(&self.models[place].located.name);
         let mut candidates = Vec::from_iter(0..self.models.len());
-        candidates.retain(|place| order(place) != [true; 2] || self.models.len() == 1);
-        candidates.sort_by_key(order);
+        candidates.retain(|&place| is_in_config(place) || self.models[place].is_named || self.models.len() == 1);
+        candidates.sort_by_key(|&place| (!is_in_config(place), !self.models[place].is_named));
         let mut first_refusal = None;
         for place in candidates {
             match folder.fit(&self.models[place].located) {

@@ -12,14 +12,14 @@ use crate::{Encoder, Model, Task};
 
 /// What a request wants beside its model.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Want {
+pub struct RequestSize {
     /// The length of its longest stream. Zero while it is being prepared.
     pub tokens: usize,
     /// Bytes of the host.
     pub bytes: usize,
 }
 
-impl Want {
+impl RequestSize {
     pub(super) fn purpose(self) -> Purpose {
         if self.tokens == 0 { Purpose::Request } else { Purpose::Replies }
     }
@@ -33,7 +33,7 @@ pub struct KeepAlive(pub Option<Duration>);
 pub struct Lease<T = Arc<Model>> {
     /// Declared before `usage`, so that a model is never dropped by a request.
     model: T,
-    want: Want,
+    want: RequestSize,
     usage: ModelUse,
 }
 
@@ -113,13 +113,13 @@ impl<T: Leased> Lease<T> {
     async fn new(served: &Arc<Served>) -> Result<Self, PoolError> {
         served.check_recent_damage()?;
         served.fit.check().map_err(|error| PoolError::TooLarge(served.name.clone(), error))?;
-        let reservation = served.ledger.reserve(served.need(Want::default()));
-        Self::granted(ModelUse { served: served.clone(), reservation }, Want::default()).await
+        let reservation = served.ledger.reserve(served.need(RequestSize::default()));
+        Self::granted(ModelUse { served: served.clone(), reservation }, RequestSize::default()).await
     }
 
     /// Replaces what it has room for, keeping its place in the order of arrival. While it waits for more it lets go of
     /// the model, which may be unloaded and loaded again.
-    pub async fn resize(mut self, want: Want) -> Result<Self, PoolError> {
+    pub async fn resize(mut self, want: RequestSize) -> Result<Self, PoolError> {
         if want.tokens <= self.want.tokens && want.bytes <= self.want.bytes {
             self.usage.reservation.shrink(Bytes::host(want.bytes));
             self.want.bytes = want.bytes;
@@ -131,7 +131,7 @@ impl<T: Leased> Lease<T> {
         Self::granted(usage, want).await
     }
 
-    async fn granted(mut usage: ModelUse, want: Want) -> Result<Self, PoolError> {
+    async fn granted(mut usage: ModelUse, want: RequestSize) -> Result<Self, PoolError> {
         let (outcome, served) = (usage.reservation.granted().await, &usage.served);
         outcome.map_err(|refusal| match refusal {
             Refusal::NoRoom(error) if want.bytes > 0 => PoolError::TooLarge("the request".into(), error),
@@ -155,7 +155,7 @@ impl<T> Lease<T> {
     }
 
     /// See [`Served::check`].
-    pub fn check(&self, want: Want) -> Result<(), MemoryError> {
+    pub fn check(&self, want: RequestSize) -> Result<(), MemoryError> {
         self.usage.served.check(want)
     }
 
@@ -166,7 +166,7 @@ impl<T> Lease<T> {
 
     /// Why a stream of `tokens` has no room, if memory and not the model's own context is the cause.
     pub fn shortage(&self, tokens: usize) -> Option<MemoryError> {
-        self.check(Want { tokens, bytes: 0 }).err().filter(|_| tokens <= self.usage.served.fit.full_context)
+        self.check(RequestSize { tokens, bytes: 0 }).err().filter(|_| tokens <= self.usage.served.fit.full_context)
     }
 
     /// Takes back an order to unload the model.

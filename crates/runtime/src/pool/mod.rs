@@ -28,7 +28,7 @@ pub use self::adapters::AddedAdapter;
 use self::entries::{CatalogEntry, Scanner, Snapshot};
 pub use self::error::{PoolError, StartError};
 pub use self::import::{Origin, Preset, UploadedFiles};
-pub use self::lease::{KeepAlive, Lease, Leased, Want};
+pub use self::lease::{KeepAlive, Lease, Leased, RequestSize};
 pub use self::names::Target;
 pub use self::served::{LoadedModel, Served};
 pub use self::status::{ServedStatus, Surveyed};
@@ -129,7 +129,7 @@ impl ModelPool {
     async fn preload(&self, entry: &CatalogEntry, listing: &Listing) -> Result<(), String> {
         let served = self.open(entry, listing)?;
         let fit = &served.fit;
-        served.check(Want::default()).map_err(|error| error.to_string())?;
+        served.check(RequestSize::default()).map_err(|error| error.to_string())?;
         let needed = fit.fixed(0) + fit.loading().max(fit.stream(0));
         if self.residents().is_empty() || needed.is_within(self.ledger().unreserved()) {
             self.hold(&served).await.map_err(|error| served.failure().unwrap_or_else(|| error.to_string()))?;

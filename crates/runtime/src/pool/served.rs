@@ -10,7 +10,7 @@ use dalsegno_memory::{Bytes, Ledger, LedgerKey, Loadable, MemoryError, ModelNeed
 use tokio::sync::Semaphore;
 
 use super::worker::Worker;
-use super::{CatalogEntry, ModelPool, PoolError, Want, lock};
+use super::{CatalogEntry, ModelPool, PoolError, RequestSize, lock};
 use crate::catalog::FoundModel;
 use crate::settings::{LoadSettings, ModelSettings, Seconds, Settings};
 use crate::{Abilities, Allocation, Encoder, Fit, KvType, LoadError, LoadOptions, Lora, Model, Task};
@@ -163,7 +163,7 @@ impl Served {
     }
 
     /// Refuses what could not run even with only the pinned models beside it.
-    pub fn check(&self, want: Want) -> Result<(), MemoryError> {
+    pub fn check(&self, want: RequestSize) -> Result<(), MemoryError> {
         let pinned = self.pinned_beside();
         let size = match self.loaded_size() {
             Some(size) => size.min(self.fit.size_beside(pinned)),
@@ -178,7 +178,7 @@ impl Served {
     }
 
     /// A request to it, as the ledger takes it.
-    pub(super) fn need(self: &Arc<Self>, want: Want) -> Need {
+    pub(super) fn need(self: &Arc<Self>, want: RequestSize) -> Need {
         let model = ModelNeed {
             key: self.key,
             loadable: self.clone(),

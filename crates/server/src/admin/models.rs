@@ -10,7 +10,7 @@ use axum::Json;
 use axum::body::Body;
 use dalsegno_runtime::Term;
 use dalsegno_runtime::catalog::{Modelfile, Suggestion, SuggestionFit, suggestions};
-use dalsegno_runtime::pool::{ModelPool, Served, Surveyed, Want};
+use dalsegno_runtime::pool::{ModelPool, RequestSize, Served, Surveyed};
 use dalsegno_runtime::settings::Profile;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -125,7 +125,7 @@ fn describe_usable(pool: &ModelPool, served: &Served) -> Value {
     let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
     let (mut alone, context) = (fit.terms(0), served.context());
     alone.push(("state", fit.stream(context)));
-    let refusal = served.check(Want::default()).err();
+    let refusal = served.check(RequestSize::default()).err();
     json!({
         "name": served.name,
         "variant_of": served.is_variant().then_some(&served.found.located.name),

@@ -9,8 +9,8 @@ use dalsegno_runtime::pool::Target;
 use serde_json::{Value, json};
 
 use crate::call::Call;
+use crate::clock::timestamp;
 use crate::error::ApiError;
-use crate::state::timestamp;
 
 /// A layer over OpenAI's routes, which takes these requests away from them.
 pub async fn answer_for_models(request: Request, next: Next) -> Result<Response, ApiError> {

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::blocks::ContentBlock;
 use super::messages::{self, AnthropicMessage};
 use crate::error::ApiError;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::history;
 use crate::hosted::{self, OfferedTools};
 use crate::options::{self, EffortLevel, Sampling, TemplateVariables, TokenLimit};
@@ -116,7 +116,7 @@ pub struct Form {
     pub seed: Number,
 }
 
-pub fn parse(body: MessageBody) -> Result<(Ask, Form), ApiError> {
+pub fn parse(body: MessageBody) -> Result<(GenerationRequest, Form), ApiError> {
     let (mut options, seed) = body.sampling.into_options();
     options.max_tokens = body.max_tokens.map(TokenLimit::count);
     options.stop.extend(body.stop_sequences.items(identity));
@@ -142,8 +142,8 @@ pub fn parse(body: MessageBody) -> Result<(Ask, Form), ApiError> {
         template_kwargs: body.chat_template_kwargs.0,
     };
     body.offered.check(&conversation)?;
-    let ask = Ask::one(body.model, "messages", Prompt::Chat(conversation), options);
-    Ok((Ask { format_param: Some(param), ..ask }, Form { stream: body.stream, seed }))
+    let ask = GenerationRequest::one(body.model, "messages", Prompt::Chat(conversation), options);
+    Ok((GenerationRequest { format_param: Some(param), ..ask }, Form { stream: body.stream, seed }))
 }
 
 /// `None` for one of Anthropic's own tools, which only its servers or its models know.

@@ -8,7 +8,7 @@ use dalsegno_runtime::{ConversationId, Model, Phase, Progress, Prompt, Role, Usa
 
 use super::record::{CacheMiss, Failure, RequestRecord, RequestState};
 use crate::call::Call;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 
 pub struct Live {
     /// What is known without the engine.
@@ -32,7 +32,7 @@ struct Attached {
 }
 
 impl Live {
-    pub fn new(id: &str, call: &Call, ask: &Ask) -> Self {
+    pub fn new(id: &str, call: &Call, ask: &GenerationRequest) -> Self {
         let choices = ask.prompts.len() * ask.choices;
         let head = RequestRecord { choices, conversation: call.conversation, ..RequestRecord::new(id, &call.log) };
         let roles = match ask.prompts.first() {

@@ -28,7 +28,7 @@ use self::totals::{Counts, Totals};
 use self::usage::UsageFile;
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::log::RequestLog;
 use crate::support::{blocking, lock, new_id};
 
@@ -157,7 +157,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub fn new(call: &Call, id: &str, ask: &Ask) -> Self {
+    pub fn new(call: &Call, id: &str, ask: &GenerationRequest) -> Self {
         let (monitor, live) = (call.state.monitor.clone(), Live::new(id, call, ask));
         let mut stats = lock(&call.state.monitor.stats);
         let key = stats.arrivals;

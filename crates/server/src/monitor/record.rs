@@ -6,9 +6,9 @@ use std::fmt;
 use dalsegno_runtime::{ConversationId, Model, Reuse, Role, Tier};
 use serde::{Serialize, Serializer};
 
+use crate::clock::unix_seconds;
 use crate::error::ApiError;
 use crate::log::RequestLog;
-use crate::state::unix_seconds;
 
 /// Characters that are kept of an error's message.
 const MAX_MESSAGE: usize = 2000;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::record::RequestRecord;
 use super::totals::Counts;
-use crate::state::unix_seconds;
+use crate::clock::unix_seconds;
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 const KEPT: usize = 300;

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use rusqlite::{Transaction, params};
 
 use super::totals::{COUNTERS, Totals};
+use crate::clock::unix_time;
 use crate::database::{Database, StoreError};
-use crate::state::unix_time;
 use crate::support::lock;
 
 const SCHEMA: &str = "CREATE TABLE usage (

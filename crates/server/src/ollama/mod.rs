@@ -23,7 +23,8 @@ use serde_json::{Value, json};
 
 use crate::call::Call;
 use crate::error::{ApiError, Overflow};
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::state::State;
 use crate::stream;
 use crate::support::new_id;
@@ -83,12 +84,12 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
     answer(call, ask, form).await
 }
 
-async fn has_template(call: &Call, ask: &Ask) -> Result<bool, ApiError> {
+async fn has_template(call: &Call, ask: &GenerationRequest) -> Result<bool, ApiError> {
     let served = call.state.model(ask.model.as_deref()).await?.served;
     Ok(call.state.abilities(served).await?.template.is_some())
 }
 
-async fn answer(call: Call, ask: Ask, form: Form) -> Result<Response, ApiError> {
+async fn answer(call: Call, ask: GenerationRequest, form: Form) -> Result<Response, ApiError> {
     let (id, intent, streamed) = (new_id("ollama-"), form.intent, form.stream);
     let name = match ask.model.clone() {
         Some(name) if !name.is_empty() => name,

@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::call::Call;
+use crate::clock::{timestamp, unix_time};
 use crate::error::ApiError;
-use crate::state::{timestamp, unix_time};
 use crate::wire::{Deferred, omit_empty};
 
 /// The last day of 2099. Clients need a date even for a model that stays, and some cannot count past this century.

@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 
 use super::request::Form;
 use super::{NDJSON, error_body};
+use crate::clock::{timestamp, unix_time};
 use crate::error::ApiError;
 use crate::generation::Generation;
 use crate::lazy::Lazy;
 use crate::openai;
-use crate::state::{timestamp, unix_time};
 use crate::stream::{Frames, Writer};
 
 pub struct Lines {

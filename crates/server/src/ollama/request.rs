@@ -12,7 +12,7 @@ use super::go;
 use super::keep_alive::KeepAliveField;
 use super::messages::{self, OllamaMessage};
 use crate::error::ApiError;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::history;
 use crate::hosted::OfferedTools;
 use crate::openai::ToolDefinition;
@@ -143,7 +143,7 @@ pub enum Intent {
     Unload,
 }
 
-pub fn chat(body: OllamaChatBody) -> Result<(Ask, Form), ApiError> {
+pub fn chat(body: OllamaChatBody) -> Result<(GenerationRequest, Form), ApiError> {
     let is_empty = body.messages.is_empty();
     let mut conversation = body.templating.conversation(messages::convert(body.messages)?)?;
     conversation.tools = body.tools.into_iter().filter_map(go::tool).collect();
@@ -151,7 +151,7 @@ pub fn chat(body: OllamaChatBody) -> Result<(Ask, Form), ApiError> {
     body.shared.complete("messages", Prompt::Chat(conversation), is_empty)
 }
 
-pub fn generate(body: OllamaGenerateBody) -> Result<(Ask, Form), ApiError> {
+pub fn generate(body: OllamaGenerateBody) -> Result<(GenerationRequest, Form), ApiError> {
     let refusals = [
         ("images", body.images, "this model reads only text"),
         ("template", body.template, "render the prompt yourself and send it with `raw`"),
@@ -193,7 +193,7 @@ impl Templating {
 
 impl OllamaFields {
     /// Completes a request whose prompt came from the field `param`.
-    fn complete(self, param: &str, prompt: Prompt, is_empty: bool) -> Result<(Ask, Form), ApiError> {
+    fn complete(self, param: &str, prompt: Prompt, is_empty: bool) -> Result<(GenerationRequest, Form), ApiError> {
         let (mut options, seed) = self.options.sampling.into_options();
         options.repetition_penalty = self.options.repeat_penalty.or(options.repetition_penalty);
         options.repeat_last_n = self.options.repeat_last_n.as_u64().and_then(|count| count.try_into().ok());
@@ -218,7 +218,11 @@ impl OllamaFields {
             (true, true) => Intent::Unload,
         };
         let (stream, logprobs) = (self.stream.unwrap_or(true), self.logprobs);
-        let ask = Ask { format_param: Some("format"), keep_alive, ..Ask::one(self.model, param, prompt, options) };
+        let ask = GenerationRequest {
+            format_param: Some("format"),
+            keep_alive,
+            ..GenerationRequest::one(self.model, param, prompt, options)
+        };
         Ok((ask, Form { intent, chat: param == "messages", stream, logprobs, seed }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dalsegno_runtime::{Block, Call, Conversation, Event, Model, Output, Prompt, Step, Token};
+use dalsegno_runtime::{Block, Call, Conversation, Event, Model, Output, OutputToken, Prompt, Token};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -14,7 +14,7 @@ use super::reply::Route;
 use super::request::{CompletionFields, Form};
 use super::tools::{ToolDefinition, ToolSelection};
 use crate::error::ApiError;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::hosted::OfferedTools;
 use crate::lazy::Lazy;
 use crate::options::TopLogprobs;
@@ -85,7 +85,7 @@ impl Route for Chat {
 
     type Body = ChatBody;
 
-    fn parse(body: ChatBody) -> Result<(Ask, Form), ApiError> {
+    fn parse(body: ChatBody) -> Result<(GenerationRequest, Form), ApiError> {
         let functions = body.conversation.has_functions();
         let conversation = body.conversation.into_conversation()?;
         body.offered.check(&conversation)?;
@@ -139,13 +139,13 @@ impl Route for Chat {
         json!({})
     }
 
-    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy {
+    fn logprobs(model: Arc<Model>, steps: Vec<OutputToken>) -> Lazy {
         Lazy::object(&json!({"refusal": null}), [("content", Lazy::array(token_logprobs(model, steps)))])
     }
 }
 
 /// An entry for each step that was scored.
-pub fn token_logprobs(model: Arc<Model>, steps: Vec<Step>) -> impl Iterator<Item = Value> {
+pub fn token_logprobs(model: Arc<Model>, steps: Vec<OutputToken>) -> impl Iterator<Item = Value> {
     let entry = move |&(token, logprob): &(Token, f32)| {
         let bytes = model.token_bytes(token);
         json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})

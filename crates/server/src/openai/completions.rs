@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use dalsegno_runtime::{Block, Event, Infill, Model, Output, Prompt, Step, Token};
+use dalsegno_runtime::{Block, Event, Infill, Model, Output, OutputToken, Prompt, Token};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::reply::Route;
 use super::request::{CompletionFields, Form};
 use crate::error::ApiError;
-use crate::generation::{Ask, MAX_CHOICES};
+use crate::generation_request::{GenerationRequest, MAX_CHOICES};
 use crate::lazy::Lazy;
 use crate::options::{Positive, TextOrTokens, Texts, TopLogprobs};
 
@@ -51,7 +51,7 @@ impl Route for Completions {
 
     type Body = CompletionBody;
 
-    fn parse(body: CompletionBody) -> Result<(Ask, Form), ApiError> {
+    fn parse(body: CompletionBody) -> Result<(GenerationRequest, Form), ApiError> {
         let alternatives = body.logprobs.and_then(|logprobs| match logprobs {
             CompletionLogprobs::Number(alternatives) => Some(alternatives.count()),
             CompletionLogprobs::Bool(wanted) => wanted.then_some(0),
@@ -93,9 +93,9 @@ impl Route for Completions {
         "".into()
     }
 
-    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy {
+    fn logprobs(model: Arc<Model>, steps: Vec<OutputToken>) -> Lazy {
         let steps = Arc::new(steps);
-        let column = |cell: fn(&Model, &Step) -> Value| {
+        let column = |cell: fn(&Model, &OutputToken) -> Value| {
             let (model, steps) = (model.clone(), steps.clone());
             Lazy::array((0..steps.len()).map(move |index| cell(&model, &steps[index])))
         };
@@ -109,7 +109,7 @@ impl Route for Completions {
     }
 }
 
-fn alternatives(model: &Model, step: &Step) -> Option<Map<String, Value>> {
+fn alternatives(model: &Model, step: &OutputToken) -> Option<Map<String, Value>> {
     let logprobs = step.logprobs.as_ref()?;
     let mut top = Map::new();
     for &(token, logprob) in logprobs.top.iter().chain([&(step.token, logprobs.chosen)]) {

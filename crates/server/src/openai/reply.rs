@@ -9,16 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::response::Response;
-use dalsegno_runtime::{Block, Event, Finish, Model, Output, Step, Usage};
+use dalsegno_runtime::{Block, Event, Finish, Model, Output, OutputToken, Usage};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::error_body;
 use super::request::Form;
+use crate::clock::unix_time;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::lazy::Lazy;
-use crate::state::unix_time;
 use crate::stream::{Frames, SSE, Writer};
 
 /// What sets chat completions and text completions apart.
@@ -32,7 +33,7 @@ pub trait Route: Send + Sync + 'static {
 
     type Body: DeserializeOwned;
 
-    fn parse(body: Self::Body) -> Result<(Ask, Form), ApiError>;
+    fn parse(body: Self::Body) -> Result<(GenerationRequest, Form), ApiError>;
 
     /// A choice's content in a whole reply.
     fn content(output: &Output, form: &Form) -> Value;
@@ -46,7 +47,7 @@ pub trait Route: Send + Sync + 'static {
     /// The content of a chunk that adds none.
     fn nothing() -> Value;
 
-    fn logprobs(model: Arc<Model>, steps: Vec<Step>) -> Lazy;
+    fn logprobs(model: Arc<Model>, steps: Vec<OutputToken>) -> Lazy;
 }
 
 /// What every object of one reply repeats.
@@ -63,7 +64,7 @@ pub struct Objects<R> {
 }
 
 impl<R: Route> Objects<R> {
-    pub fn new(id: String, ask: &Ask, form: Form) -> Self {
+    pub fn new(id: String, ask: &GenerationRequest, form: Form) -> Self {
         let model = ask.model.clone().unwrap_or_default();
         let blocks = vec![Some(Block::Text); ask.prompts.len() * ask.choices];
         Self { form, id, created: unix_time(), model, blocks, opened: false, route: PhantomData }
@@ -113,8 +114,8 @@ impl<R: Route> Objects<R> {
         &self,
         mut choice: Value,
         model: Option<&Arc<Model>>,
-        echoed: Vec<Step>,
-        mut steps: Vec<Step>,
+        echoed: Vec<OutputToken>,
+        mut steps: Vec<OutputToken>,
     ) -> Lazy {
         if self.form.token_ids {
             choice["token_ids"] = steps.iter().map(|step| step.token).collect();

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::error::ApiError;
 use crate::format::Formats;
-use crate::generation::{Ask, MAX_CHOICES};
+use crate::generation_request::{GenerationRequest, MAX_CHOICES};
 use crate::options::{Sampling, TokenLimit};
 use crate::wire::{Integer, StringOrList};
 
@@ -76,7 +76,11 @@ pub struct Form {
 
 impl CompletionFields {
     /// Completes a request whose route has read its prompts and how many alternatives to report with each token.
-    pub fn complete(self, prompts: Vec<(String, Prompt)>, logprobs: Option<usize>) -> Result<(Ask, Form), ApiError> {
+    pub fn complete(
+        self,
+        prompts: Vec<(String, Prompt)>,
+        logprobs: Option<usize>,
+    ) -> Result<(GenerationRequest, Form), ApiError> {
         let choices = self.n.map_or(1, ChoiceCount::count);
         if choices * prompts.len() > MAX_CHOICES {
             let problem = format!("times the number of prompts must be at most {MAX_CHOICES}");
@@ -91,7 +95,7 @@ impl CompletionFields {
             functions: false,
             seed,
         };
-        let ask = Ask {
+        let ask = GenerationRequest {
             model: self.model,
             prompts,
             choices,

@@ -194,7 +194,7 @@ function draw() {
   [frame, wasBusy] = [0, isBusy(current)];
   const welcome = empty(
     "chat",
-    "Ask anything",
+    "GenerationRequest anything",
     "The model runs on this server, and only this browser keeps the history.",
   );
   const [shown, listed] = [turnsOf(current), chats()];

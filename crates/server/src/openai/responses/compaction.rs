@@ -15,7 +15,8 @@ use super::stored::spell_out;
 use super::writer::ResponseWriter;
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::lazy::Lazy;
 use crate::support::new_id;
 
@@ -55,7 +56,7 @@ pub fn message(encrypted_content: &str) -> Option<Message> {
 
 /// Bounds the summary, and leaves the request only the items that outlast it: instructions, and the newest of the
 /// users' messages.
-pub async fn fit(call: &Call, ask: &mut Ask, request: &mut Request) -> Result<(), ApiError> {
+pub async fn fit(call: &Call, ask: &mut GenerationRequest, request: &mut Request) -> Result<(), ApiError> {
     let tokens = call.state.model(ask.model.as_deref()).await?.context / CONTEXT_PART;
     ask.default_max_tokens = Some(tokens.max(1));
     let mut room = tokens * TOKEN_BYTES;

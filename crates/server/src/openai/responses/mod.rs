@@ -26,7 +26,8 @@ use crate::admission::PermitKind;
 use crate::body::COPIES;
 use crate::call::Call;
 use crate::error::ApiError;
-use crate::generation::{Ask, Generation};
+use crate::generation::Generation;
+use crate::generation_request::GenerationRequest;
 use crate::lazy::Lazy;
 use crate::state::State;
 use crate::stream::{self, Frames, SSE, Writer};
@@ -49,9 +50,9 @@ pub fn routes() -> Router<Arc<State>> {
 }
 
 /// A request that is parsed, or what it takes to parse it once the store is unlocked.
-type Attempt = ControlFlow<(Ask, Request), (ResponseBody, Source)>;
+type Attempt = ControlFlow<(GenerationRequest, Request), (ResponseBody, Source)>;
 
-async fn read(call: &Call, body: Body, purpose: Purpose) -> Result<(Ask, Request), ApiError> {
+async fn read(call: &Call, body: Body, purpose: Purpose) -> Result<(GenerationRequest, Request), ApiError> {
     let source = Source::new(call, purpose);
     parsed(call, call.read(body, move |body| attempt(body, source)).await?).await
 }
@@ -63,7 +64,7 @@ fn attempt(body: ResponseBody, source: Source) -> Result<Attempt, ApiError> {
     }
 }
 
-async fn parsed(call: &Call, attempt: Attempt) -> Result<(Ask, Request), ApiError> {
+async fn parsed(call: &Call, attempt: Attempt) -> Result<(GenerationRequest, Request), ApiError> {
     match attempt {
         ControlFlow::Break(parsed) => Ok(parsed),
         // Stored items may have to be waited for.
@@ -77,7 +78,7 @@ async fn parsed(call: &Call, attempt: Attempt) -> Result<(Ask, Request), ApiErro
 }
 
 /// The last steps before a request runs.
-async fn begin(call: &mut Call, ask: &mut Ask, mut request: Request) -> Result<Arc<Request>, ApiError> {
+async fn begin(call: &mut Call, ask: &mut GenerationRequest, mut request: Request) -> Result<Arc<Request>, ApiError> {
     if let Some(history) = request.history.take() {
         call.conversation = Some(request.scoped.begin(&request.id, history));
     }
@@ -88,7 +89,11 @@ async fn begin(call: &mut Call, ask: &mut Ask, mut request: Request) -> Result<A
 }
 
 /// Starts a request, and gives its events or its refusal.
-async fn events(call: Call, ask: Ask, request: Arc<Request>) -> Result<BoxStream<'static, Frames>, ApiError> {
+async fn events(
+    call: Call,
+    ask: GenerationRequest,
+    request: Arc<Request>,
+) -> Result<BoxStream<'static, Frames>, ApiError> {
     let (mut writer, mut frames, log) = (ResponseWriter::new(request.clone()), Frames::default(), call.log.clone());
     if request.purpose == Purpose::WarmUp {
         let target = call.state.model(ask.model.as_deref()).await?;

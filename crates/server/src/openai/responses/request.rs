@@ -16,14 +16,14 @@ use super::store::{Hash, ItemText};
 use super::stored::ScopedStore;
 use super::toolbox::Origin;
 use crate::call::Call;
+use crate::clock::unix_time;
 use crate::error::ApiError;
 use crate::format::ResponseFormat;
-use crate::generation::Ask;
+use crate::generation_request::GenerationRequest;
 use crate::hosted::OfferedTools;
 use crate::openai::controls::Controls;
 use crate::openai::request::Decoding;
 use crate::options::{TokenLimit, TopLogprobs};
-use crate::state::unix_time;
 use crate::support::new_id;
 
 /// `truncation` and `context_management` are ignored: a prompt is never cut.
@@ -164,7 +164,7 @@ impl Request {
     }
 }
 
-pub fn parse(body: ResponseBody, source: Source) -> Result<(Ask, Request), ApiError> {
+pub fn parse(body: ResponseBody, source: Source) -> Result<(GenerationRequest, Request), ApiError> {
     // Ignoring one of these would give a reply that the client did not ask for.
     for (param, given, remedy) in [
         ("background", body.background, "stream the response, or wait for it"),
@@ -248,6 +248,6 @@ pub fn parse(body: ResponseBody, source: Source) -> Result<(Ask, Request), ApiEr
         lane,
     };
     request.scoped.keep(request.bytes())?;
-    let ask = Ask::one(body.model, "input", Prompt::Chat(conversation), options);
-    Ok((Ask { format_param, keeps_trees: true, ..ask }, request))
+    let ask = GenerationRequest::one(body.model, "input", Prompt::Chat(conversation), options);
+    Ok((GenerationRequest { format_param, keeps_trees: true, ..ask }, request))
 }

@@ -14,12 +14,12 @@ use super::compaction::{self, Summary};
 use super::items::OpenItem;
 use super::request::{Purpose, Request};
 use super::store::ItemText;
+use crate::clock::unix_time;
 use crate::error::ApiError;
 use crate::generation::Generation;
 use crate::lazy::Lazy;
 use crate::openai::reply::timings;
 use crate::openai::{error_body, token_logprobs};
-use crate::state::unix_time;
 use crate::stream::{Frames, SSE, Writer};
 use crate::support::on_own_thread;
 

@@ -84,7 +84,7 @@ async fn serve(call: Call, WebSocket { receiver, sender, mut draining }: WebSock
                     session.lanes.forget();
                     forgotten_at = Instant::now();
                 }
-                () = admission.clone().outwait(PermitKind::Connection, idle_since, LONGEST_IDLE), if is_idle => {
+                () = admission.clone().stall_timeout(PermitKind::Connection, idle_since, LONGEST_IDLE), if is_idle => {
                     break "the connection was idle";
                 }
                 () = draining.wait_for(|&is_draining| is_draining).map(drop), if is_idle => {
