@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::{fs, panic, thread};
 
 use dalsegno_chat::{Chat, TemplateChoice};
-use dalsegno_checkpoint::{Checkpoint, Generation, Summary};
+use dalsegno_checkpoint::{Generation, Summary};
 use dalsegno_engine::{Drafts, Engine, EngineError, Token, TokenRules};
 use dalsegno_grammar::Compiler;
 use dalsegno_plan::KvType;
