@@ -45,6 +45,18 @@ fn only_what_is_in_our_own_folder_is_removed_and_no_link_is_followed() {
 }
 
 #[test]
+fn a_link_that_was_named_with_a_slash_at_its_end_is_not_followed_either() {
+    let site = Site::new("");
+    models::scripted(&site.path("elsewhere"), "linked", &[b"No"]);
+    symlink(site.path("elsewhere/linked"), site.path("models/linked")).unwrap();
+    let named = format!("models = [\n  'noise', # why\n  '{}/',\n]\n", site.path("models/linked").display());
+    fs::write(site.path("settings.toml"), named).unwrap();
+    site.run(&["rm", "linked"]);
+    assert!(site.path("elsewhere/linked/model.safetensors").exists() && !site.path("models/linked").is_symlink());
+    assert_eq!(site.settings(), "models = [\n  'noise', # why\n]\n");
+}
+
+#[test]
 fn an_unfinished_download_is_listed_and_removed_unless_it_is_running() {
     let site = Site::new("");
     let cache = site.path("hub/hub");

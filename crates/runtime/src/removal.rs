@@ -75,10 +75,11 @@ impl Removal {
 
     /// What it would be to remove one model.
     pub fn of(found: &FoundModel, libraries: &Libraries) -> Result<Self, RemoveError> {
-        let Located { name, path } = &found.located;
+        // With a slash at its end, the path of a link would stand for the folder that it leads to.
+        let (name, path) = (&found.located.name, &PathBuf::from_iter(found.located.path.components()));
         let real = |path: &Path| path.canonicalize().ok();
         // The model itself may be a link, which is then all that is removed.
-        let folder = path::absolute(path).ok().and_then(|path| real(path.parent()?));
+        let folder = path.file_name().and_then(|_| real(path::absolute(path).ok()?.parent()?));
         let is_in =
             |root: &PathBuf| folder.as_ref().zip(real(root)).is_some_and(|(folder, root)| folder.starts_with(root));
         let reason = match found.source {
@@ -94,7 +95,7 @@ impl Removal {
                 )
             }
             _ if !path.is_symlink() && discover(path).len() > 1 => "its folder holds other models too".into(),
-            _ => return Ok(Self::Own(found.located.clone())),
+            _ => return Ok(Self::Own(Located { name: name.clone(), path: path.clone() })),
         };
         Err(RemoveError::NotOurs(name.clone(), reason))
     }
@@ -146,10 +147,7 @@ impl Removal {
                 let hub = Hub::from_env()?;
                 remove_with_remains(sources_in_repository(&hub, id), cache_dir, || Ok(hub.remove(id)?))?
             }
-            Self::Own(Located { path, .. }) => {
-                let remove = || remove_files(path).map_err(|error| RemoveError::Files(path.clone(), error));
-                remove_with_remains(Vec::from_iter(path::absolute(path)), cache_dir, remove)?
-            }
+            Self::Own(Located { path, .. }) => remove_own(path, cache_dir)?,
         };
         let forgotten = self.forget(listing, &file);
         forgotten.unwrap_or_else(|error| tracing::warn!("the settings still name what was removed: {error}"));
@@ -177,6 +175,12 @@ impl Removal {
             Ok(())
         })
     }
+}
+
+/// Removes the files of a [`Removal::Own`] and what was made from them, and leaves the settings as they are.
+pub(crate) fn remove_own(path: &Path, cache_dir: Option<&Path>) -> Result<u64, RemoveError> {
+    let remove = || remove_files(path).map_err(|error| RemoveError::Files(path.into(), error));
+    remove_with_remains(Vec::from_iter(path::absolute(path)), cache_dir, remove)
 }
 
 /// One that was named by its id counts too.

@@ -114,15 +114,20 @@ impl ModelPool {
 
     /// Refuses a model that is loaded. Returns the bytes that were freed.
     pub fn remove(&self, removal: &Removal) -> Result<u64, PoolError> {
-        if let Some(served) = self.residents().iter().find(|served| removal.takes(&served.found)) {
-            return Err(PoolError::InUse(format!("{} is loaded; unload it first", served.name)));
-        }
+        self.check_unloaded(removal)?;
         let snapshot = self.snapshot();
         let freed = removal.run(&snapshot.listing, self.options.load.cache.dir.as_deref());
         let is_gone = |path: &std::path::Path| !path.exists() && !matches!(removal, Removal::Alias(_));
         super::lock(&self.scanner).catalog.named.retain(|located| !is_gone(&located.path));
         self.rescan();
         Ok(freed?)
+    }
+
+    pub(super) fn check_unloaded(&self, removal: &Removal) -> Result<(), PoolError> {
+        match self.residents().iter().find(|served| removal.takes(&served.found)) {
+            Some(served) => Err(PoolError::InUse(format!("{} is loaded; unload it first", served.name))),
+            None => Ok(()),
+        }
     }
 
     /// Refuses what is new in a profile, if it would fail every request. With a model, it is tried on its headers.
@@ -189,10 +194,9 @@ pub(super) fn free_alias(listing: &Listing, name: &str) -> Result<String, PoolEr
 }
 
 pub(super) fn write_profile(settings: &Settings, draft: &mut SettingsDraft, name: &str, profile: &Profile) {
-    if !settings.profile.contains_key(name) {
-        draft.set(&["profile", name], &json!({}));
-    }
     draft.update(&["profile", name], &settings.profile.get(name), profile);
+    // One that is written as dotted keys would go with the last of them.
+    draft.ensure_table(&["profile", name]);
 }
 
 fn with_keys<T: Serialize + DeserializeOwned>(old: &T, keys: &Map<String, Value>) -> Result<T, InvalidSetting> {

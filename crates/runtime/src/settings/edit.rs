@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::{Value as Json, json};
-use toml_edit::{Document, InlineTable, Item, Key, Table, Value};
+use toml_edit::{Document, InlineTable, Item, Key, RawString, Table, Value};
 
 /// The text of settings while it is changed. It starts as valid TOML, and stays so.
 pub struct SettingsDraft {
@@ -52,6 +52,14 @@ impl SettingsDraft {
         self.edit(path, Some(value));
     }
 
+    /// Makes an empty table, unless there is one.
+    pub fn ensure_table(&mut self, path: &[&str]) {
+        let Ok(document) = Document::parse(self.text.clone()) else { return };
+        if path.iter().try_fold(document.as_item(), |item, key| item.get(key)).is_none() {
+            self.set(path, &json!({}));
+        }
+    }
+
     /// Removes a key, or a table with all that it holds. Comments on lines of their own stay.
     pub fn remove(&mut self, path: &[&str]) {
         self.edit(path, None);
@@ -59,15 +67,36 @@ impl SettingsDraft {
 
     /// Removes those strings at a key, alone or in a list, that are `unwanted`.
     pub fn remove_strings(&mut self, key: &str, unwanted: impl Fn(&str) -> bool) {
-        let Ok(document) = Document::parse(self.text.clone()) else { return };
-        let Some(value) = document.get(key).and_then(Item::as_value) else { return };
-        if value.as_str().is_some_and(&unwanted) {
-            return self.remove(&[key]);
+        let is_unwanted = |value: &&Value| value.as_str().is_some_and(&unwanted);
+        while let Ok(document) = Document::parse(self.text.clone()) {
+            let Some(value) = document.get(key).and_then(Item::as_value) else { return };
+            if is_unwanted(&value) {
+                return self.remove(&[key]);
+            }
+            let Some(ranges) = value.as_array().and_then(|list| self.item_ranges(list.iter().find(is_unwanted)?))
+            else {
+                return;
+            };
+            self.apply(ranges.into_iter().map(|range| (range, String::new())).collect());
         }
-        let splice = self.rewrite(value, |list| {
-            list.as_array_mut().into_iter().for_each(|list| list.retain(|item| !item.as_str().is_some_and(&unwanted)));
-        });
-        self.apply(Vec::from_iter(splice));
+    }
+
+    /// An item of a list with its comma, or its whole line if it has one to itself.
+    fn item_ranges(&self, item: &Value) -> Option<Vec<Range<usize>>> {
+        let Range { start, end } = item.span()?;
+        let comma = item.decor().suffix().and_then(RawString::span).map_or(end, |suffix| suffix.end);
+        let (has_comma, line) = (self.text[comma..].starts_with(','), self.whole_lines(start..end));
+        let is_comma_near = has_comma && comma < line.end;
+        let before = &self.text[line.start..start];
+        let after = self.text[if is_comma_near { comma + 1 } else { end }..line.end].trim_start_matches([' ', '\t']);
+        let own = if before.trim().is_empty() && after.starts_with(['#', '\r', '\n']) {
+            line
+        } else if has_comma {
+            start..line.end - after.len()
+        } else {
+            line.start + before.trim_end_matches([' ', '\t', ',']).len()..end
+        };
+        Some([own].into_iter().chain((has_comma && !is_comma_near).then_some(comma..comma + 1)).collect())
     }
 
     fn edit(&mut self, path: &[&str], value: Option<&Json>) {
@@ -88,6 +117,11 @@ impl SettingsDraft {
             }
             (Some((key, item)), None) => self.lines_of(key, item).into_iter().map(|it| (it, String::new())).collect(),
             (None, Some(value)) => vec![self.addition(table, section, &path, value)],
+            (Some((_, Item::ArrayOfTables(_))), Some(value)) => {
+                let path = Vec::from_iter(path.iter().map(String::as_str));
+                self.remove(&path);
+                return self.set(&path, value);
+            }
             (Some(_), Some(_)) => return self.clash = Some(path.join(".")),
             (None, None) => Vec::new(),
         };
@@ -120,14 +154,17 @@ impl SettingsDraft {
 
     /// The lines of a key and its value, or of a table's header and all its keys.
     fn lines_of(&self, key: &Key, item: &Item) -> Vec<Range<usize>> {
-        let whole =
-            |span: Range<usize>| self.text[..span.start].rfind('\n').map_or(0, |at| at + 1)..self.next_line(span.end);
-        let Some(table) = item.as_table() else {
-            return Vec::from_iter(key.span().zip(item.span()).map(|(key, value)| whole(key.start..value.end)));
-        };
+        match item {
+            Item::Table(table) => self.lines_of_table(table),
+            Item::ArrayOfTables(tables) => tables.iter().flat_map(|table| self.lines_of_table(table)).collect(),
+            _ => Vec::from_iter(key.span().zip(item.span()).map(|(key, value)| self.whole_lines(key.start..value.end))),
+        }
+    }
+
+    fn lines_of_table(&self, table: &Table) -> Vec<Range<usize>> {
         let header = table.span().filter(|_| !table.is_dotted() && !table.is_implicit());
         let keys = table.iter().filter_map(|(name, _)| table.get_key_value(name));
-        let header = header.map(|span| whole(span.start..span.start)).map(|line| {
+        let header = header.map(|span| self.whole_lines(span.start..span.start)).map(|line| {
             // The empty line that set the table apart goes with it.
             let is_apart = self.text[..line.start].ends_with(&self.line_end.repeat(2));
             line.start - if is_apart { self.line_end.len() } else { 0 }..line.end
@@ -135,11 +172,15 @@ impl SettingsDraft {
         header.into_iter().chain(keys.flat_map(|(key, item)| self.lines_of(key, item))).collect()
     }
 
+    fn whole_lines(&self, span: Range<usize>) -> Range<usize> {
+        self.text[..span.start].rfind('\n').map_or(0, |at| at + 1)..self.next_line(span.end)
+    }
+
     fn next_line(&self, at: usize) -> usize {
         self.text[at..].find('\n').map_or(self.text.len(), |end| at + end + 1)
     }
 
-    /// Changes a list or an inline table, which `toml_edit` writes as it was but for the change.
+    /// Changes an inline table, which `toml_edit` writes as it was but for the change.
     fn rewrite(&self, value: &Value, change: impl FnOnce(&mut Value)) -> Option<Splice> {
         let span = value.span()?;
         let mut value: Value = self.text[span.clone()].parse().ok()?;
@@ -256,11 +297,35 @@ mod tests {
     }
 
     #[test]
+    fn a_list_of_tables_is_replaced_or_removed_without_what_stands_between_them() {
+        let text = "[p.a]\n[[p.a.m]]\nx = 1\n# c\n[t]\ny = 2\n[[p.a.m]]\nx = 3\n";
+        check(text, &["p", "a"], Json::Null, "# c\n[t]\ny = 2\n");
+        check(text, &["p", "a", "m"], json!([{"x": 4}]), "[p.a]\nm = [{ x = 4 }]\n# c\n[t]\ny = 2\n");
+    }
+
+    #[test]
+    fn a_string_leaves_its_list_without_the_comments_of_the_others() {
+        for (before, after) in [
+            ("m = [\n  # c\n  'x', # d\n  'a', # e\n  'x' # f\n]\n", "m = [\n  # c\n  'a', # e\n]\n"),
+            ("m = ['x', 'a', 'x', 'x'] # c", "m = ['a'] # c"),
+            ("m = [ 'x' # c\n    , 'a'\n    , 'x'\n]", "m = [ # c\n     'a'\n\n]"),
+            ("m = ['x']\n", "m = []\n"),
+        ] {
+            let mut draft = SettingsDraft::new(before);
+            draft.remove_strings("m", |text| text == "x");
+            assert_eq!(draft.into_text().unwrap(), after);
+        }
+    }
+
+    #[test]
     fn any_text_is_read_back_as_it_was_set() {
-        for text in ["a\nb", "a\r\nb", "'''\"\"\"\n[x]\\", "\u{0}\u{7f}é"] {
-            let mut draft = SettingsDraft::new("");
-            draft.set(&["aliases", text], &json!(text));
-            assert_eq!(super::super::Settings::parse(&draft.into_text().unwrap()).ok().unwrap().aliases[text], text);
+        for text in ["\n", "a\nb", "a\r\nb", "'''\"\"\"\n[x]\\", "\u{0}\u{7f}é"] {
+            for before in ["", "\r\n"] {
+                let mut draft = SettingsDraft::new(before);
+                draft.set(&["aliases", text], &json!(text));
+                let settings = super::super::Settings::parse(&draft.into_text().unwrap());
+                assert_eq!(settings.ok().unwrap().aliases[text], text);
+            }
         }
     }
 }

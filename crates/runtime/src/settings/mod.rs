@@ -148,6 +148,8 @@ impl Settings {
     }
 
     fn parse(text: &str) -> Result<Self, mistakes::Mistake> {
+        // A string of several lines is the same text whatever line ends the file has.
+        let text = &text.replace("\r\n", "\n");
         mistakes::read_toml::<Header>(text)?;
         let mut settings: Self = mistakes::read_toml(text)?;
         let draft = if let Some(Draft::Model(model)) = &mut settings.draft { Some(model) } else { None };

@@ -1,8 +1,8 @@
 //! A profile: values for what a request leaves out, and how its model is loaded.
 
-use std::fs;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use dalsegno_chat::TemplateChoice;
 use serde::de::Error;
@@ -12,6 +12,8 @@ use super::values::{named, strings};
 use super::{Count, expand_home};
 use crate::request::{MAX_STOP_BYTES, MAX_STOPS};
 use crate::{Draft, KvType, LoadError, LoadOptions, Located, Message, Options, Prompt, Reasoning, Role};
+
+const MAX_TEMPLATE_BYTES: u64 = 4 << 20;
 
 /// A `[profile.NAME]` table, or a model's `defaults`. Keys are named as OpenAI's API or the options of `serve` are.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -193,13 +195,25 @@ impl LoadSettings {
 
     /// Reads its template's file, if it names one.
     pub fn template(&self) -> Result<Option<TemplateChoice>, LoadError> {
-        let read = |text: &String| match text.contains("{{") || text.contains("{%") {
+        let read = |text: &String| match is_template(text) {
             true => Ok(text.clone()),
-            false => fs::read_to_string(expand_home(text.as_ref())).map_err(LoadError::TemplateFile),
+            false => read_template(&expand_home(text.as_ref())).map_err(LoadError::TemplateFile),
         };
         let text = self.chat_template.as_ref().map(read).transpose()?;
         Ok(text.map(|text| TemplateChoice::Given(text.trim_start_matches('\u{feff}').into())))
     }
+}
+
+fn is_template(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
+
+/// Any client may see a template, so a file that holds something else is refused.
+fn read_template(path: &Path) -> io::Result<String> {
+    if !path.metadata().map(|file| file.is_file() && file.len() <= MAX_TEMPLATE_BYTES)? {
+        return Err(io::Error::other(format!("it is no file of at most {} MiB", MAX_TEMPLATE_BYTES >> 20)));
+    }
+    Some(fs::read_to_string(path)?).filter(|it| is_template(it)).ok_or_else(|| io::Error::other("it holds no template"))
 }
 
 fn role_of(name: &str) -> Option<Role> {
