@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{CHAT, Server, content, dalsegno, failure, hi, stdout, with};
+use crate::harness::{CHAT, Server, content, dalsegno, eventually, failure, hi, stdout, with};
 use crate::models;
 use crate::pool::{listed, model};
 
@@ -108,6 +108,25 @@ fn a_model_of_ollamas_brings_its_system_message_parameters_messages_and_adapter(
     assert_eq!(alone, [&keeper, &tuned].map(|reply| format!("{}\n", content(reply))));
     assert_eq!(server.get("/v1/models/keeper", &[]).json()["max_model_len"], 200);
     assert!(model(&server, "me/tuned:latest")["projector"].is_string());
+}
+
+#[test]
+fn an_alias_or_a_new_modelfile_takes_the_name_of_a_model_of_ollamas() {
+    let (user, weights) = (User::new(), weights());
+    for name in ["old", "mario", "base"] {
+        let layers = [("model", &weights[..]), ("template", TEMPLATE.as_bytes()), ("system", name.as_bytes())];
+        user.create(&format!("{OFFICIAL}/{name}/latest"), &layers);
+    }
+    user.write("settings.toml", "[aliases]\n'old:latest' = 'base'\nbase = 'base:own'\n[profile.own]\nsystem = 'own'\n");
+    let server = user.serve();
+    let system = |name: &str| server.ask("/api/show", &json!({"model": name}))["system"].take();
+    assert_eq!(["old", "old:latest", "base", "base:latest"].map(system), ["base", "base", "own", "base"]);
+
+    server.ask("/admin/models/load", &json!({"model": "mario"}));
+    server.ask("/api/create", &json!({"model": "mario", "from": "base:latest", "system": "new", "stream": false}));
+    eventually("the new preset", || (system("mario:latest") == "new").then_some(()));
+    user.run(&["rm", "mario"]);
+    assert_eq!(system("mario"), "mario");
 }
 
 #[test]

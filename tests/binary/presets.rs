@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use serde_json::{Value, json};
@@ -57,6 +57,22 @@ fn prompt(server: &Server, name: &str) -> Value {
 
 fn create(server: &Server, body: Value) {
     assert_eq!(server.ask("/api/create", &with(body, json!({"stream": false})))["status"], "success");
+}
+
+fn send_blob(server: &Server, digest: &str, bytes: &[u8]) -> u16 {
+    let agent = ureq::config::Config::builder().proxy(None).http_status_as_error(false).build().new_agent();
+    agent.post(format!("http://{}/api/blobs/{digest}", server.address)).send(bytes).unwrap().status().as_u16()
+}
+
+fn upload(server: &Server, bytes: &[u8]) -> String {
+    let digest = format!("sha256:{}", digest(bytes));
+    assert_eq!(send_blob(server, &digest, bytes), 201);
+    digest
+}
+
+fn upload_folder(server: &Server, folder: &Path) -> Value {
+    let files = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    files.map(|it| (it.file_name().into_string().unwrap(), upload(server, &fs::read(it.path()).unwrap()))).collect()
 }
 
 fn delete(server: &Server, name: &str) -> u16 {
@@ -152,6 +168,8 @@ fn a_setting_that_cannot_work_is_refused_by_its_field_and_saving_loads_nothing()
         (json!({"kv": "q5"}), "kv", "q8"),
         (json!({"draft": "absent"}), "draft", "no model `absent`"),
         (json!({"chat_template": "{% if %}"}), "chat_template", "does not compile"),
+        (json!({"chat_template": site.path("models/noise/config.json")}), "chat_template", "holds no template"),
+        (json!({"chat_template": "/dev/null"}), "chat_template", "is no file"),
         (json!({"lora": "absent"}), "lora", "not a folder"),
     ] {
         let error = configure(&settings).json()["error"].take();
@@ -245,22 +263,10 @@ fn create_and_copy_make_presets_that_stand_alone_and_delete_takes_them_back() {
 fn uploaded_files_become_a_model_of_our_own() {
     let site = Site::new("");
     let server = site.serve();
-    let send = |digest: &str, bytes: &[u8]| {
-        let agent = ureq::config::Config::builder().proxy(None).http_status_as_error(false).build().new_agent();
-        agent.post(format!("http://{}/api/blobs/{digest}", server.address)).send(bytes).unwrap().status().as_u16()
-    };
-    let upload = |bytes: &[u8]| {
-        assert_eq!(send(&format!("sha256:{}", digest(bytes)), bytes), 201);
-        format!("sha256:{}", digest(bytes))
-    };
-    assert_eq!([send(&format!("sha256:{}", digest(b"a")), b"b"), send("sha256:x", b"b")], [400; 2]);
-    let folder = || {
-        let files = fs::read_dir(site.path("models/greeter")).unwrap().map(Result::unwrap);
-        files
-            .map(|it| (it.file_name().into_string().unwrap(), upload(&fs::read(it.path()).unwrap())))
-            .collect::<Value>()
-    };
-    create(&server, json!({"model": "copy", "files": folder(), "parameters": {"num_predict": 2}}));
+    let upload = |bytes: &[u8]| upload(&server, bytes);
+    assert_eq!([&format!("sha256:{}", digest(b"a")), "sha256:x"].map(|it| send_blob(&server, it, b"b")), [400; 2]);
+    let files = upload_folder(&server, &site.path("models/greeter"));
+    create(&server, json!({"model": "copy", "files": files, "parameters": {"num_predict": 2}}));
     assert_eq!(say(&server, "copy", json!({})), "Hello,");
 
     let one = |adapters: Value| {
@@ -278,4 +284,35 @@ fn uploaded_files_become_a_model_of_our_own() {
     server.ask("/admin/models/unload", &json!({"model": "one"}));
     assert_eq!(delete(&server, "one"), 200);
     assert!(!site.path("models/one.gguf").exists() && !site.settings().contains("one"));
+}
+
+#[test]
+fn a_model_that_is_created_again_keeps_its_table_and_its_copies_stay_what_they_were() {
+    let site = Site::new("");
+    let server = site.serve();
+    for (name, copy) in [("mine", "backup"), ("me/mine", "me/backup")] {
+        let again = |from: &str, tokens: u32| {
+            let files = upload_folder(&server, &site.path("models").join(from));
+            server.post("/api/create", &json!({"model": name, "files": files, "parameters": {"num_predict": tokens}}))
+        };
+        assert_eq!(again("greeter", 1).status, 200);
+        server.ask(SETTINGS, &json!({"model": name, "settings": {"pin": true}}));
+        assert_eq!(server.post("/api/copy", &json!({"source": name, "destination": copy})).status, 200);
+        assert_eq!(again("greeter", 2).status, 200);
+        let refusal = again("noise", 3);
+        assert!(refusal.status == 409 && refusal.text.contains(copy), "{}", refusal.text);
+        assert_eq!([name, copy].map(|name| say(&server, name, json!({}))), ["Hello,", "Hello"]);
+        assert_eq!(model(&server, &name.replace('/', "-"))["settings"]["pin"], true);
+        assert_eq!([delete(&server, copy), again("noise", 3).status], [200; 2]);
+    }
+}
+
+#[test]
+fn a_profile_outlasts_its_last_key_and_a_preset_with_its_name_leaves_the_model_alone() {
+    let site = Site::new("profile.curt.max_tokens = 1\naliases.hi = 'greeter:curt'\n");
+    let server = site.serve();
+    server.ask("/admin/profiles/set", &json!({"name": "curt", "settings": {"max_tokens": null}}));
+    create(&server, json!({"model": "greeter:curt", "from": "greeter", "parameters": {"num_predict": 2}}));
+    let replies = ["hi", "greeter", "greeter:curt"].map(|name| say(&server, name, json!({})));
+    assert_eq!(replies, ["Hello, big world!", "Hello, big world!", "Hello,"]);
 }

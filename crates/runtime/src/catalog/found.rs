@@ -9,7 +9,8 @@ use std::time::SystemTime;
 
 use dalsegno_hub::{CachedModel, OllamaLayers, OllamaModel};
 
-use crate::settings::{Count, Profile};
+use super::spellings::without_latest;
+use crate::settings::{Count, Profile, Settings};
 use crate::{LoadOptions, Located, TemplateChoice, files_of};
 
 /// Where a model was found.
@@ -122,6 +123,18 @@ impl FoundModel {
             template: self.modelfile.template.clone().map_or(TemplateChoice::Own, TemplateChoice::Fallback),
             ..options.clone()
         }
+    }
+
+    /// Whether an alias may have its name. One of Ollama's can be neither renamed nor removed here, so it gives way,
+    /// unless an alias or an adapter is built on it.
+    pub(crate) fn gives_way(&self, settings: &Settings) -> bool {
+        let is_meant = |name: &String| {
+            let parts = name.rsplit_once(':').filter(|(_, profile)| settings.profile.contains_key(*profile));
+            let model = parts.map_or(name.as_str(), |(model, _)| model);
+            without_latest(model).eq_ignore_ascii_case(without_latest(&self.located.name))
+        };
+        let mut bases = settings.aliases.values().chain(settings.adapter.values().map(|adapter| &adapter.model));
+        self.source == ModelSource::Ollama && !self.is_named && !bases.any(is_meant)
     }
 
     /// Whether the files are still as they were.

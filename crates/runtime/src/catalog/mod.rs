@@ -70,8 +70,12 @@ impl Catalog {
     /// `others` are the names of adapters, which no new model may take.
     pub(crate) fn scan(&mut self, settings: &Settings, mut others: Vec<String>) -> Vec<FoundModel> {
         let cached = Hub::from_env().and_then(|hub| hub.list()).unwrap_or_default().into_iter().map(FoundModel::of_hub);
-        let with_own_names: Vec<_> =
-            cached.chain(self.libraries.ollama_models().into_iter().map(FoundModel::of_ollama)).collect();
+        let is_hidden = |found: &FoundModel| {
+            let names = [found.located.name.as_str(), spellings::without_latest(&found.located.name)];
+            names.iter().any(|name| settings.aliases.contains_key(*name)) && found.gives_way(settings)
+        };
+        let of_ollama = self.libraries.ollama_models().into_iter().map(FoundModel::of_ollama);
+        let with_own_names: Vec<_> = cached.chain(of_ollama.filter(|found| !is_hidden(found))).collect();
         others.extend(settings.aliases.keys().chain(with_own_names.iter().map(|found| &found.located.name)).cloned());
 
         let (mut roots, mut in_folders) = (Vec::new(), Vec::new());

@@ -4,15 +4,20 @@
 //! `models`, whose table has the preset as its `defaults`.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
-use std::{fs, io};
+use std::sync::Arc;
 
 use super::changes::{check_name, free_alias, write_profile};
-use super::{ModelPool, PoolError};
+use super::{ModelPool, PoolError, Served};
 use crate::catalog::{FoundModel, Listing, ModelSource};
-use crate::removal::{preset_profile, sweep_adapters};
+use crate::removal::{preset_profile, remove_own, sweep_adapters};
 use crate::settings::{Count, Profile, SettingsError};
-use crate::{Fit, Home, LoadOptions, Located, Removal, Staging, draw_seed};
+use crate::{Fit, Home, LoadOptions, Located, Removal, Staging, draw_seed, files_of};
+
+/// Two files are compared by so many bytes at a time.
+const COMPARED_BYTES: u64 = 1 << 20;
 
 /// The path of each upload, by the name that it had on the client.
 pub type UploadedFiles = BTreeMap<String, PathBuf>;
@@ -65,13 +70,17 @@ impl ModelPool {
         let resolved = listing.find(from)?;
         let (found, inherited) = (&listing.models[resolved.model], listing.chosen_profile(&resolved));
         let profile = self.checked(listing, found, &inherited, given)?;
-        let is_itself = listing
+        let namesake = listing
             .find_exactly(name)
-            .is_some_and(|it| it.model == resolved.model && listing.name_of(&it) == found.located.name);
-        if is_itself {
+            .filter(|it| it.alias.is_none() && it.adapter.is_none() && it.profiles.is_empty());
+        if namesake.as_ref().is_some_and(|it| it.model == resolved.model) {
             return self.write_defaults(&found.located.name, |old| profile.clone().or(old));
         }
-        let alias = free_alias(listing, name)?;
+        let hidden = namesake.map(|it| &listing.models[it.model]).filter(|it| it.gives_way(&listing.settings));
+        let alias = if hidden.is_some() { name.into() } else { free_alias(listing, name)? };
+        // The model's next Modelfile must not change this preset. How much memory it takes stays the model's to say.
+        let defaults = listing.table(&found.located.name).profile();
+        let profile = profile.or(&Profile { context: None, kv: None, draft: None, ..defaults });
         let own = preset_profile(&alias);
         let is_plain = profile == Profile::default();
         let target = if is_plain { found.located.name.clone() } else { format!("{}:{own}", found.located.name) };
@@ -83,7 +92,23 @@ impl ModelPool {
                 write_profile(settings, draft, &own, &profile)
             }
             Ok(())
-        })
+        })?;
+        // It stays in the list while it is loaded.
+        let is_hidden = |served: &&Arc<Served>| hidden.is_some_and(|it| it.located.name == served.found.located.name);
+        self.residents().iter().filter(is_hidden).for_each(|served| self.ledger().set_dismissed(served.key, true));
+        Ok(())
+    }
+
+    /// The model of our own that uploaded weights of this name would replace.
+    pub fn replaced_by(&self, name: &str) -> Option<Located> {
+        let listing = &self.rescan().listing;
+        // A name that no file can have is an alias of the one that it was given.
+        let stem = file_stem(name.strip_suffix(":latest").unwrap_or(name));
+        let is_own_alias = listing.alias_named(name).is_some_and(|alias| listing.settings.aliases[alias] == stem);
+        match self.removal(if is_own_alias { &stem } else { name }) {
+            Ok((Removal::Own(old), _)) => Some(old),
+            _ => None,
+        }
     }
 
     fn import(&self, home: &Home, name: &str, files: &UploadedFiles, given: Profile) -> Result<(), PoolError> {
@@ -100,13 +125,29 @@ impl ModelPool {
         let profile = self.checked(listing, &found, &Profile::default(), given)?;
 
         let extension = if found.located.path.is_file() { ".gguf" } else { "" };
-        let target = home.models_dir().join(format!("{}{extension}", name.replace('/', "-").trim_start_matches('.')));
+        let target = home.models_dir().join(file_stem(name) + extension);
         let is_listed = listing.alias_named(name).is_some() || listing.find_exactly(name).is_some();
         let is_free = target.symlink_metadata().is_err();
-        match self.removal(name) {
+        match (self.replaced_by(name), listing.alias_named(name)) {
             _ if !is_listed && is_free => {}
-            Ok((old @ Removal::Alias(_), _)) if is_free => self.remove(&old).map(drop)?,
-            Ok((Removal::Own(old), _)) if is_free || old.path == target => self.remove(&Removal::Own(old)).map(drop)?,
+            (Some(old), own_alias) if is_free || old.path == target => {
+                let removal = Removal::Own(old.clone());
+                let mut copies = removal.dependent_aliases(listing);
+                copies.retain(|alias| Some(alias.as_str()) != own_alias);
+                if !copies.is_empty() && !has_same_files(&old.path, &found.located.path).map_err(PoolError::Store)? {
+                    let copies = copies.join(", ");
+                    return Err(PoolError::InUse(format!("its weights are those of {copies} too; remove that first")));
+                }
+                if is_free {
+                    self.remove(&removal)?;
+                } else {
+                    // It keeps its name and so its table. Settings that cannot be written must not cost the old files.
+                    self.check_unloaded(&removal)?;
+                    self.write_defaults(&old.name, |_| profile.clone())?;
+                    remove_own(&old.path, self.options.load.cache.dir.as_deref())?;
+                }
+            }
+            (None, Some(alias)) if is_free => self.remove(&Removal::Alias(alias.into())).map(drop)?,
             _ => return Err(PoolError::NameTaken(name.into())),
         }
         fs::rename(&found.located.path, &target).map_err(PoolError::Store)?;
@@ -148,6 +189,37 @@ impl ModelPool {
             Ok(())
         })
     }
+}
+
+fn file_stem(name: &str) -> String {
+    name.replace('/', "-").trim_start_matches('.').into()
+}
+
+fn has_same_files(one: &Path, other: &Path) -> io::Result<bool> {
+    let [mut ones, mut others] = [one, other].map(files_of);
+    ones.sort();
+    others.sort();
+    let next = |file: &File| {
+        let mut bytes = Vec::new();
+        file.take(COMPARED_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    if ones.len() != others.len() {
+        return Ok(false);
+    }
+    for (one, other) in ones.iter().zip(&others) {
+        if !one.is_file() || !other.is_file() {
+            return Ok(false);
+        }
+        let (one, other) = (File::open(one)?, File::open(other)?);
+        loop {
+            match (next(&one)?, next(&other)?) {
+                (one, other) if one != other => return Ok(false),
+                (one, _) if one.is_empty() => break,
+                _ => {}
+            }
+        }
+    }
+    Ok(true)
 }
 
 /// Links uploads into a hidden folder under their own names, and gives the lone GGUF file or else that folder.

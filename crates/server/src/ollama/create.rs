@@ -96,8 +96,8 @@ pub async fn create(Admin(call): Admin, body: Body) -> Result<Response, ApiError
     };
     if let Origin::Uploaded(_) = origin {
         let name = name.clone();
-        if let Ok((replaced @ Removal::Own(_), _)) = call.state.change(move |pool| pool.removal(&name)).await {
-            call.state.pool.wait().await.unload_for(&replaced).await;
+        if let Some(replaced) = call.state.change(move |pool| Ok(pool.replaced_by(&name))).await? {
+            call.state.pool.wait().await.unload_for(&Removal::Own(replaced)).await;
         }
     }
     let profile = Profile { system: body.system, chat_template, ..profile };
