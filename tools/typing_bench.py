@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dalsegno")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--suffix", type=int, nargs="+", default=[100, 400, 800], help="tokens after the cursor")
+    parser.add_argument("--suffix", type=int, nargs="+", default=[100, 400], help="tokens after the cursor")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = code_model(Path(folder) / "model")
