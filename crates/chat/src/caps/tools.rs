@@ -80,6 +80,7 @@ impl TemplateProbe<'_> {
         let has_all = |calls: &Calls, has: &dyn Fn(&str) -> bool| {
             calls.escapes_strings()
                 && !calls.marker().is_empty()
+                && has(calls.marker())
                 && calls.literals().into_iter().flat_map(markers).all(has)
         };
         let is_token = |marker: &str| tokenizer.added_tokens().any(|(_, token)| token == marker);

@@ -38,7 +38,7 @@ pub(crate) static THINKING: [Thinking; 5] = [
 ];
 
 /// Llama 3 is last, since its calls are bare JSON, which other formats hold too.
-pub(crate) static CALLS: [&Calls; 21] = [
+pub(crate) static CALLS: [&Calls; 25] = [
     &HERMES,
     &QWEN_XML,
     &GLM,
@@ -59,6 +59,10 @@ pub(crate) static CALLS: [&Calls; 21] = [
     &NEMOTRON,
     &PHI_4,
     &GRANITE_3,
+    &MINICPM_5,
+    &APRIEL,
+    &GIGACHAT,
+    &FUNCTIONARY,
     &LLAMA_3,
 ];
 
@@ -96,6 +100,7 @@ static QWEN_XML: Calls = Calls {
         keys: &[(&[Text("<parameter="), Key, Text(">")], Typing::Schema)],
         loose_keys: &[among_attributes!("<parameter")],
         pad: "\n",
+        cdata: None,
         close: "</parameter>\n",
         end: "</function>\n",
     }),
@@ -115,6 +120,7 @@ static GLM: Calls = Calls {
         keys: &[(&[Text("<arg_key>"), Key, Text("</arg_key>\n<arg_value>")], Typing::Schema)],
         loose_keys: &[],
         pad: "",
+        cdata: None,
         close: "</arg_value>\n",
         end: "</tool_call>",
     }),
@@ -151,6 +157,27 @@ static MISTRAL_LIST: Calls = json_list("mistral-list", ["[TOOL_CALLS] [", "]"]);
 static NEMOTRON: Calls = json_list("nemotron", ["<TOOLCALL>[", "]</TOOLCALL>"]);
 static PHI_4: Calls = json_list("phi-4", ["<|tool_call|>[", "]<|/tool_call|>"]);
 static GRANITE_3: Calls = json_list("granite-3", ["<|tool_call|>[", "]"]);
+static APRIEL: Calls = json_list("apriel", ["<tool_calls>[", "]</tool_calls>"]);
+
+static GIGACHAT: Calls = Calls {
+    name: "gigachat-3.1",
+    section: ["", ""],
+    separator: None,
+    heads: &[&[Text("<|function_call|>"), Text(r#"{"name": ""#), Name, Text(r#"", "arguments": "#)]],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[Text("}")]],
+};
+
+static FUNCTIONARY: Calls = Calls {
+    name: "functionary-3.1",
+    section: ["", ""],
+    separator: Some(""),
+    heads: &[&[Text("<function="), Name, Text(">")]],
+    loose_heads: &[],
+    arguments: Arguments::Json,
+    tails: &[&[Text("</function>")]],
+};
 
 /// Calls as Python writes them.
 const fn pythonic(name: &'static str, section: [&'static str; 2], separator: &'static str) -> Calls {
@@ -193,8 +220,26 @@ static MINIMAX: Calls = Calls {
         keys: &[(&[Text("<parameter name=\""), Key, Text("\">")], Typing::Schema)],
         loose_keys: &[among_attributes!("<parameter"), &[Text("<parameter="), Key, Text(">")]],
         pad: "",
+        cdata: None,
         close: "</parameter>\n",
         end: "</invoke>",
+    }),
+    tails: &[&[]],
+};
+
+static MINICPM_5: Calls = Calls {
+    name: "minicpm-5",
+    section: ["", ""],
+    separator: Some("\n"),
+    heads: &[&[Text("<function name=\""), Name, Text("\">")]],
+    loose_heads: &[],
+    arguments: Arguments::Tagged(Tags {
+        keys: &[(&[Text("<param name=\""), Key, Text("\">")], Typing::Schema)],
+        loose_keys: &[among_attributes!("<param")],
+        pad: "",
+        cdata: Some(["<![CDATA[", "]]>"]),
+        close: "</param>",
+        end: "</function>",
     }),
     tails: &[&[]],
 };
@@ -213,6 +258,7 @@ static MUSE: Calls = Calls {
         keys: &[(&[Text("<atem:parameter name=\""), Key, Text("\">")], Typing::Schema)],
         loose_keys: &[among_attributes!("<atem:parameter")],
         pad: "",
+        cdata: None,
         close: "</atem:parameter>\n",
         end: "</atem:invoke>\n",
     }),
@@ -267,6 +313,7 @@ macro_rules! dsml {
                 ],
                 loose_keys: &[among_attributes!(concat!("<", $prefix, "parameter")), among_attributes!("<parameter")],
                 pad: "",
+                cdata: None,
                 close: concat!("</", $prefix, "parameter>\n"),
                 end: concat!("\n</", $prefix, "invoke>"),
             }),

@@ -57,6 +57,8 @@ pub(crate) struct Tags {
     pub loose_keys: &'static [Pattern],
     /// Is no part of the value, unlike any other white space around it.
     pub pad: &'static str,
+    /// What a string stands between if it holds markup, in a format that has such marks.
+    pub cdata: Option<[&'static str; 2]>,
     pub close: &'static str,
     pub end: &'static str,
 }
@@ -79,7 +81,12 @@ impl Calls {
             [Piece::Text(text), ..] if self.section[0].is_empty() => text,
             _ => self.section[0],
         };
-        first.find(['>', ']']).map_or("", |end| first[..=end].trim_start())
+        match first.find(['>', ']']) {
+            Some(end) => first[..=end].trim_start(),
+            // The tool's name stands within the tag.
+            None if first.starts_with('<') => first,
+            None => "",
+        }
     }
 
     pub fn is_json(&self) -> bool {
@@ -107,7 +114,7 @@ impl Calls {
             Arguments::Quoted(mark) => literals.push(mark),
             Arguments::Tagged(tags) => {
                 patterns.extend(tags.keys.iter().map(|&(key, _)| key));
-                literals.extend([tags.close, tags.end]);
+                literals.extend(tags.cdata.into_iter().flatten().chain([tags.close, tags.end]));
             }
         }
         literals.extend(patterns.into_iter().flatten().filter_map(Piece::text));

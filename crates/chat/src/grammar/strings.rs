@@ -7,6 +7,9 @@ use super::values::Values;
 use crate::PromptError;
 
 const ANY: &str = "/(?s:.*)/";
+/// Any bytes. The lexer sees at once that nothing is left when these are ruled out; with [`ANY`], it would try every
+/// length that a bound allows.
+const REST: &str = r#"(~("" & "a"))"#;
 const BOUNDS: [&str; 5] = ["pattern", "minLength", "maxLength", "allOf", "not"];
 
 impl Values<'_> {
@@ -19,8 +22,14 @@ impl Values<'_> {
         self.strict && BOUNDS.iter().any(|keyword| branch.get(keyword).is_some())
     }
 
-    /// `pad`, a string of the plain schema `branch`, `pad` and `close`.
-    pub fn string(&mut self, branch: &Value, pad: &str, close: &str) -> Result<String, PromptError> {
+    /// `pad`, a string of the plain schema `branch`, `pad` and `close`. Bounds hold for what stands within `cdata`.
+    pub fn string(
+        &mut self,
+        branch: &Value,
+        pad: &str,
+        cdata: Option<[&str; 2]>,
+        close: &str,
+    ) -> Result<String, PromptError> {
         self.check(branch, if self.is_solved { &["enum", "not"] } else { &["enum", "const"] })?;
         if self.is_free_text(branch) {
             return Ok(self.grammar.text_until(close));
@@ -48,10 +57,17 @@ impl Values<'_> {
             terms.extend(self.search(excluded)?.into_iter().chain(strings).map(|term| format!("~{term}")));
         }
         // The reader would end the string there, whatever its bounds are.
-        terms.extend(control.is_empty().then(|| format!("~({ANY} {} {ANY})", Grammar::literal(text))));
+        terms.extend(control.is_empty().then(|| format!("~({ANY} {} {REST})", Grammar::literal(text))));
         let (lazy, text) = (if control.is_empty() { "[lazy]" } else { "" }, Grammar::literal(text));
-        let lexeme = format!("{padding} ({}) {padding} {text}", terms.join(" & "));
-        let source = format!("start: string\nstring{lazy}: STRING\nSTRING: {lexeme}");
+        let value = terms.join(" & ");
+        let source = match cdata.map(|marks| marks.map(Grammar::literal)) {
+            None => format!("start: string\nstring{lazy}: STRING\nSTRING: {padding} ({value}) {padding} {text}"),
+            Some([start, end]) => format!(
+                "start: string | cdata\nstring{lazy}: STRING\ncdata{lazy}: CDATA\n\
+                 STRING: {padding} ({value} & ~({start} {REST})) {padding} {text}\n\
+                 CDATA: {start} ({value} & ~({ANY} {end} {REST})) {end} {text}"
+            ),
+        };
         let given: Vec<_> = BOUNDS.into_iter().filter(|keyword| branch.get(keyword).is_some()).collect();
         let label = format!("{}, with its `{}`,", self.label, given.join("` and `"));
         let string = self.grammar.part(Part::new(label, Format::Lark(source)));

@@ -139,7 +139,7 @@ impl<'a> Values<'a> {
             let types = schema::types(self.root, &branch);
             if types.meets(Types::STRING) {
                 is_free |= self.is_free_text(&branch);
-                strings.push(self.string(&branch, tags.pad, close)?);
+                strings.push(self.string(&branch, tags.pad, tags.cdata, close)?);
             }
             if types.meets(Types::NOT_STRING) {
                 let json = self.json(&branch, types & Types::NOT_STRING)?;
@@ -182,7 +182,7 @@ impl<'a> Values<'a> {
         for branch in self.branches(schema)? {
             let types = schema::types(self.root, &branch);
             if types.meets(Types::STRING) {
-                values.push(format!("{} {}", self.grammar.marker(mark), self.string(&branch, "", mark)?));
+                values.push(format!("{} {}", self.grammar.marker(mark), self.string(&branch, "", None, mark)?));
             }
             if types.meets(Types::SCALAR) {
                 values.push(self.json(&branch, types & Types::SCALAR)?);

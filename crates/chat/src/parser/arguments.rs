@@ -171,6 +171,16 @@ impl ArgumentReader {
                 _ => {}
             }
         }
+        if markup.is_lenient && notation.is_in_marked_member() && c == '}' {
+            match markup.final_closer(&rest[1..], ended) {
+                Err(NoMatch::NotYet) => return Consumed::Wait,
+                Ok(()) if !open_string_holds_member(&self.json, &self.tool) => {
+                    self.json.push_str("\"}");
+                    return Consumed::Ended(1);
+                }
+                _ => {}
+            }
+        }
         match notation.step(c, rest, ended, &mut self.json) {
             Consumed::Unreadable => match markup.boundary(rest, ended) {
                 Err(NoMatch::NotYet) => Consumed::Wait,
@@ -212,6 +222,13 @@ impl ArgumentReader {
             None => blocks.add(new),
         }
     }
+}
+
+/// Whether the string that `json` ends within spells a parameter, before which it could have been meant to end.
+fn open_string_holds_member(json: &str, tool: &Signature) -> bool {
+    let members: Map<String, Value> = serde_json::from_str(&format!("{json}\"}}")).unwrap_or_default();
+    let string = members.values().next_back().and_then(Value::as_str).unwrap_or_default();
+    string.split(',').skip(1).filter_map(|part| part.split_once([':', '='])).any(|(key, _)| tool.has(key.trim()))
 }
 
 /// A free-text tool's input: the string under its key, or the only member. Any other arguments go as they are, for the

@@ -68,7 +68,12 @@ impl Blocks {
 
     /// Whether markup here may well be quoted: within a sentence, a span of code or a fenced block.
     pub fn may_quote(&self) -> bool {
-        self.is_between_words() || (self.open && self.in_code)
+        self.is_between_words() || self.is_in_code()
+    }
+
+    /// Whether the text ends within a span of code or a fenced block.
+    pub fn is_in_code(&self) -> bool {
+        self.open && self.in_code
     }
 
     /// Whether `c` goes on with a word, so that no markup begins with it.

@@ -15,6 +15,9 @@ const MEMBER: Pattern = &[Piece::Text("\""), Piece::Key, Piece::Text("\": \""), 
 /// The same with any words as its value.
 const TEXT_MEMBER: Pattern = &[Piece::Text("\""), Piece::Id, Piece::Text("\": \""), Piece::Key, Piece::Text("\"")];
 
+/// The bytes of a sentence or two. More than that after a call in reasoning shows that the model has moved on.
+const MAX_AFTERWORD: usize = 300;
+
 const AFTER_CALL: ParserState = ParserState::Tail { closed: false };
 
 impl Parser {
@@ -78,7 +81,7 @@ impl Parser {
             self.state = AFTER_CALL;
             return Some(text.len());
         }
-        let unread: String = text.char_indices().filter(|&(at, _)| !self.is_special(at)).map(|(_, c)| c).collect();
+        let unread = self.without_specials(text);
         let mut reader = match mem::replace(&mut self.state, AFTER_CALL) {
             ParserState::Garbled(_, reader) => reader,
             _ => None,
@@ -113,6 +116,15 @@ impl Parser {
         reader.reject(unread, &mut self.blocks)
     }
 
+    /// The model ended its turn within reasoning. If it had just written a call there, nothing tells whether that was
+    /// meant, so the client gets one that it refuses. Returns whether it does.
+    pub(super) fn reject_drafted(&mut self) -> bool {
+        let drafted = self.drafted.take().filter(|drafted| self.calls == 0 && self.at - drafted.end <= MAX_AFTERWORD);
+        let (Some(drafted), Some(markup)) = (drafted, &self.markup) else { return false };
+        let name = garbled::name(&drafted.text, markup, &self.layout);
+        self.open_call(name).is_some_and(|mut reader| self.reject(&mut reader, &drafted.text))
+    }
+
     /// Closing markers and brackets may come any number of times, or not at all.
     pub(super) fn tail(&mut self, c: char, rest: &str, closed: bool) -> Option<usize> {
         let (markup, ended) = (self.markup.clone()?, self.ended);
@@ -137,7 +149,7 @@ impl Parser {
             Ok(head) => Some(self.begin_call(&head)),
             Err(NoMatch::NotYet) => None,
             Err(NoMatch::Never) => {
-                self.state = ParserState::Text;
+                (self.state, self.calls_end) = (ParserState::Text, self.at);
                 Some(0)
             }
         }

@@ -11,6 +11,15 @@ pub(super) struct Draft {
     doubt: Doubt,
     /// The bytes that the second parser has had.
     pub seen: usize,
+    is_in_code: bool,
+}
+
+/// Calls that stayed reasoning because words followed them.
+pub(super) struct DraftedCalls {
+    /// Without special tokens.
+    pub text: String,
+    /// Where they end in the reply.
+    pub end: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,13 +31,14 @@ pub(super) enum Doubt {
     /// It has a slip and stands where a quotation would. It must also be the end of the reply.
     Quoted,
     /// It has its opening marker, but that stands where a quotation would, or before words. It is a call if it ends the
-    /// reply. One that cannot be read must also name an offered tool and be closed.
+    /// reply, or if it is whole and a new sentence follows. One that cannot be read must end the reply, name an offered
+    /// tool and be closed.
     Opened,
 }
 
 impl Draft {
-    pub fn new(parser: Parser, doubt: Doubt) -> Self {
-        Self { parser, doubt, seen: 0 }
+    pub fn new(parser: Parser, doubt: Doubt, is_in_code: bool) -> Self {
+        Self { parser, doubt, seen: 0, is_in_code }
     }
 
     pub fn is_in_reasoning(&self) -> bool {
@@ -54,7 +64,7 @@ impl Draft {
             let parts = self.parser.push(&rest[..c.len_utf8()]);
             self.seen += c.len_utf8();
             if self.is_refuted_by(&parts) {
-                return Some(false);
+                return Some(self.doubt == Doubt::Opened && self.ends_sentence(text, markup));
             }
             if self.doubt == Doubt::Unmarked && self.parser.has_closed_call() {
                 return Some(true);
@@ -73,6 +83,21 @@ impl Draft {
             _ => has_closer,
         };
         Some(!cut && is_closed && self.parser.calls > 0 && !self.is_refuted_by(&parts))
+    }
+
+    /// The calls that `text` begins with, if all could be read and name offered tools.
+    pub fn whole_calls<'a>(&self, text: &'a str) -> Option<&'a str> {
+        (self.parser.calls > 0 && !self.parser.has_bad_call).then(|| &text[..self.parser.calls_end])
+    }
+
+    /// Whether a new sentence follows whole calls. One that quotes them would go on, or have its punctuation.
+    fn ends_sentence(&self, text: &str, markup: &Markup) -> bool {
+        let Some(calls) = self.whole_calls(text).filter(|_| !self.is_in_code) else { return false };
+        let is_closed = match markup.closers.last() {
+            Some(closer) => calls.trim_end().ends_with(closer),
+            None => calls.trim_end().ends_with(['}', ']']),
+        };
+        is_closed && text[calls.len()..].starts_with(char::is_uppercase)
     }
 
     fn is_refuted_by(&self, parts: &[Part]) -> bool {

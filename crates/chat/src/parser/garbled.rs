@@ -86,7 +86,7 @@ pub(super) fn read(text: &str, markup: &Markup, layout: &ReplyLayout) -> Option<
         (None, Value::Array(items)) => {
             let items =
                 items.into_iter().flat_map(|item| if let Value::Array(list) = item { list } else { vec![item] });
-            items.map(|item| open_envelope(item, layout)).collect::<Option<_>>()?
+            items.map(|item| open_envelope(item, markup, layout)).collect::<Option<_>>()?
         }
         _ => return None,
     };
@@ -132,18 +132,19 @@ fn split_lead<'a>(mut text: &'a str, markup: &Markup) -> (String, &'a str) {
 
 /// The offered tool that `text` names, if it names just one.
 pub(super) fn only_name<'a>(text: &'a str, markup: &Markup) -> Option<&'a str> {
-    let mut names = text.split(|c| !is_in_name(c)).filter(|word| markup.is_offered(word));
+    let words = text.split(|c| !is_in_name(c));
+    let mut names = words.map(|word| markup.tool_name(word)).filter(|name| markup.is_offered(name));
     names.next().filter(|name| names.all(|other| other == *name))
 }
 
 /// The name and the arguments in an object such as `{"arguments": {…}, "name": "f"}`.
-fn open_envelope(mut call: Value, layout: &ReplyLayout) -> Option<(String, Value)> {
+fn open_envelope(mut call: Value, markup: &Markup, layout: &ReplyLayout) -> Option<(String, Value)> {
     if call["function"].is_object() {
         call = call["function"].take();
     }
     let Value::Object(mut members) = call else { return None };
     let key = ["name", "function", "tool", "tool_name"].into_iter().find(|&key| members.contains_key(key))?;
-    let name = members.shift_remove(key)?.as_str()?.to_owned();
+    let name = markup.tool_name(members.shift_remove(key)?.as_str()?).to_owned();
     if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(|c| Piece::Name.admits(c)) {
         return None;
     }

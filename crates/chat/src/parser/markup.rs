@@ -51,6 +51,12 @@ impl Markup {
         self.names.iter().any(|offered| offered == name)
     }
 
+    /// `written` without the namespace that some models put before an offered tool.
+    pub fn tool_name<'a>(&self, written: &'a str) -> &'a str {
+        let bare = written.strip_prefix("functions.");
+        bare.filter(|bare| self.is_offered(bare) && !self.is_offered(written)).unwrap_or(written)
+    }
+
     /// A call that begins amid prose.
     pub fn first_head<'a>(&self, rest: &'a str, ended: bool) -> Result<Head<'a>, NoMatch> {
         if self.is_lenient && rest.starts_with(char::is_whitespace) {
@@ -70,7 +76,8 @@ impl Markup {
 
     fn head<'a>(&self, pattern: &[Piece], rest: &'a str, ended: bool) -> Result<Head<'a>, NoMatch> {
         let found = find_with(pattern, rest, self.is_lenient.then_some(Lenient { known: &self.names, ended }))?;
-        let is_offered = self.is_offered(found.name);
+        let name = self.tool_name(found.name);
+        let is_offered = self.is_offered(name);
         // Without a marker before it, only the name of an offered tool makes it a call.
         if rest.starts_with('{') && !is_offered {
             return Err(NoMatch::Never);
@@ -86,7 +93,7 @@ impl Markup {
             let starts = tags.into_iter().chain(["{", "("]);
             first(starts.map(|start| find_next(start, &rest[found.len..])), ended)?;
         }
-        Ok(Head { len: found.len, name: Some(found.name), is_exact: !found.slipped, is_marked: found.marked })
+        Ok(Head { len: found.len, name: Some(name), is_exact: !found.slipped, is_marked: found.marked })
     }
 
     /// An opening marker before something that is no head, unless it is a word of a sentence.
@@ -135,6 +142,15 @@ impl Markup {
         let markers = self.closers.iter().chain(&self.openers);
         let fenced = |&marker| find(&[Piece::Maybe("```"), Piece::Text(" "), Piece::Text(marker)], rest).map(|_| 0);
         first(markers.map(fenced), ended)
+    }
+
+    /// Matches if a closing marker comes, and then the end of the reply.
+    pub fn final_closer(&self, rest: &str, ended: bool) -> Result<(), NoMatch> {
+        match window(&rest[self.closer(rest, ended)?..]) {
+            (after, is_full) if is_full || !after.trim().is_empty() => Err(NoMatch::Never),
+            _ if ended => Ok(()),
+            _ => Err(NoMatch::NotYet),
+        }
     }
 
     /// Matches if at least `least` closing markers come, and then the end of the reply or another call. Markers that

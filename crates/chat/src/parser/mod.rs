@@ -31,7 +31,7 @@ use crate::format::Calls;
 use arguments::ArgumentReader;
 use blocks::Blocks;
 pub use blocks::{Kind, Part};
-use draft::Draft;
+use draft::{Draft, DraftedCalls};
 use garbled::EndSearch;
 use markup::Markup;
 
@@ -50,9 +50,13 @@ pub struct Parser {
     confirmed_at: Option<usize>,
     /// The end of the last draft that did not. No other begins before it.
     refuted_until: usize,
+    /// The last whole calls in the reasoning that is still open.
+    drafted: Option<DraftedCalls>,
     state: ParserState,
     blocks: Blocks,
     calls: usize,
+    /// Where text last went on after a call.
+    calls_end: usize,
     /// A call could not be read, or names a tool that was not offered.
     has_bad_call: bool,
     /// The text has quoted an opening marker, so closing ones are quoted too.
@@ -94,9 +98,11 @@ impl Parser {
             specials: VecDeque::new(),
             confirmed_at: None,
             refuted_until: 0,
+            drafted: None,
             state: ParserState::Text,
             blocks: Blocks::default(),
             calls: 0,
+            calls_end: 0,
             has_bad_call: false,
             quotes_markup: false,
             ended: false,
@@ -132,8 +138,9 @@ impl Parser {
             ParserState::Arguments(mut reader) => reader.finish(&mut self.blocks) || self.reject(&mut reader, ""),
             ParserState::Garbled(_, Some(mut reader)) => self.reject(&mut reader, ""),
             ParserState::Reasoning => {
-                self.blocks.close(false);
-                false
+                let has_call = !cut && self.reject_drafted();
+                self.blocks.close(has_call);
+                has_call
             }
             _ => !cut,
         };
@@ -185,6 +192,11 @@ impl Parser {
         }
         pending.drain(..self.at - start);
         self.pending = pending;
+    }
+
+    /// `text`, which is the start of what is left to read, without its special tokens.
+    fn without_specials(&self, text: &str) -> String {
+        text.char_indices().filter(|&(at, _)| !self.is_special(at)).map(|(_, c)| c).collect()
     }
 
     /// Whether the byte at `offset` in what is left to read belongs to a special token.

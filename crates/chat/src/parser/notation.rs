@@ -76,6 +76,12 @@ impl Notation {
         self.open.len() == 1 && self.expects == Expect::Comma && self.string.is_none()
     }
 
+    /// Whether only the outermost bracket is open, and a value in it has begun with the format's mark.
+    pub fn is_in_marked_member(&self) -> bool {
+        let is_marked = self.string.as_ref().is_some_and(|string| Some(string.close) == self.mark());
+        self.open.len() == 1 && self.expects == Expect::Value && is_marked
+    }
+
     /// Completes what is open, apart from the outermost bracket.
     pub fn abandon(&self, out: &mut String) {
         out.push_str(match (self.expects, self.string.is_some()) {

@@ -1,6 +1,6 @@
 //! The parser in text and in reasoning, where it looks for markup.
 
-use super::draft::{Doubt, Draft};
+use super::draft::{Doubt, Draft, DraftedCalls};
 use super::markup::Head;
 use super::{Kind, Parser, ParserState};
 use crate::format::Thinking;
@@ -51,7 +51,7 @@ impl Parser {
             Ok((len, false)) => return Some(len),
             Ok((len, true)) => {
                 self.blocks.close(true);
-                self.state = ParserState::Text;
+                (self.state, self.drafted) = (ParserState::Text, None);
                 return Some(len);
             }
             Err(NoMatch::Never) => {}
@@ -79,14 +79,18 @@ impl Parser {
             false => self.refuted_until = self.at + draft.seen.max(1),
         }
         self.quotes_markup = !is_call && !draft.is_in_reasoning();
-        self.state = if draft.is_in_reasoning() && !is_call { ParserState::Reasoning } else { ParserState::Text };
+        let stays_reasoning = draft.is_in_reasoning() && !is_call;
+        if let Some(calls) = draft.whole_calls(rest).filter(|_| stays_reasoning) {
+            self.drafted = Some(DraftedCalls { text: self.without_specials(calls), end: self.at + calls.len() });
+        }
+        self.state = if stays_reasoning { ParserState::Reasoning } else { ParserState::Text };
         Some(0)
     }
 
     fn begin_draft(&mut self, doubt: Doubt) -> usize {
         let ahead = Self::in_text(&self.layout, self.markup.clone());
         let ahead = Self { confirmed_at: Some(0), refuted_until: usize::MAX, ..ahead };
-        self.state = ParserState::Draft(Box::new(Draft::new(ahead, doubt)));
+        self.state = ParserState::Draft(Box::new(Draft::new(ahead, doubt, self.blocks.is_in_code())));
         0
     }
 

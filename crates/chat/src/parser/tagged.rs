@@ -6,6 +6,8 @@
 //! A value may spell any tag. It ends at its closing tag if the format goes on after that. Without one, it ends only at
 //! a parameter of the schema that has not come yet, or where the call ends and no prose follows. If it then holds one of
 //! the format's tags, it could have ended there too, and is not read.
+//!
+//! In a format with CDATA, only a string within that may spell its closing tag.
 
 use std::mem;
 
@@ -40,6 +42,8 @@ struct Parameter {
     /// Whether the padding before the value may still come.
     at_start: bool,
     is_padded: bool,
+    /// The mark that ends the CDATA which it stands in.
+    cdata_end: Option<&'static str>,
     /// The value so far, or `None` once it streams.
     held: Option<String>,
 }
@@ -60,11 +64,26 @@ impl Tagged {
     pub fn step(&mut self, c: char, rest: &str, reading: Reading, out: &mut String) -> Consumed {
         let tags = self.tags;
         let Some(value) = &mut self.value else { return self.between(c, rest, reading, out) };
+        if let Some([start, end]) = tags.cdata.filter(|_| value.at_start) {
+            match first([find_text(start, rest)], reading.ended) {
+                Ok(len) => {
+                    value.begin_cdata(end);
+                    return Consumed::Took(len);
+                }
+                Err(NoMatch::NotYet) => return Consumed::Wait,
+                Err(NoMatch::Never) => {}
+            }
+        }
         if mem::take(&mut value.at_start) && !tags.pad.is_empty() && rest.starts_with(tags.pad) {
             value.is_padded = true;
             return Consumed::Took(tags.pad.len());
         }
-        let end = if matches!(c, '\n' | '<') { self.value_end(rest, reading) } else { Err(NoMatch::Never) };
+        let end = match value.cdata_end {
+            // A grammar ends a value at its closing tag, wherever that stands.
+            Some(mark) if c != '<' || reading.markup.is_lenient => self.cdata_end(mark, rest, reading),
+            _ if matches!(c, '\n' | '<') => self.value_end(rest, reading),
+            _ => Err(NoMatch::Never),
+        };
         let Some(value) = &mut self.value else { return Consumed::Unreadable };
         match end {
             Ok(ValueEnd::Repeated(len)) => {
@@ -124,8 +143,15 @@ impl Tagged {
             Typing::String => Types::STRING,
             Typing::Json => Types::NOT_STRING,
         };
-        let (start, held) = (out.len(), Some(String::new()));
-        self.value = Some(Parameter { key: key.name.into(), types, start, at_start: true, is_padded: false, held });
+        self.value = Some(Parameter {
+            key: key.name.into(),
+            types,
+            start: out.len(),
+            at_start: true,
+            is_padded: false,
+            cdata_end: None,
+            held: Some(String::new()),
+        });
         self.has_stray_text = false;
         Consumed::Took(key.len)
     }
@@ -145,6 +171,17 @@ impl Tagged {
                 self.has_stray_text = true;
                 Consumed::Took(c.len_utf8())
             }
+        }
+    }
+
+    /// CDATA ends at its `mark` if the value could end after that.
+    fn cdata_end(&self, mark: &'static str, rest: &str, reading: Reading) -> Result<ValueEnd, NoMatch> {
+        let len = first([find_text(mark, rest)], reading.ended)?;
+        let after = window(&rest[len..]).0;
+        let len = len + after.len() - after.trim_start().len();
+        match self.value_end(&rest[len..], reading)? {
+            ValueEnd::Closed(tag) | ValueEnd::Unclosed(tag) => Ok(ValueEnd::Closed(len + tag)),
+            ValueEnd::Repeated(_) => Err(NoMatch::Never),
         }
     }
 
@@ -192,7 +229,11 @@ impl Tagged {
         let Reading { markup, ended, .. } = reading;
         let unpadded = rest.strip_prefix(self.tags.pad).unwrap_or(rest);
         let len = rest.len() - unpadded.len() + find_text(self.tags.close, unpadded)?;
-        if !value.types.meets(Types::STRING) && value.held.as_ref().is_some_and(|held| !held.contains(['"', '\''])) {
+        let may_spell_tag = match value.types.meets(Types::STRING) {
+            true => self.tags.cdata.is_none() || value.cdata_end.is_some(),
+            false => value.held.as_ref().is_none_or(|held| held.contains(['"', '\''])),
+        };
+        if !may_spell_tag {
             return Ok(len);
         }
         let after = &rest[len..];
@@ -220,6 +261,13 @@ enum ValueEnd {
 }
 
 impl Parameter {
+    fn begin_cdata(&mut self, end: &'static str) {
+        (self.at_start, self.cdata_end) = (false, Some(end));
+        if self.types.meets(Types::STRING) {
+            self.types = Types::STRING;
+        }
+    }
+
     fn push(&mut self, c: char, out: &mut String) {
         let Some(held) = &mut self.held else { return escape(c, out) };
         held.push(c);

@@ -213,6 +213,29 @@ fn reasoning_and_text_are_free_before_a_strict_call() {
 }
 
 #[test]
+fn a_strict_call_after_text_is_held_where_its_name_stands_in_the_opening_tag() {
+    let asked = Conversation { tools: vec![strict("f", object(json!({"type": "integer"})))], ..asking() };
+    for sample in ["minicpm-5", "functionary-3.1"].map(sample) {
+        for markers in [sample.markers, &[]] {
+            let chat = with_markers(&sample.template(), markers);
+            let judge = Judge::new(&chat, &asked, None).unwrap();
+            let call = |name, x| written(&chat, sample, &asked, &[(name, json!({"x": x}))]);
+            let calls = [call("f", json!(1)), call("f", json!("a")), call("g", json!(1))];
+            assert_eq!(calls.map(|call| judge.read(&format!("So: {call}")).is_ok()), [true, false, false]);
+        }
+    }
+}
+
+#[test]
+fn the_marks_of_cdata_do_not_count_towards_a_bound() {
+    let asked = requiring(strict("f", object(json!({"type": "string", "minLength": 2, "maxLength": 20}))));
+    let chat = model("minicpm-5");
+    let judge = Judge::new(&chat, &asked, None).unwrap();
+    let takes = |x: &str| judge.read(&written(&chat, sample("minicpm-5"), &asked, &[("f", json!({"x": x}))])).is_ok();
+    assert_eq!([1, 2, 20, 21].map(|len| takes(&"<".repeat(len))), [false, true, true, false]);
+}
+
+#[test]
 fn a_formatted_answer_may_give_way_to_a_call() {
     for (sample, chat) in models() {
         let judge = Judge::new(&chat, &asking(), Some(Format::Regex("yes".into()))).unwrap();

@@ -57,6 +57,85 @@ fn a_call_in_reasoning_counts_only_if_nothing_else_follows() {
 }
 
 #[test]
+fn a_turn_that_ends_in_reasoning_soon_after_a_call_gives_one_that_is_refused() {
+    let (layout, call) = (layout(&model("hermes"), &noting()), hermes(MILK.1));
+    let (thought, refused) =
+        (format!("{call}\nNow I wait."), format!(r#"{{"text": {{}}, "invalid_json": {}}}"#, json!(call)));
+    assert_blocks(&layout, &format!("<think>{thought}"), false, &[("reasoning", &thought), ("note", &refused)]);
+    assert_blocks(&layout, &format!("<think>{thought}"), true, &[("reasoning…", &thought)]);
+    assert_blocks(&layout, &format!("<think>{thought}</think>No."), false, &[("reasoning", &thought), ("text", "No.")]);
+    for thought in [thought + &" Or not.".repeat(50), format!("Like `{call}`, say."), "I use <tool_call> tags.".into()]
+    {
+        assert_blocks(&layout, &format!("<think>{thought}"), false, &[("reasoning…", &thought)]);
+    }
+}
+
+#[test]
+fn a_slipped_call_within_a_line_is_read_if_a_new_sentence_follows() {
+    let call = r#"<tool_call>{"arguments": {"text": "milk"}, "name": "note"}</tool_call>"#;
+    for (format, call) in [("hermes", call), ("mistral", r#"[TOOL_CALLS]note{"text": "milk"}"#)] {
+        for gap in [" ", "\n"] {
+            assert_reads(
+                format,
+                &format!("Saving: {call}{gap}Done."),
+                &[("text", "Saving: "), MILK, ("text", "Done.")],
+            );
+        }
+        for prose in [
+            format!("Write {call} to save it."),
+            format!("Write {call}. That saves it."),
+            format!("With {call}, I save it."),
+            format!("So:\n```\n{call}\nDone.\n```"),
+            format!("Saving: {} Done.", call.replace("note", "other")),
+        ] {
+            assert_reads(format, &prose, &[("text", &prose)]);
+        }
+    }
+}
+
+#[test]
+fn a_namespace_before_an_offered_tool_is_dropped() {
+    let call = hermes(MILK.1).replace("note", "functions.note");
+    for call in [&call, &call.replace('"', "'")] {
+        assert_reads("hermes", call, &[MILK]);
+    }
+    assert_reads("qwen-xml", &QWEN_MILK.replace("note", "functions.note"), &[MILK]);
+    assert_reads("hermes", &call.replace("note", "other"), &[("functions.other", MILK.1)]);
+    let mut both = noting();
+    both.tools.push(Tool::function("functions.note", None, None));
+    assert_blocks(&layout(&model("hermes"), &both), &call, false, &[("functions.note", MILK.1)]);
+}
+
+#[test]
+fn a_string_without_its_last_mark_ends_with_the_reply_unless_it_could_end_sooner() {
+    assert_reads("gemma-4", &gemma("note{text:§milk}"), &[MILK]);
+    assert_reads("gemma-4", &gemma("note{n:2,text:§{a}, b: c}"), &[("note", r#"{"n": 2, "text": "{a}, b: c"}"#)]);
+    assert_reads("gemma-4", &gemma("note{text:§}<tool_call|>§}"), &[("note", r#"{"text": "}<tool_call|>"}"#)]);
+    for call in ["note{text:§milk,n:2}", "note{tags:[§a,b]}"] {
+        let reply = gemma(call).replace('§', r#"<|"|>"#);
+        let blocks = blocks(&layout(&model("gemma-4"), &noting()), [&*reply], false);
+        assert!(ToolCall::parse_arguments(&blocks[0].1)["invalid_json"].is_string(), "{blocks:?}");
+    }
+}
+
+#[test]
+fn cdata_holds_any_markup() {
+    let call = |value: &str| format!(r#"<function name="note"><param name="text">{value}</function>"#);
+    for (value, text) in [
+        ("<![CDATA[a</param></function>\n]]></param>", "a</param></function>\n"),
+        ("<![CDATA[<![CDATA[a[b[0]]>c]]>]]></param>", "<![CDATA[a[b[0]]>c]]>"),
+        ("<![CDATA[]]></param>", ""),
+        ("<![CDATA[milk]]>\n</param>", "milk"),
+        ("<![CDATA[<param>]]>", "<param>"),
+        ("<b>\n</b></param>", "<b>\n</b>"),
+    ] {
+        assert_reads("minicpm-5", &call(value), &[("note", &format!("{{\"text\": {}}}", json!(text)))]);
+    }
+    let blocks = blocks(&layout(&model("minicpm-5"), &noting()), [&*call("<![CDATA[milk</param>")], false);
+    assert_eq!(ToolCall::parse_arguments(&blocks[0].1), json!({"text": {}, "invalid_json": ""}));
+}
+
+#[test]
 fn a_tag_may_be_dropped_or_doubled() {
     for (parameters, expected) in [
         ("<parameter=text>\nmilk\n", MILK.1),
@@ -407,7 +486,8 @@ fn one_slip_in_any_format_gives_the_call_that_was_meant_or_one_that_is_refused()
                 let Some(reply) = slip.make(sample, &call, place) else { continue };
                 assert_eq!(blocks(&layout, cut_at(&reply, &cuts), false), blocks(&layout, [&*reply], false), "{reply}");
                 // Only a marker shows that what cannot be read was to be a call.
-                let may_be_prose = slip == Slip::EndEarly || sample.format == "llama-3";
+                let has_lost_head = !reply.contains(sample.ends[0]) && !reply.contains("edit");
+                let may_be_prose = slip == Slip::EndEarly || sample.format == "llama-3" || has_lost_head;
                 let mut calls = Vec::new();
                 for (kind, text) in from_tokens(&chat, &layout, &reply) {
                     if kind.starts_with("text") || kind.starts_with("reasoning") {

@@ -42,7 +42,7 @@ const PHI_ENDS: [&str; 2] = ["<|tool_call|>", "<|/tool_call|>"];
 const LISTED: &str = "{{ 'OPEN[' if loop.first else ', ' }}{{ plain(f) }}{{ ']CLOSE' if loop.last }}";
 const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
-pub const FORMATS: [Sample; 22] = [
+pub const FORMATS: [Sample; 26] = [
     Sample {
         format: "hermes",
         ends: TAGS,
@@ -182,6 +182,31 @@ pub const FORMATS: [Sample; 22] = [
         markers: &["<|tool_call|>"],
         parallel: true,
         call: "{{ 'OPEN[' if loop.first else ', ' }}{{ plain(f) }}{{ ']' if loop.last }}",
+    },
+    Sample {
+        format: "minicpm-5",
+        ends: ["<function", "</function>"],
+        markers: &["<function", "</function>", "<param", "</param>"],
+        parallel: true,
+        call: r#"{{ '\n' if not loop.first }}<function name="{{ f.name }}">
+            {%- for k, v in f.arguments | items %}<param name="{{ k }}">
+            {%- if v is string and ('<' in v or '\n' in v) %}<![CDATA[{{ v }}]]>{% else %}{{ plain(v) }}{% endif -%}
+            </param>{% endfor %}CLOSE"#,
+    },
+    Sample { format: "apriel", ends: ["<tool_calls>", "</tool_calls>"], markers: &[], parallel: true, call: LISTED },
+    Sample {
+        format: "gigachat-3.1",
+        ends: ["<|function_call|>", "}"],
+        markers: &["<|function_call|>"],
+        parallel: false,
+        call: "{{ 'OPEN' ~ plain(f) if loop.first }}",
+    },
+    Sample {
+        format: "functionary-3.1",
+        ends: ["<function=", "</function>"],
+        markers: &[],
+        parallel: true,
+        call: "OPEN{{ f.name }}>{{ plain(f.arguments) }}CLOSE",
     },
     Sample { format: "generic", ends: TAGS, markers: &[], parallel: true, call: "" },
 ];
