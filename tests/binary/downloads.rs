@@ -17,6 +17,9 @@ const F16: WeightType = (1, 64);
 const Q8_0: WeightType = (8, 34);
 const UNKNOWN: WeightType = (999, 18);
 const WIDTH: usize = 256;
+const MIB: u64 = 1 << 20;
+/// An outline is a sparse file of this size, and ext4 ends at 16 TiB.
+const BEYOND_ANY_DISK: usize = 15 << 40;
 
 /// A model of one layer whose weights are all zero.
 #[derive(Clone, Copy)]
@@ -25,12 +28,22 @@ struct Gguf {
     pre_tokenizer: &'static str,
     weights: WeightType,
     mlp_width: usize,
+    /// If there are any, they take the MLP's place.
+    experts: usize,
+    context: usize,
     /// Bytes that stand in for a large vocabulary.
     header_padding: usize,
 }
 
-const SMALL: Gguf =
-    Gguf { architecture: "llama", pre_tokenizer: "gpt-2", weights: Q8_0, mlp_width: WIDTH, header_padding: 0 };
+const SMALL: Gguf = Gguf {
+    architecture: "llama",
+    pre_tokenizer: "gpt-2",
+    weights: Q8_0,
+    mlp_width: WIDTH,
+    experts: 0,
+    context: 64,
+    header_padding: 0,
+};
 
 impl Gguf {
     fn bytes(self) -> Vec<u8> {
@@ -49,7 +62,10 @@ impl Gguf {
             ("general.architecture".into(), text(self.architecture)),
             ("general.description".into(), text(&" ".repeat(self.header_padding))),
             (own("block_count"), number(1)),
-            (own("context_length"), number(64)),
+            (own("context_length"), number(self.context)),
+            (own("expert_count"), number(self.experts)),
+            (own("expert_used_count"), number(self.experts.min(1))),
+            (own("expert_feed_forward_length"), number(self.mlp_width)),
             (own("embedding_length"), number(WIDTH)),
             (own("feed_forward_length"), number(self.mlp_width)),
             (own("attention.head_count"), number(4)),
@@ -58,10 +74,20 @@ impl Gguf {
             ("tokenizer.ggml.tokens".into(), strings(&tokens)),
             ("tokenizer.ggml.merges".into(), strings(&["a b".into()])),
         ];
-        let mut tensors =
-            vec![("token_embd", vec![WIDTH, tokens.len()]), ("blk.0.ffn_down", vec![self.mlp_width, WIDTH])];
+        let mut tensors = vec![("token_embd", vec![WIDTH, tokens.len()])];
         tensors.extend(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"].map(|name| (name, vec![WIDTH])));
-        tensors.extend(["blk.0.ffn_gate", "blk.0.ffn_up"].map(|name| (name, vec![WIDTH, self.mlp_width])));
+        let (up, down) = ([WIDTH, self.mlp_width], [self.mlp_width, WIDTH]);
+        if self.experts == 0 {
+            tensors.extend(
+                [("blk.0.ffn_gate", up), ("blk.0.ffn_up", up), ("blk.0.ffn_down", down)]
+                    .map(|(name, shape)| (name, shape.into())),
+            );
+        } else {
+            let stacks = [("blk.0.ffn_gate_exps", up), ("blk.0.ffn_up_exps", up), ("blk.0.ffn_down_exps", down)];
+            tensors.extend(stacks.map(|(name, [columns, rows])| (name, vec![columns, rows, self.experts])));
+            tensors.push(("blk.0.ffn_gate_inp", vec![WIDTH, self.experts]));
+            tensors.extend(["blk.0.attn_q_norm", "blk.0.attn_k_norm"].map(|name| (name, vec![WIDTH / 4])));
+        }
         let attention = ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output"];
         tensors.extend(attention.map(|name| (name, vec![WIDTH, WIDTH])));
 
@@ -106,6 +132,26 @@ fn pull_job(server: &Server, model: &str) -> Value {
 /// The bytes that the hub has sent since this was last asked.
 fn sent(hub: &Mock) -> usize {
     std::mem::take(&mut hub.state().sent)
+}
+
+/// A hub that does not hash its files for each request, so that they can be large but not be downloaded.
+fn unhashed_hub(files: &[(&str, Gguf)]) -> Mock {
+    let hub = gguf_hub(files);
+    hub.state().false_hash = Some("0".repeat(64));
+    hub
+}
+
+/// What `show` says under a limit on memory, and its warnings.
+fn shown(hub: &Mock, model: &str, memory: u64) -> (Value, String) {
+    let args = ["show", "--json", "--device=cpu", model, "--memory", &format!("{}K", memory.div_ceil(1024))];
+    let output = online(home().path(), hub, &args).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr).into_owned();
+    (serde_json::from_str(&stdout(output)).unwrap(), log)
+}
+
+/// The least limit under which a model loads.
+fn needed(hub: &Mock, model: &str) -> u64 {
+    shown(hub, model, MIB).0["memory"]["needed"].as_u64().unwrap()
 }
 
 #[test]
@@ -196,6 +242,82 @@ fn a_default_quantization_that_is_too_large_gives_way_to_the_first_that_fits() {
     assert!(pull_job(&server, "org/repo:Q4_K_M")["error"].as_str().unwrap().contains("it needs"));
     assert!(server.post("/api/pull", &json!({"model": "org/repo:Q4_K_M"})).text.contains("it needs"));
     assert!(sent(&hub) < 1 << 20);
+}
+
+#[test]
+fn a_quantization_that_leaves_a_short_context_is_the_last_resort() {
+    // They have 25 and 6.7 MiB, and 8192 tokens take 8 MiB.
+    let large = Gguf { weights: F32, mlp_width: 1 << 13, context: 1 << 15, ..SMALL };
+    let hub = unhashed_hub(&[("Q4_K_M", large), ("UD-IQ2_XXS", Gguf { weights: Q8_0, ..large })]);
+    let (chosen, log) = shown(&hub, "org/repo", needed(&hub, "org/repo:Q4_K_M") + MIB);
+    assert!(chosen["name"] == "org/repo:IQ2_XXS" && chosen["fitting_context"].as_u64() >= Some(8192), "{chosen}");
+    assert!(log.contains("in place of Q4_K_M: it leaves memory for a context of only"), "{log}");
+
+    let (chosen, log) = shown(&hub, "org/repo", needed(&hub, "org/repo:IQ2_XXS") + MIB);
+    assert!(chosen["name"] == "org/repo:IQ2_XXS" && chosen["fits"] == true, "{chosen}");
+    assert!(log.contains("it needs") && log.contains("a context of only"), "{log}");
+}
+
+#[test]
+fn a_quantization_whose_experts_would_be_paged_is_the_last_resort() {
+    // Their experts have 48 and 13 MiB.
+    let large = Gguf { architecture: "qwen3moe", weights: F32, experts: 64, ..SMALL };
+    let hub = unhashed_hub(&[("Q4_K_M", large), ("Q2_K", Gguf { weights: Q8_0, ..large })]);
+    let least = needed(&hub, "org/repo:Q4_K_M");
+    let (chosen, log) = shown(&hub, "org/repo", least + 28 * MIB);
+    assert!(chosen["name"] == "org/repo:Q2_K" && log.matches("read from the disk").count() == 1, "{chosen} {log}");
+    let (chosen, log) = shown(&hub, "org/repo", least + MIB);
+    assert!(chosen["name"] == "org/repo" && log.contains("read from the disk"), "{chosen} {log}");
+}
+
+#[test]
+fn a_refusal_takes_under_20_mb_however_many_quantizations_have_large_headers() {
+    let padded = Gguf { header_padding: 11_000_000, ..SMALL };
+    let unknown = Gguf { weights: UNKNOWN, ..padded };
+    let hub = unhashed_hub(&[("Q4_K_M", unknown), ("Q4_0", unknown), ("Q8_0", unknown)]);
+    let message = failure(&mut online(home().path(), &hub, &["pull", "org/repo"]));
+    assert!(message.contains("number 999") && message.contains("org/repo:Q4_0 was not looked at"), "{message}");
+    assert!(sent(&hub) < 20_000_000);
+
+    let large = Gguf { weights: F32, mlp_width: 1 << 13, ..padded };
+    let hub = unhashed_hub(&[("Q4_K_M", large), ("Q3_K_M", Gguf { weights: F16, ..large })]);
+    let least = needed(&hub, "org/repo:Q3_K_M");
+    for short in [1, 4] {
+        sent(&hub);
+        let memory = format!("--memory={}K", (least - short * MIB) / 1024);
+        let message = failure(&mut online(home().path(), &hub, &["pull", "org/repo", "--device=cpu", &memory]));
+        assert!(message.contains("it needs") && sent(&hub) < 20_000_000, "{message}");
+    }
+    // The budget does not stand in the way of a download.
+    assert_eq!(shown(&hub, "org/repo", least + 10 * MIB).0["name"], "org/repo:Q3_K_M");
+}
+
+#[test]
+fn a_large_index_is_fetched_only_once_its_shards_have_passed() {
+    const SHARD: &str = "model-00001-of-00001.safetensors";
+    let home = home();
+    let hub = greeter_hub(home.path());
+    let index = json!({"metadata": " ".repeat(2 << 20), "weight_map": {"model.norm.weight": SHARD}});
+    let weights = hub.state().files.remove("model.safetensors").unwrap();
+    let files = [(SHARD.into(), weights), ("model.safetensors.index.json".into(), index.to_string().into())];
+    hub.state().files.extend(files);
+    let message = failure(&mut online(home.path(), &hub, &["pull", "org/repo", "--device=cpu", "--memory=1M"]));
+    assert!(message.contains("it needs") && sent(&hub) < 1 << 20, "{message}");
+    hub.state().false_growth = BEYOND_ANY_DISK;
+    let message = failure(&mut online(home.path(), &hub, &["pull", "org/repo"]));
+    assert!(message.contains("MiB free") && sent(&hub) < 1 << 20, "{message}");
+    hub.state().false_growth = 0;
+    let folder = stdout(online(home.path(), &hub, &["pull", "org/repo"]).output().unwrap());
+    assert!(Path::new(folder.trim()).join("model.safetensors.index.json").is_file());
+}
+
+#[test]
+fn a_download_that_the_disk_has_no_room_for_does_not_start() {
+    let (home, hub) = (home(), gguf_hub(&[("Q8_0", SMALL)]));
+    hub.state().false_growth = BEYOND_ANY_DISK;
+    let message = failure(&mut online(home.path(), &hub, &["pull", "org/repo"]));
+    assert!(message.contains("MiB free") && message.contains("HF_HOME"), "{message}");
+    assert!(sent(&hub) < 20_000);
 }
 
 #[test]

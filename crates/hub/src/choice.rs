@@ -6,13 +6,18 @@
 use std::fs;
 use std::path::Path;
 
+use crate::cache::Repo;
 use crate::client::Client;
 use crate::listing::{Listing, RemoteFile};
 use crate::select::{self, Files, Format, Gguf};
-use crate::{HubError, ModelId, Preview};
+use crate::{HubError, ModelId, Preview, download};
 
-/// Each GGUF header takes up to 16 MB, so only this many quantizations are looked at.
-const MAX_HEADERS: usize = 4;
+/// What may be fetched on the way to a refusal. One GGUF header takes up to 16 MB.
+const HEADER_BUDGET: u64 = 19_000_000;
+/// An index of shards that is larger waits until their headers have passed.
+const LARGE_INDEX: u64 = 1 << 20;
+/// Loaded weights take up to this many times their file, whatever their type.
+const MAX_GROWTH: f64 = 1.2;
 
 /// What a preview holds so far. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +46,19 @@ pub enum Remedy {
     Nothing,
     /// Any might.
     OtherFile,
-    /// One that has at most this share of the size.
-    Smaller(f64),
+    /// A smaller one, by these shares of the size.
+    Smaller {
+        /// The most that would load. It is one if this one loads, and then it is taken for want of a better.
+        to_load: f64,
+        /// The most that would leave nothing to object to.
+        to_suit: f64,
+    },
+}
+
+impl Objection {
+    fn loads(&self) -> bool {
+        matches!(self.remedy, Remedy::Smaller { to_load, .. } if to_load >= 1.0)
+    }
 }
 
 /// Judges the model at a path, which is a folder or a `.gguf` file.
@@ -56,13 +72,15 @@ pub(crate) struct Chooser<'a> {
     pub preview: Preview,
     /// With none, no header is read.
     pub judge: Option<Judge<'a>>,
+    /// Where the files would go, unless they are only to be looked at.
+    pub destination: Option<&'a Repo>,
 }
 
 pub(crate) struct Choice {
     pub files: Files,
     /// That they do not fit, which is the only objection that a choice can have.
     pub too_large: Option<Objection>,
-    /// Why these were taken in place of the usual quantization, if they were.
+    /// Why these were taken in place of the usual quantization, and what is wrong with them although they load.
     pub note: Option<String>,
 }
 
@@ -77,7 +95,11 @@ impl Chooser<'_> {
             }
         };
         match objection {
-            Some(objection) if !matches!(objection.remedy, Remedy::Smaller(_)) => Err(self.refusal(&objection)),
+            Some(objection) if objection.loads() => {
+                let note = Vec::from_iter(note.into_iter().chain([objection.reason])).join(". As it is, ");
+                Ok(Choice { files, too_large: None, note: Some(note) })
+            }
+            Some(objection) if !matches!(objection.remedy, Remedy::Smaller { .. }) => Err(self.refusal(&objection)),
             too_large => Ok(Choice { files, too_large, note }),
         }
     }
@@ -88,6 +110,10 @@ impl Chooser<'_> {
             self.add(select::TOKENIZER)?;
         }
         self.objection(Evidence::Tokenizer).map_or(Ok(()), |objection| Err(self.refusal(&objection)))
+    }
+
+    pub fn check_disk(&self, files: &[RemoteFile]) -> Result<(), HubError> {
+        self.destination.map_or(Ok(()), |repo| download::check_disk(self.id, repo, files))
     }
 
     pub fn describe<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Result<Vec<RemoteFile>, HubError> {
@@ -107,6 +133,15 @@ impl Chooser<'_> {
             if let Some(it) = self.preview.with_no_tensors(select::WEIGHTS, || self.objection(Evidence::Config))? {
                 return Err(self.refusal(&it));
             }
+            if names.iter().any(|name| name == select::INDEX)
+                && self.listing.describe(self.client, select::INDEX)?.size > LARGE_INDEX
+                && let Some(weights) = select::numbered_weights(names)
+            {
+                self.check_disk(&self.describe(&weights)?)?;
+                if let Some(objection) = self.judge_headers(&weights)?.filter(|it| !it.loads()) {
+                    return Ok((Files::Folder([settings, weights].concat()), Some(objection)));
+                }
+            }
         }
         let weights = select::weights(self.id, names, |index| {
             let path = self.add(index)?;
@@ -116,31 +151,55 @@ impl Chooser<'_> {
         Ok((Files::Folder([settings, weights].concat()), objection))
     }
 
-    /// The usual quantization, or if the id names none, the first other one that meets the objection to it.
+    /// The usual quantization, or if the id names none, the first other one that meets the objection to it. Failing
+    /// that, it is the first that was seen to load. Listed sizes tell which are worth a look at their headers.
     fn choose_gguf(&mut self, ggufs: &[Gguf]) -> Result<(Files, Option<Objection>, Option<String>), HubError> {
         let usual = select::choose(self.id, ggufs)?;
         let files = usual.files(self.id)?;
-        let Some(first) = self.judge_gguf(usual)? else { return Ok((files, None, None)) };
-
-        let mut others = select::defaults(ggufs).filter(|it| self.id.quant().is_none() && it.label != usual.label);
-        let (mut remedy, mut last, mut size_limit) = (first.remedy, usual, f64::INFINITY);
-        for _ in 1..MAX_HEADERS {
-            match remedy {
-                Remedy::Nothing => break,
-                Remedy::OtherFile => {}
-                Remedy::Smaller(share) => size_limit = self.size(last)? * share,
-            }
-            let may_do = |it: &&Gguf| it.files(self.id).is_ok() && self.size(it).is_ok_and(|size| size <= size_limit);
-            let Some(other) = others.find(may_do) else { break };
-            let Some(objection) = self.judge_gguf(other)? else {
-                self.preview.id = self.id.with_quant(&other.label);
-                let note = format!("taking {} in place of {}: {}", other.label, usual.label, first.reason);
-                return Ok((other.files(self.id)?, None, Some(note)));
-            };
-            (remedy, last) = (objection.remedy, other);
+        let Some(mut first) = self.judge_gguf(usual)? else { return Ok((files, None, None)) };
+        if self.id.quant().is_some() || first.remedy == Remedy::Nothing {
+            return Ok((files, Some(first), None));
         }
-        self.preview.entry = usual.parts[0].clone().into();
-        Ok((files, Some(first), None))
+
+        let others = select::defaults(ggufs).filter(|it| it.label != usual.label && it.files(self.id).is_ok());
+        let mut untried: Vec<_> = others.filter_map(|it| Some((it, self.size(it).ok()?))).collect();
+        let header_bytes = self.preview.header_bytes();
+        let mut taken = first.loads().then(|| (usual, Some(first.clone())));
+        let (mut remedy, mut last_size) = (first.remedy, self.size(usual)?);
+        let (mut loading_size, mut suitable_size) = (f64::INFINITY, f64::INFINITY);
+        while remedy != Remedy::Nothing {
+            if let Remedy::Smaller { to_load, to_suit } = remedy {
+                (loading_size, suitable_size) = (last_size * to_load, last_size * to_suit);
+            }
+            let within = |limit: f64| untried.iter().position(|&(_, size)| size <= limit);
+            let Some(next) = within(suitable_size).or(within(loading_size).filter(|_| taken.is_none())) else { break };
+            // A header costs little beside the download that follows it, so the budget holds only while none may.
+            let will_download = match remedy {
+                Remedy::Smaller { .. } => taken.is_some() || within(loading_size / MAX_GROWTH).is_some(),
+                _ => false,
+            };
+            let (other, size) = untried.remove(next);
+            if !will_download && self.preview.header_bytes() + header_bytes > HEADER_BUDGET {
+                first.reason += &format!("; {} was not looked at, and may do", self.id.with_quant(&other.label));
+                break;
+            }
+            let Some(objection) = self.judge_gguf(other)? else {
+                taken = Some((other, None));
+                break;
+            };
+            (remedy, last_size) = (objection.remedy, size);
+            if taken.is_none() && objection.loads() {
+                taken = Some((other, Some(objection)));
+            }
+        }
+
+        let (chosen, objection) = taken.unwrap_or_else(|| (usual, Some(first.clone())));
+        self.preview.entry = chosen.parts[0].clone().into();
+        let note = (chosen.label != usual.label).then(|| {
+            self.preview.id = self.id.with_quant(&chosen.label);
+            format!("taking {} in place of {}: {}", chosen.label, usual.label, first.reason)
+        });
+        Ok((chosen.files(self.id)?, objection, note))
     }
 
     fn size(&self, gguf: &Gguf) -> Result<f64, HubError> {

@@ -8,10 +8,10 @@ use std::path::PathBuf;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use crate::HubError;
 use crate::cache::Repo;
 use crate::client::{Client, starts_at};
 use crate::listing::{RemoteFile, SHA1_DIGITS};
+use crate::{HubError, ModelId};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -26,8 +26,22 @@ pub struct Progress<'a> {
     pub total: u64,
     /// Another process is downloading this file.
     pub waiting: bool,
-    /// Why these files are taken in place of the usual quantization, if they are.
+    /// A warning about the choice of these files.
     pub note: Option<&'a str>,
+}
+
+/// Refuses `files` if the disk has no room for what the cache lacks of them.
+pub(crate) fn check_disk(id: &ModelId, repo: &Repo, files: &[RemoteFile]) -> Result<(), HubError> {
+    let lacking = |file: &RemoteFile| {
+        file.size.saturating_sub(fs::metadata(Partial::path(repo, file)).map_or(0, |partial| partial.len()))
+    };
+    let needed = files.iter().filter(|file| !repo.has(file)).map(lacking).fold(0, u64::saturating_add);
+    let blobs = repo.blob("");
+    let disk = blobs.ancestors().find_map(|folder| Some((folder, rustix::fs::statvfs(folder).ok()?)));
+    // Some network file systems state no size at all.
+    let Some((folder, space)) = disk.filter(|(_, space)| space.f_blocks > 0) else { return Ok(()) };
+    let free = space.f_bavail.saturating_mul(space.f_frsize);
+    if needed > free { Err(HubError::NoRoom { id: id.clone(), needed, free, path: folder.into() }) } else { Ok(()) }
 }
 
 /// Downloads those of `files` that the cache lacks.
@@ -63,8 +77,12 @@ struct Partial<'a> {
 }
 
 impl<'a> Partial<'a> {
+    fn path(repo: &Repo, remote: &RemoteFile) -> PathBuf {
+        repo.blob(&format!("{}.incomplete", remote.hash))
+    }
+
     fn open(repo: &Repo, remote: &'a RemoteFile) -> Result<Self, HubError> {
-        let path = repo.blob(&format!("{}.incomplete", remote.hash));
+        let path = Self::path(repo, remote);
         crate::cache::create_parent(&path)?;
         let file = File::options().read(true).append(true).create(true).open(&path).map_err(HubError::io(&path))?;
         let length = file.metadata().map_err(HubError::io(&path))?.len();

@@ -65,6 +65,12 @@ pub enum HubError {
         path.display()
     )]
     DiskFull { path: PathBuf },
+    #[error(
+        "{id} was not downloaded: it needs {} MiB more of the disk at {}, which has {} MiB free; free some space, point \
+         HF_HOME at another disk, or take a smaller quantization",
+        needed.div_ceil(1 << 20), path.display(), free >> 20
+    )]
+    NoRoom { id: ModelId, needed: u64, free: u64, path: PathBuf },
     #[error("{}: {error}", path.display())]
     Io { path: PathBuf, error: io::Error },
 }

@@ -78,7 +78,9 @@ impl Hub {
 
     /// What [`Self::pull_usable`] would take, without its weights. If nothing fits, that is the usual choice.
     pub fn preview(&self, id: &ModelId, judge: Judge<'_>) -> Result<Preview, HubError> {
-        self.choose(id, Some(judge), |chooser, choice| chooser.check_tokenizer(&choice.files).map(|()| chooser.preview))
+        self.choose(id, Some(judge), None, |chooser, choice| {
+            chooser.check_tokenizer(&choice.files).map(|()| chooser.preview)
+        })
     }
 
     fn download(
@@ -90,17 +92,19 @@ impl Hub {
         if let Some(path) = self.settings.offline.then(|| self.cached(id)).flatten() {
             return Ok(path);
         }
-        self.choose(id, judge, |chooser, Choice { files, too_large, note }| {
+        let repo = &self.repo(id);
+        self.choose(id, judge, Some(repo), |chooser, Choice { files, too_large, note }| {
             if let Some(objection) = too_large {
                 return Err(chooser.refusal(&objection));
             }
+            let (commit, remote) = (chooser.listing.commit(), chooser.describe(files.all())?);
             if judge.is_some() {
+                chooser.check_disk(&remote)?;
                 chooser.check_tokenizer(&files)?;
             }
-            let (repo, commit, remote) = (self.repo(id), chooser.listing.commit(), chooser.describe(files.all())?);
             chooser.preview.keep(&remote)?;
             drop(chooser.preview);
-            download::blobs(chooser.client, &repo, &remote, &mut |it| {
+            download::blobs(chooser.client, repo, &remote, &mut |it| {
                 progress(Progress { note: note.as_deref(), ..it })
             })?;
             for file in &remote {
@@ -115,6 +119,7 @@ impl Hub {
         &self,
         id: &ModelId,
         judge: Option<Judge<'_>>,
+        destination: Option<&Repo>,
         then: impl FnOnce(Chooser<'_>, Choice) -> Result<T, HubError>,
     ) -> Result<T, HubError> {
         if self.settings.offline {
@@ -122,7 +127,8 @@ impl Hub {
         }
         let client = &Client::new(&self.settings);
         let listing = &Listing::fetch(client, id)?;
-        let mut chooser = Chooser { id, client, listing, preview: Preview::new(id, &self.settings.cache)?, judge };
+        let mut chooser =
+            Chooser { id, client, listing, preview: Preview::new(id, &self.settings.cache)?, judge, destination };
         let choice = chooser.choose()?;
         if let Some(note) = &choice.note {
             tracing::warn!("{id}: {note}");

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, panic, thread};
 
 use dalsegno_checkpoint::{Error as FileError, write_outline};
@@ -29,6 +30,7 @@ pub struct Preview {
     cache: Repo,
     /// Holds the small files that the cache lacks, laid out as the cache is.
     fetched: Repo,
+    header_bytes: AtomicU64,
     _root: TempDir,
 }
 
@@ -40,7 +42,7 @@ impl Preview {
         let folder = root.path().join("model");
         fs::create_dir(&folder).map_err(HubError::io(&folder))?;
         let (cache, fetched) = (Repo::new(cache, id), Repo::new(root.path(), id));
-        Ok(Self { id: id.clone(), entry: PathBuf::new(), folder, cache, fetched, _root: root })
+        Ok(Self { id: id.clone(), entry: PathBuf::new(), folder, cache, fetched, header_bytes: 0.into(), _root: root })
     }
 
     /// The id that was asked for, with the quantization if another than the usual one was taken.
@@ -56,6 +58,11 @@ impl Preview {
     /// A message about these files, with the repository's name in place of their folder.
     pub fn reword(&self, message: &str) -> String {
         message.replace(&*self.folder.to_string_lossy(), self.id.repo())
+    }
+
+    /// What has been fetched for outlines.
+    pub(crate) fn header_bytes(&self) -> u64 {
+        self.header_bytes.load(Ordering::Relaxed)
     }
 
     /// Adds a whole file, and returns its path.
@@ -104,9 +111,14 @@ impl Preview {
             return self.link(&self.cache, file).map(|_| Ok(()));
         }
         let path = self.folder.join(&file.name);
+        if path.exists() {
+            return Ok(Ok(()));
+        }
         create_parent(&path)?;
-        let written =
-            write_outline(&path, file.size, &mut |range| client.read(&file.resource, range).map_err(io::Error::other));
+        let written = write_outline(&path, file.size, &mut |range| {
+            self.header_bytes.fetch_add(range.end - range.start, Ordering::Relaxed);
+            client.read(&file.resource, range).map_err(io::Error::other)
+        });
         match written {
             Err(FileError::Io { path, cause } | FileError::Write { path, cause }) => {
                 Err(cause.downcast().unwrap_or_else(HubError::io(&path)))

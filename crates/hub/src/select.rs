@@ -30,34 +30,9 @@ const OPTIONAL: [&str; 11] = [
 /// The modules of sentence-transformers that have folders of their own, such as `2_Dense`.
 const MODULES: [&str; 3] = ["Dense", "LayerNorm", "LogitScore"];
 /// For an id that names no quantization, best first. Those after F32 are mostly for when the others are too large.
-const DEFAULT_QUANTS: [&str; 26] = [
-    "Q4_K_M",
-    "Q4_K_S",
-    "Q4_0",
-    "Q4_K_XL",
-    "MXFP4",
-    "MXFP4_MOE",
-    "Q5_K_M",
-    "Q6_K",
-    "Q8_0",
-    "BF16",
-    "F16",
-    "F32",
-    "IQ4_NL",
-    "IQ4_XS",
-    "Q3_K_XL",
-    "Q3_K_L",
-    "Q3_K_M",
-    "IQ3_M",
-    "IQ3_S",
-    "Q3_K_S",
-    "IQ3_XS",
-    "IQ3_XXS",
-    "Q2_K_XL",
-    "Q2_K_L",
-    "Q2_K",
-    "IQ2_M",
-];
+const DEFAULT_QUANTS: &str = "Q4_K_M Q4_K_S Q4_0 Q4_K_XL MXFP4 MXFP4_MOE NVFP4 Q4_1 Q5_K_M Q5_K_S Q5_0 Q6_K Q8_0 BF16 F16 \
+    F32 IQ4_NL IQ4_XS Q3_K_XL Q3_K_L Q3_K_M IQ3_M IQ3_S Q3_K_S IQ3_XS IQ3_XXS Q2_K_XL Q2_K_L Q2_K IQ2_M Q2_K_S IQ2_S \
+    IQ2_XS IQ2_XXS Q2_0 TQ2_0 IQ1_M TQ1_0 IQ1_S Q1_0";
 /// The words by which repositories name the drafters that they ship beside a model.
 const DRAFTERS: [&str; 4] = ["mtp", "eagle3", "dflash", "dspark"];
 /// Words that name drafters, but ordinary models too.
@@ -144,6 +119,13 @@ pub(crate) fn weights(
     read: impl FnOnce(&str) -> Result<Vec<u8>, HubError>,
 ) -> Result<Vec<String>, HubError> {
     Ok([of_modules(names, WEIGHTS), shards(id, names, read)?].concat())
+}
+
+/// The same without the index, if their names alone tell which they are: one complete set of numbered shards.
+pub(crate) fn numbered_weights(names: &[String]) -> Option<Vec<String>> {
+    let loose = loose_safetensors(names);
+    let is_one_set = complete_sets(&loose).any(|set| set.len() == loose.len());
+    is_one_set.then(|| [of_modules(names, WEIGHTS), loose].concat())
 }
 
 /// The model's own safetensors, after their index if they have one.
@@ -295,7 +277,8 @@ pub fn quant_of(stem: &str) -> Option<String> {
     let is_quant = |word: &&str| {
         let numbered =
             |prefix| word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
-        ["Q", "IQ", "TQ", "MXFP"].into_iter().any(numbered) || ["F16", "FP16", "BF16", "F32", "FP32"].contains(word)
+        ["Q", "IQ", "TQ", "MXFP", "NVFP"].into_iter().any(numbered)
+            || ["F16", "FP16", "BF16", "F32", "FP32"].contains(word)
     };
     let quant = upper.rsplit(['-', '.']).find_map(|word| {
         let after_underscores = word.match_indices('_').map(|(at, _)| &word[at + 1..]);
@@ -316,7 +299,7 @@ fn only(ggufs: &[Gguf], matches: impl Fn(&Gguf) -> bool) -> Option<&Gguf> {
 pub(crate) fn defaults(ggufs: &[Gguf]) -> impl Iterator<Item = &Gguf> {
     let role = ggufs.iter().map(|gguf| gguf.role).min();
     let by_quant = move |quant| only(ggufs, |gguf| Some(gguf.role) == role && gguf.quant.as_deref() == Some(quant));
-    DEFAULT_QUANTS.into_iter().filter_map(by_quant)
+    DEFAULT_QUANTS.split(' ').filter_map(by_quant)
 }
 
 /// The model that `id` names, by its file's stem, the end of that, or its quantization. A drafter takes its whole stem.

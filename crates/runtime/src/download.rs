@@ -8,11 +8,14 @@ use std::path::{Path, PathBuf};
 use dalsegno_chat::{Chat, Framer};
 use dalsegno_checkpoint::Error as FileError;
 use dalsegno_hub::{Evidence, Hub, HubError, ModelId, Objection, Preview, Progress, Remedy};
-use dalsegno_memory::MemoryError;
 use dalsegno_models::Error as ModelError;
+use dalsegno_plan::Residency;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::{DeviceChoice, DeviceOptions, Draft, Fit, LoadError, LoadOptions, Located, Machine, Task};
+
+/// Tokens that a quantization should leave room for, unless the context is shorter anyway.
+const USEFUL_CONTEXT: usize = 8192;
 
 /// Holds that many bytes of main memory until what it returns is dropped, if there is room for them.
 pub type Reserve<'a> = &'a dyn Fn(usize) -> Option<Box<dyn Any>>;
@@ -55,7 +58,7 @@ impl Room<'_> {
                 Evidence::Headers => {
                     let fit = self.fit(&located).map_err(objection)?;
                     last_fit.set(Some((fit.task, fit.parsing())));
-                    if matches!(self, Self::Unlimited) { Ok(()) } else { fit.check().map_err(too_large) }
+                    if matches!(self, Self::Unlimited) { Ok(()) } else { judge_size(&fit) }
                 }
                 Evidence::Tokenizer => last_fit
                     .get()
@@ -78,7 +81,7 @@ impl Room<'_> {
         let fit_on = |choice| Fit::new(located, &options, &Machine::idle(&DeviceOptions { choice, ..options.device })?);
         // Opening a GPU takes time and some of its memory, which a server may be using.
         let on_cpu = fit_on(DeviceChoice::Named("cpu"))?;
-        if matches!(self, Self::Unlimited) || on_cpu.check().is_ok() {
+        if matches!(self, Self::Unlimited) || judge_size(&on_cpu).is_ok() {
             Ok(on_cpu)
         } else {
             fit_on(options.device.choice)
@@ -124,9 +127,33 @@ fn objection(error: LoadError) -> Objection {
     Objection { reason: error.to_string(), remedy: if is_about_types { Remedy::OtherFile } else { Remedy::Nothing } }
 }
 
-/// Only the weights shrink with the file.
-fn too_large(error: MemoryError) -> Objection {
-    let weights = error.terms.iter().find(|(name, _)| *name == "weights").map_or(1, |&(_, bytes)| bytes);
-    let excess = error.needed().saturating_sub(error.limit);
-    Objection { reason: error.sizes(), remedy: Remedy::Smaller(1.0 - excess as f64 / weights as f64) }
+/// Objects to a model that does not load, that leaves too short a context, or whose experts would be paged. Only the
+/// weights shrink with the file.
+fn judge_size(fit: &Fit) -> Result<(), Objection> {
+    let placement = fit.placements()[0];
+    let is_paged = matches!(placement.residency, Residency::Paged { .. });
+    let tokens = if fit.task == Task::Generate { USEFUL_CONTEXT.min(fit.full_context) } else { 0 };
+    let state = fit.stream(tokens)[fit.memory()] as f64;
+    let objection = |reason, to_load, weights: f64, spare: f64| {
+        let all_weights = if is_paged { fit.summary.bytes as f64 } else { weights };
+        Err(Objection { reason, remedy: Remedy::Smaller { to_load, to_suit: (weights + spare) / all_weights } })
+    };
+
+    if let Err(error) = fit.check() {
+        let term =
+            |wanted| error.terms.iter().find(|(name, _)| *name == wanted).map_or(0.0, |&(_, bytes)| bytes as f64);
+        let (weights, excess) = (term("weights").max(1.0), error.needed().saturating_sub(error.limit).max(1) as f64);
+        // State takes the room that loading has left.
+        let further_state = (state - term("state") - term("loading")).max(0.0);
+        return objection(error.sizes(), 1.0 - excess / weights, weights, -excess - further_state);
+    }
+    let reason = match fit.context() {
+        _ if is_paged => "its experts do not fit in memory, so they would be copied to a file and read from the disk, \
+                          which is slow"
+            .into(),
+        context if context < tokens => format!("it leaves memory for a context of only {context} tokens"),
+        _ => return Ok(()),
+    };
+    let weights = placement.footprint.weights + placement.offloaded_bytes();
+    objection(reason, 1.0, weights as f64, placement.state_bytes as f64 - state)
 }

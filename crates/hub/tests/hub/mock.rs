@@ -33,6 +33,8 @@ pub struct State {
     pub bare_listing: bool,
     /// Claim this checksum for every file.
     pub false_hash: Option<String>,
+    /// List each large file as so many bytes longer than it is.
+    pub false_growth: usize,
     pub refusal: Option<u16>,
     /// For requests that go on to a file's end, and for those that ask for a stretch of it.
     pub faults: VecDeque<Fault>,
@@ -125,7 +127,7 @@ impl State {
     }
 
     fn sibling(&self, name: &str) -> Value {
-        let size = self.files[name].len();
+        let size = self.files[name].len() + if is_large(name) { self.false_growth } else { 0 };
         match (self.bare_listing, is_large(name)) {
             (true, _) => json!({"rfilename": name}),
             (_, true) => {

@@ -65,6 +65,14 @@ fn a_quantization_is_found_under_the_names_in_use() {
 }
 
 #[test]
+fn rare_and_small_types_are_defaults_too() {
+    for quant in ["NVFP4", "Q4_1", "Q5_K_S", "Q5_0", "UD-IQ2_XXS", "UD-IQ1_S"] {
+        let name = format!("m-{quant}.gguf");
+        assert!(World::new(&[&name, "m-Q1_0.gguf"]).pull("org/repo").unwrap().ends_with(&name), "{quant}");
+    }
+}
+
+#[test]
 fn a_split_quantization_comes_with_all_its_parts() {
     let parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
     let world = World::new(&[parts[0], parts[1], "m-Q4_0-00001-of-00002.gguf"]);

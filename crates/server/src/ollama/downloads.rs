@@ -158,6 +158,7 @@ fn refusal(error: HubError) -> ApiError {
         | HubError::Network { .. }
         | HubError::Protocol { .. }
         | HubError::Checksum { .. } => (StatusCode::BAD_GATEWAY, "download_failed"),
+        HubError::NoRoom { .. } => (StatusCode::INSUFFICIENT_STORAGE, "download_failed"),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "download_failed"),
     };
     ApiError::new(status, code, error.to_string())
