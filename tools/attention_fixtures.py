@@ -5,11 +5,13 @@ each format, and what transformers computes from them.
 Usage: attention_fixtures.py LLAMA_CPP_SOURCE [FAMILY...]
 """
 
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import expert_fixtures as experts
+import reference
 import safetensors.torch
 from expert_fixtures import EXPERTS, FULL, SLIDING, Maker
 from family_fixtures import COMMON, YARN, Config
@@ -132,6 +134,14 @@ def phi3(maker: Maker) -> None:
     in_every_format(maker, "phi3", config)
     maker.vary("phi3", "plain", {"rope_parameters": {"rope_theta": 500.0}, "partial_rotary_factor": 1.0})
     maker.vary("phi3", "short", {"original_max_position_embeddings": 256})
+    phi3_within(maker.root)
+
+
+def phi3_within(root: Path) -> None:
+    """A sequence that stays within the original context, for which transformers takes the short factors."""
+    tokens = experts.TOKENS[:64]
+    case = {"logprobs": reference.logprobs(reference.load(root / "phi3"), tokens), "tokens": tokens}
+    (root.parent / "phi3-within.jsonl").write_text(json.dumps(case, separators=(",", ":")) + "\n")
 
 
 def olmo3(maker: Maker) -> None:

@@ -89,14 +89,27 @@ def saved(settings: Json, words: list[str]) -> Tensors:
     return tensors | (mtp(tensors, text, kind) if "mtp" in words else {})
 
 
+def layer_tensors(tensors: Tensors, layer: int) -> Tensors:
+    """Those of one layer, by the ends of their names."""
+    pattern = rf"model\.layers\.{layer}\.(.*)"
+    return {found[1]: tensor for name, tensor in tensors.items() if (found := re.search(pattern, name))}
+
+
+def glm5_next_mtp(tensors: Tensors, text: Json, kind: str) -> Tensors:
+    """A copy of the last layer with MLA. It has no hyper-connections, and no embedding or head of its own."""
+    width, last = text["hidden_size"], layer_tensors(tensors, text["linear_attn_config"]["full_attn_layers"][-1])
+    own = {name: tensor for name, tensor in last.items() if not name.startswith("hc_")}
+    own |= {f"{name}.weight": (kind, [width]) for name in ["enorm", "hnorm", "shared_head.norm"]}
+    own["eh_proj.weight"] = (kind, [width, 2 * width])
+    return {f"model.language_model.layers.{text['num_hidden_layers']}.{name}": it for name, it in own.items()}
+
+
 def mtp(tensors: Tensors, text: Json, kind: str) -> Tensors:
     """A copy of the last layer, with the norms and the projection around it."""
     width, layers = text["hidden_size"], text["num_hidden_layers"]
-    last = {
-        found[1]: tensor
-        for name, tensor in tensors.items()
-        if (found := re.search(rf"model\.layers\.{layers - 1}\.(.*)", name))
-    }
+    if text["model_type"].startswith("glm5_next"):
+        return glm5_next_mtp(tensors, text, kind)
+    last = layer_tensors(tensors, layers - 1)
     if text["model_type"].startswith("qwen4_exp"):
         mixer = {name[name.index("hyper_connection_mixer") :]: it for name, it in tensors.items() if "_mixer" in name}
         own = {f"layers.0.{name}": it for name, it in last.items()} | mixer

@@ -33,6 +33,14 @@ fn verify_passes_for_each_family_with_float_and_quantized_weights() {
 }
 
 #[test]
+fn verify_passes_for_every_tiny_shape() {
+    for shape in dalsegno_models::shape_names().into_iter().filter(|name| name.starts_with("tiny-")) {
+        let report = report(&format!("verify --shape {shape} --weights q4_0 --longest-prompt 40"));
+        assert!(report["passed"] == true, "{report:#}");
+    }
+}
+
+#[test]
 fn verify_takes_a_model_folder_and_prints_a_line_for_each_check() {
     let home = home();
     let text = stdout(command(home.path(), "verify noise --longest-prompt 40").output().unwrap());

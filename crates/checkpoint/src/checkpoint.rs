@@ -56,6 +56,8 @@ pub struct Stored {
     pub tensors: Tensors,
     /// Keys that the import corrects in a GGUF file's metadata, or adds to it.
     pub amendments: Vec<(String, gguf::Value)>,
+    /// Why a folder's quantization cannot be read. Opening fails with this, unless the import takes it away.
+    pub refusal: Option<Error>,
 }
 
 impl Stored {
@@ -113,7 +115,8 @@ impl Checkpoint {
             Found::Gguf(file) => gguf::open(&file)?,
             Found::Safetensors(shards) => safetensors::open(path, &shards)?,
         };
-        import(origin.source(), &mut stored)?;
+        let imported = import(origin.source(), &mut stored);
+        stored.refusal.take().map_or(imported, Err)?;
         let Stored { config, mut generation, tensors, amendments, .. } = stored;
         if let Origin::Gguf(metadata) = &mut origin {
             metadata.amend(amendments);

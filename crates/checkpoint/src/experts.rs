@@ -18,7 +18,7 @@ const PARTS: [&str; 4] = [FUSED, "gate_proj", "up_proj", "down_proj"];
 pub enum Stacking {
     /// A fused matrix is the gate's rows, then the up matrix's.
     Halves,
-    /// The same, but float matrices are transposed.
+    /// The same, but matrices of floats or FP8 are transposed.
     TransposedHalves,
     /// The gate's rows alternate with the up matrix's, and float matrices are transposed.
     Alternating,
@@ -39,7 +39,12 @@ fn views(name: &str, stack: &Tensor, stacking: Stacking) -> Option<Vec<(String, 
         ("_bias" | ".bias", &[experts @ 1..=MAX_EXPERTS, _]) => ("bias", experts),
         _ => return None,
     };
-    let transposed = stacking != Stacking::Halves && suffix.is_empty() && matches!(stack.storage, Storage::Float(_));
+    let transposed = suffix.is_empty()
+        && match stack.storage {
+            Storage::Float(_) => stacking != Stacking::Halves,
+            Storage::Fp8(_) => stacking == Stacking::TransposedHalves,
+            _ => false,
+        };
     let parts = if part == FUSED { &PARTS[1..3] } else { &[part] };
     let mut shape = stack.shape[1..].to_vec();
     if transposed {
@@ -55,6 +60,10 @@ fn views(name: &str, stack: &Tensor, stacking: Stacking) -> Option<Vec<(String, 
                 Stacking::TransposedHalves if transposed => Tensor {
                     shape: vec![rows, shape[1]],
                     order: Order::Columns { parts: parts.len(), part: first },
+                    storage: match &whole.storage {
+                        Storage::Fp8(scales) => Storage::Fp8(scales.transposed(shape[1], first * rows)?),
+                        floats => floats.clone(),
+                    },
                     ..whole.clone()
                 },
                 Stacking::Halves | Stacking::TransposedHalves => whole.slice(first * rows..(first + 1) * rows),

@@ -12,7 +12,7 @@ use dalsegno_plan::{Encoding, Float, MAX_EXPERTS, Matrix, ReadError, RowSource, 
 
 use crate::Error;
 use crate::file::Extent;
-use crate::transposed::Transposed;
+use crate::transposed::{Transposed, TransposedFp8};
 use crate::unpack::{Affine, Fp4, Fp8, GgmlType, IntegerRows, Integers, float_name, reset};
 
 /// Tensors by name.
@@ -228,17 +228,20 @@ impl Tensor {
         let encoding = self.encoding(name)?;
         let (rows, columns) = (self.shape[0], self.columns());
         require_whole_blocks(name, columns, &encoding, &self.type_name())?;
-        let turned =
-            || Self::new(vec![columns, rows * self.step()], self.storage.clone(), self.data.clone()).matrix(name);
+        let turned = |storage| Self::new(vec![columns, rows * self.step()], storage, self.data.clone()).matrix(name);
         let source: Arc<dyn RowSource> = match (self.order, &self.storage) {
             (Order::Plain, Storage::Integers { layer, scheme, first_row }) => {
                 Arc::new(IntegerRows::new(name, layer.clone(), *first_row..first_row + rows, scheme))
             }
             (Order::Strided { step, first, transposed: true }, &Storage::Float(float)) => {
-                Arc::new(Transposed::new(turned()?, float, rows, step, first))
+                Arc::new(Transposed::new(turned(Storage::Float(float))?, float.size(), rows, step, first))
             }
             (Order::Columns { part, .. }, &Storage::Float(float)) => {
-                Arc::new(Transposed::new(turned()?, float, rows, 1, part * rows))
+                Arc::new(Transposed::new(turned(Storage::Float(float))?, float.size(), rows, 1, part * rows))
+            }
+            (Order::Columns { part, .. }, Storage::Fp8(scales)) => {
+                let codes = Transposed::new(turned(Storage::BareFp8)?, 1, rows, 1, part * rows);
+                Arc::new(TransposedFp8 { codes, scales: scales.clone() })
             }
             _ => Arc::new(StoredRows { name: name.into(), tensor: self.clone() }),
         };

@@ -23,7 +23,7 @@ pub use adapter::{Fitted, fit};
 pub use encoders::{Encoder, Pooled, Pooling, Readout, Recipe, encoder, unit};
 pub use error::Error;
 use families::{FAMILIES, Family};
-pub use import::{open, open_adapter};
+pub use import::{open, open_adapter, open_within};
 pub use synthetic::{shape, shape_names, synthetic};
 
 /// A hash of this crate's sources, which stored state is tied to.

@@ -53,6 +53,11 @@ pub(crate) fn around(mean: f32) -> Spread {
     Spread { mean, deviation: mean * NORM_DEVIATION }
 }
 
+/// The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.
+pub(crate) fn logit_norm(width: usize) -> Spread {
+    Spread::around_zero(LOGIT_DEVIATION / (width as f32).sqrt())
+}
+
 struct Conditioned {
     family: &'static Family,
     layers: f32,
@@ -91,8 +96,7 @@ impl Conditioned {
             _ if name.ends_with("linear_attn.norm.weight") || name.ends_with("mamba.norm.weight") => {
                 return around(1.0);
             }
-            // The last norm sets the logits' spread. Its mixed signs keep a tied head from always repeating its input.
-            Some("norm") => Spread::around_zero(LOGIT_DEVIATION / (len as f32).sqrt()),
+            Some("norm") => logit_norm(len),
             Some("q_norm" | "k_norm") => around(QUERY_DEVIATION),
             Some("post_attention_layernorm" | "post_feedforward_layernorm") if self.family.style.post_norms => {
                 around((len as f32 / 2.0 / self.layers).sqrt())

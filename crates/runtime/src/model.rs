@@ -85,7 +85,7 @@ impl Model {
 
     /// Loads the tokenizer and the weights side by side.
     fn open(allocation: Option<Allocation>, located: &Located, mut options: LoadOptions) -> Result<Self, LoadError> {
-        let checkpoint = dalsegno_models::open(&located.path)?;
+        let checkpoint = dalsegno_models::open_within(&located.path, options.context)?;
         let disk = options.cache.disk(located, &checkpoint);
         let plan = options.plan(&checkpoint)?;
         if let Some(context) = options.context.filter(|&context| context > plan.context) {

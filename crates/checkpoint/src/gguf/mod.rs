@@ -23,6 +23,7 @@ pub(crate) fn open(path: &Path) -> Result<(Origin, Stored), Error> {
         generation: Generation::default(),
         tensors,
         amendments: Vec::new(),
+        refusal: None,
     };
     Ok((Origin::Gguf(metadata), stored))
 }

@@ -22,7 +22,6 @@ pub(crate) use quantization::is_mlx;
 pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<(Origin, Stored), Error> {
     let config_path = folder.join("config.json");
     let config = read_json(&config_path)?;
-    let quantization = Method::of(&config_path, &config)?;
 
     let mut tensors = Tensors::new();
     for shard in &shards.names {
@@ -36,11 +35,11 @@ pub(crate) fn open(folder: &Path, shards: &Shards) -> Result<(Origin, Stored), E
             }
         }
     }
-    quantization.join(&config_path, &mut tensors)?;
+    let refusal = Method::of(&config_path, &config).and_then(|method| method.join(&config_path, &mut tensors)).err();
     let generation = generation(&config_path, &config)?;
     Ok((
         Origin::Folder(folder.into()),
-        Stored { path: folder.into(), config, generation, tensors, amendments: Vec::new() },
+        Stored { path: folder.into(), config, generation, tensors, amendments: Vec::new(), refusal },
     ))
 }
 

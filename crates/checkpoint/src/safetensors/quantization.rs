@@ -16,8 +16,21 @@ use crate::{Config, Error, read_json};
 const KEYS: [&str; 2] = ["quantization", "quantization_config"];
 /// Where older versions of ModelOpt keep theirs.
 const MODELOPT_FILE: &str = "hf_quant_config.json";
-const SUPPORTED: [&str; 9] =
-    ["unquantized safetensors", "MLX affine", "AWQ", "GPTQ", "compressed-tensors", "FP8", "MXFP4", "NVFP4", "GGUF"];
+const SUPPORTED: [&str; 10] = [
+    "unquantized safetensors",
+    "MLX affine",
+    "AWQ",
+    "GPTQ",
+    "AutoRound",
+    "compressed-tensors",
+    "FP8",
+    "MXFP4",
+    "NVFP4",
+    "GGUF",
+];
+/// AutoRound's `packing_format`s. Its others differ in their zero points, or are not integers.
+const AUTO_ROUND_FORMATS: [(&str, Packing); 2] =
+    [("auto_round:auto_gptq", Packing::Gptq { version: 1 }), ("auto_round:auto_awq", Packing::Awq)];
 
 const COMPRESSED_FORMATS: [&str; 9] = [
     "dense",
@@ -105,6 +118,7 @@ impl<'a> Method<'a> {
             Some("compressed-tensors") => keys.compressed_tensors().map(|()| Self::Mixed(settings)),
             Some("gptq") => Ok(Self::Transposed(settings, keys.gptq()?)),
             Some("awq") => keys.awq().map(|()| Self::Transposed(settings, Packing::Awq)),
+            Some("auto-round" | "auto_round") => Ok(Self::Transposed(settings, keys.auto_round()?)),
             _ => Err(Error::unsupported(format!("the quantization method {method} in {}", path.display()), SUPPORTED)),
         }
     }
@@ -150,6 +164,16 @@ impl Keys<'_> {
             Some(_) => self.require(self.settings, "backend", &["autoawq"]),
             None => Ok(()),
         }
+    }
+
+    fn auto_round(&self) -> Result<Packing, Error> {
+        self.require(self.settings, "data_type", &["int"])?;
+        self.refuse_rotation("rotation_config")?;
+        let format = stated(self.settings, "packing_format").unwrap_or(&Value::Null);
+        AUTO_ROUND_FORMATS.iter().find(|(name, _)| format == name).map(|&(_, packing)| packing).ok_or_else(|| {
+            let what = format!("the quantization `packing_format` {format} in {}", self.path.display());
+            Error::unsupported(what, AUTO_ROUND_FORMATS.map(|(name, _)| name))
+        })
     }
 
     fn compressed_tensors(&self) -> Result<(), Error> {

@@ -37,6 +37,8 @@ pub(crate) struct Fp8 {
     pub grid: Extent,
     /// Rows of the grid's matrix that lie before this tensor's.
     first_row: usize,
+    /// If the grid is that of the transpose, the scales in one of its rows.
+    transposed_width: Option<usize>,
 }
 
 impl Fp8 {
@@ -46,7 +48,14 @@ impl Fp8 {
     pub fn new(block: [usize; 2], columns: usize, scale_type: ScaleType, grid: Extent) -> Option<Self> {
         let group =
             FP8_GROUPS.into_iter().find(|&group| block[1].is_multiple_of(group) && columns.is_multiple_of(group))?;
-        Some(Self { block, columns, group, scale_type, grid, first_row: 0 })
+        Some(Self { block, columns, group, scale_type, grid, first_row: 0, transposed_width: None })
+    }
+
+    /// The scales of the transpose of a matrix of `rows` rows, from its column `first` on. `None` if no group fits.
+    pub fn transposed(&self, rows: usize, first: usize) -> Option<Self> {
+        let [height, width] = self.block;
+        let turned = Self::new([width, height], rows, self.scale_type, self.grid.clone())?;
+        Some(Self { first_row: first, transposed_width: Some(self.columns.div_ceil(width)), ..turned })
     }
 
     pub fn encoding(&self) -> Encoding {
@@ -80,11 +89,19 @@ impl Fp8 {
         packed.resize(self.columns.div_ceil(width) * size, 0);
         for row in self.first_row + rows.start..self.first_row + rows.end {
             if out.scales.is_empty() || row.is_multiple_of(height) {
-                self.grid.read(row / height * packed.len(), packed)?;
+                self.read_grid_row(row / height, packed)?;
             }
             let columns = (0..self.columns).step_by(self.group);
             out.scales.extend(columns.map(|column| self.scale_type.read(&packed[column / width * size..])));
         }
+        Ok(())
+    }
+
+    fn read_grid_row(&self, row: usize, out: &mut [u8]) -> io::Result<()> {
+        let Some(width) = self.transposed_width else { return self.grid.read(row * out.len(), out) };
+        let (grid, size) = (self.grid.read_all()?, self.scale_type.size());
+        let column = grid.chunks_exact(size).skip(row).step_by(width);
+        out.chunks_exact_mut(size).zip(column).for_each(|(to, from)| to.copy_from_slice(from));
         Ok(())
     }
 }

@@ -37,6 +37,29 @@ fn a_fused_stack_is_parted_as_it_is_laid_out() {
 }
 
 #[test]
+fn a_transposed_stack_in_fp8_is_turned_with_its_scales() {
+    const CODES: [(u8, f32); 5] = [(0x38, 1.0), (0x3c, 1.5), (0xc0, -2.0), (0x30, 0.5), (0x44, 3.0)];
+    // Two experts of 48 inputs, with 32 outputs for the gate and 32 for the up matrix, in blocks of 16.
+    let codes = (0..2 * 48 * 64).map(|index| CODES[index % 5].0).collect();
+    let stack = [
+        ("a.experts.gate_up_proj", "F8_E4M3", &[2, 48, 64][..], codes),
+        ("a.experts.gate_up_proj_scale_inv", "F32", &[2, 3, 4], counting(24)),
+    ];
+    let folder = model(&json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}), &stack);
+    let checkpoint = Checkpoint::open(folder.path(), |_, it| it.unstack_experts(Stacking::TransposedHalves)).unwrap();
+    for (expert, part, first) in [(0, "gate", 0), (1, "gate", 0), (1, "up", 32)] {
+        let weight = |input: usize, output: usize| {
+            CODES[((expert * 48 + input) * 64 + output) % 5].1 * ((expert * 3 + input / 16) * 4 + output / 16) as f32
+        };
+        let matrix = checkpoint.matrix(&format!("a.experts.{expert}.{part}_proj.weight"), 32, 48).unwrap();
+        for rows in [0..32, 13..19] {
+            let expected = rows.clone().flat_map(|row| (0..48).map(move |input| weight(input, first + row)));
+            assert_eq!(values(&matrix, rows), Vec::from_iter(expected), "{part} of {expert}");
+        }
+    }
+}
+
+#[test]
 fn an_expert_that_is_stored_twice_is_refused() {
     let both = [
         ("a.switch_mlp.up_proj.weight", "F32", &[1, 1, 1][..], counting(1)),

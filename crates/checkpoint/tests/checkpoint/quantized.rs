@@ -81,6 +81,17 @@ fn symmetric_layers_have_no_minimums_unless_the_config_makes_exceptions() {
 }
 
 #[test]
+fn auto_round_is_read_as_the_form_that_it_packs_in() {
+    for (name, format, count) in [("gptq", "auto_gptq", 5), ("gptq_sym", "auto_gptq", 2), ("awq", "auto_awq", 2)] {
+        let stated = json!({
+            "quant_method": "auto-round", "packing_format": format!("auto_round:{format}"), "data_type": "int",
+            "extra_config": {"bits8": {"bits": 8}},
+        });
+        assert_eq!(compare_with_expected(changed(name, &stated, |_, _| ()).path()).len(), count);
+    }
+}
+
+#[test]
 fn a_summary_counts_every_byte_of_a_layer() {
     let summary = open(&fixture("gptq_sym")).unwrap().summary();
     let file = fs::read(fixture("gptq_sym/model.safetensors")).unwrap();
@@ -111,6 +122,8 @@ fn forms_that_would_be_misread_are_refused_by_key() {
         ("gptq", json!({"format": "gptq_p"}), "`format` \"gptq_p\""),
         ("gptq", json!({"pack_dtype": "int16"}), "`pack_dtype` \"int16\""),
         ("gptq", json!({"rotation": "hadamard"}), "`rotation`"),
+        ("gptq", json!({"quant_method": "auto-round", "packing_format": "auto_round"}), "`packing_format`"),
+        ("gptq", json!({"quant_method": "auto-round", "data_type": "mx_fp"}), "`data_type` \"mx_fp\""),
         ("awq", json!({"version": "gemv"}), "`version` \"gemv\""),
         ("awq", json!({"backend": "llm-awq"}), "`backend` \"llm-awq\""),
         ("compressed", json!({"format": "marlin-24"}), "`format` \"marlin-24\""),

@@ -87,7 +87,7 @@ fn model_type(config: &Config) -> &str {
 }
 
 /// Whether the model can only embed or rerank.
-fn is_bidirectional(config: &Config) -> bool {
+pub(crate) fn is_bidirectional(config: &Config) -> bool {
     let name = model_type(config);
     names::family(name).is_some()
         || [modernbert::MODEL_TYPE, nomic::MODEL_TYPE].contains(&name)

@@ -2,17 +2,23 @@
 
 use dalsegno_checkpoint::{Checkpoint, Error as FileError};
 use dalsegno_plan::Plan;
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::corrected::sparse_layers;
 use crate::blocks::experts::COUNT_KEYS;
 use crate::blocks::{AttentionParts, Decoder, ExpertParts, Style, rope};
 use crate::import::gguf::{Gguf, Renames, deepseek};
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
-pub(super) const FAMILY: Family =
-    Family { model_types: &[("glm4_moe", plan)], gguf: &[("glm4moe", from_gguf)], ..Family::PLAIN };
+pub(super) const FAMILY: Family = Family {
+    model_types: &[("glm4_moe", plan)],
+    gguf: &[("glm4moe", from_gguf)],
+    shapes: &[("tiny-glm4-moe", tiny_glm4_moe)],
+    ..Family::PLAIN
+};
 
 const DEFAULTS: [(&str, usize); 7] = [
     ("max_position_embeddings", 131_072),
@@ -51,4 +57,13 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.read_sparse_layers();
     file.set("use_qk_norm", file.has("blk.0.attn_q_norm.weight"));
     file.rename_tensors(&[GGUF_NAMES, deepseek::NAMES].concat())
+}
+
+fn tiny_glm4_moe() -> Value {
+    let changes = json!({
+        "model_type": "glm4_moe", "intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64,
+        "attention_bias": true, "use_qk_norm": true, "n_routed_experts": 6, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256,
+    });
+    changed(llama::tiny_llama(), changes)
 }

@@ -1,6 +1,6 @@
 //! gpt-oss: sliding and full layers in turn, with a sink for each head, and experts with biases and a clamped gate.
 
-use dalsegno_checkpoint::{Checkpoint, Error as FileError, Stacking, Stored, Tensor};
+use dalsegno_checkpoint::{Checkpoint, Error as FileError, Stacking, Stored};
 use dalsegno_plan::{Activation, Plan, Score};
 use serde_json::{Value, json};
 
@@ -86,28 +86,15 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.rename_tensors(GGUF_NAMES)
 }
 
-/// Ollama's files name neither YaRN nor the way to split text. Its first ones have OpenAI's own layout: queries, keys
-/// and values in one matrix, and the gate's rows alternating with the up matrix's.
+/// Ollama's files name neither YaRN nor the way to split text. Its first ones have OpenAI's own layout, in which
+/// the gate's rows alternate with the up matrix's.
 fn from_ollama(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.supply_splits("gpt-4o");
     if file.rope().contains_key("factor") {
         file.rope().insert("rope_type".into(), "yarn".into());
     }
-    let kv_rows = file.count("num_key_value_heads").zip(file.count("head_dim"));
-    if let Some(rows) = kv_rows.and_then(|(heads, size)| heads.checked_mul(size)) {
-        file.stored.rewrite(|name, it| split_qkv(&name, &it, rows).unwrap_or_else(|| vec![(name, it)]))?;
-    }
-    file.set("attention_bias", file.has("blk.0.attn_q.bias"));
     from_gguf(file)?;
     file.stored.unstack_experts(Stacking::Alternating)
-}
-
-fn split_qkv(name: &str, tensor: &Tensor, kv_rows: usize) -> Option<Vec<(String, Tensor)>> {
-    let (layer, kind) = name.split_once(".attn_qkv.")?;
-    let [queries, rest] = tensor.split(tensor.shape.first()?.checked_sub(kv_rows)?.checked_sub(kv_rows)?)?;
-    let [keys, values] = rest.split(kv_rows)?;
-    let parts = [("q", queries), ("k", keys), ("v", values)];
-    Some(parts.map(|(part, tensor)| (format!("{layer}.attn_{part}.{kind}"), tensor)).into())
 }
 
 fn gpt_oss_20b() -> Value {

@@ -3,8 +3,9 @@
 
 use dalsegno_checkpoint::{Checkpoint, Error as FileError, Stored};
 use dalsegno_plan::{MAX_EXPERTS, Plan, Score};
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::dimensions::{MAX_HEADS, MAX_MLP_WIDTH};
 use crate::blocks::experts::COUNT_KEYS;
@@ -12,11 +13,13 @@ use crate::blocks::{AttentionParts, Decoder, ExpertParts, MambaKeys, MambaParts,
 use crate::import::gguf::{Gguf, Renames, mamba};
 use crate::import::respell;
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("granite", dense), ("granitemoehybrid", hybrid)],
     safetensors: from_safetensors,
     gguf: &[("granite", from_gguf), ("granitemoe", from_gguf), ("granitehybrid", from_gguf)],
+    shapes: &[("tiny-granite", tiny_granite)],
     ..Family::PLAIN
 };
 
@@ -173,4 +176,14 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.set("shared_intermediate_size", width.unwrap_or(0));
     file.deinterleave_queries_and_keys();
     file.rename_tensors(mamba::NAMES)
+}
+
+fn tiny_granite() -> Value {
+    let changes = json!({
+        "model_type": "granitemoehybrid", "intermediate_size": 256, "num_key_value_heads": 2,
+        "layer_types": ["mamba", "attention"], "mamba_expand": 1, "mamba_n_heads": 4, "mamba_d_state": 32,
+        "num_local_experts": 4, "shared_intermediate_size": 256, "embedding_multiplier": 0.75,
+        "residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 1.25,
+    });
+    changed(llama::tiny_llama(), changes)
 }

@@ -53,11 +53,15 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
         file.set("model_type", "mistral");
         file.set("sliding_window", window);
     }
+    // Nor has Mixtral, which is then refused by its own name.
+    if let Some(1..) = file.integer("expert_count") {
+        file.set("model_type", "mixtral");
+    }
     file.deinterleave_queries_and_keys();
     file.rename_tensors(&[])
 }
 
-fn tiny_llama() -> Value {
+pub(super) fn tiny_llama() -> Value {
     json!({
         "model_type": "llama", "vocab_size": 1024, "num_hidden_layers": 2, "hidden_size": 256,
         "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 4,

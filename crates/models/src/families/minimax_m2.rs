@@ -2,8 +2,9 @@
 
 use dalsegno_checkpoint::{Checkpoint, Error as FileError, Stored};
 use dalsegno_plan::{MAX_HEAD_SIZE, Plan, Score, Write};
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::dimensions::MAX_MLP_WIDTH;
 use crate::blocks::experts::COUNT_KEYS;
@@ -11,11 +12,13 @@ use crate::blocks::{AttentionParts, Choice, Decoder, ExpertParts, Style, rope};
 use crate::import::gguf::{Gguf, deepseek};
 use crate::import::{NUMBERED_MATRICES, respell};
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("minimax_m2", plan)],
     safetensors: from_safetensors,
     gguf: &[("minimax-m2", from_gguf)],
+    shapes: &[("tiny-minimax-m2", tiny_minimax_m2)],
     ..Family::PLAIN
 };
 
@@ -59,4 +62,12 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.set("model_type", "minimax_m2");
     file.read_score_function("scoring_func");
     file.rename_tensors(&[deepseek::CORRECTION])
+}
+
+fn tiny_minimax_m2() -> Value {
+    let changes = json!({
+        "model_type": "minimax_m2", "intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64,
+        "rotary_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2,
+    });
+    changed(llama::tiny_llama(), changes)
 }

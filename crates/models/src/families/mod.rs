@@ -28,7 +28,7 @@ mod qwen4_exp;
 mod qwen_vl;
 mod smollm3;
 
-use dalsegno_checkpoint::{Checkpoint, Error as FileError, Spread, Stored};
+use dalsegno_checkpoint::{Checkpoint, Config, Error as FileError, Spread, Stored};
 use dalsegno_plan::Plan;
 use serde_json::Value;
 
@@ -80,11 +80,13 @@ pub(crate) struct Family {
     pub safetensors: fn(&mut Stored) -> Result<(), FileError>,
     /// Each `general.architecture` of its GGUF files, and what translates it.
     pub gguf: &'static [(&'static str, gguf::Hook)],
+    /// Notes in its config whatever follows from a limit on the context.
+    pub within: fn(&mut Config, usize),
     /// What mlx-lm calls the module that holds a layer's stacks of experts.
     pub mlx_experts_module: &'static str,
     /// Configs by name, to run with random weights. The names of those for tests start with `tiny-`.
     pub shapes: &'static [(&'static str, Shape)],
-    /// Random weights must suit its norms.
+    /// Random weights must suit its norms, and GGUF's fused matrices stay whole only if its own are fused.
     pub style: Style,
     /// The distribution of a random tensor of this name and shape, where the usual one would not do.
     pub spread: fn(&str, &[usize]) -> Option<Spread>,
@@ -96,6 +98,7 @@ impl Family {
         wrappers: &[],
         safetensors: |_| Ok(()),
         gguf: &[],
+        within: |_, _| (),
         mlx_experts_module: "switch_mlp",
         shapes: &[],
         style: Style::LLAMA,
@@ -113,8 +116,11 @@ impl Family {
         FAMILIES.iter().flat_map(|family| family.wrappers).any(|name| model_type == name)
     }
 
-    pub fn gguf_hook(architecture: &str) -> Option<gguf::Hook> {
-        FAMILIES.iter().flat_map(|family| family.gguf).find(|(known, _)| *known == architecture).map(|&(_, hook)| hook)
+    /// That of a GGUF architecture, with its hook.
+    pub fn of_architecture(architecture: &str) -> Option<(&'static Self, gguf::Hook)> {
+        FAMILIES
+            .iter()
+            .find_map(|family| Some((family, family.gguf.iter().find(|(known, _)| *known == architecture)?.1)))
     }
 }
 
@@ -123,6 +129,14 @@ mod tests {
     use std::collections::HashSet;
 
     use super::FAMILIES;
+
+    /// The conformance suite knows a family only by that.
+    #[test]
+    fn every_family_has_a_tiny_shape() {
+        for family in FAMILIES {
+            assert!(family.shapes.iter().any(|(name, _)| name.starts_with("tiny-")), "{}", family.model_types[0].0);
+        }
+    }
 
     /// The first would win without a word.
     #[test]

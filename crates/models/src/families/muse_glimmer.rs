@@ -1,18 +1,23 @@
 //! Muse Glimmer: gated attention between norms, whose full layers have no positions. Its embeddings, queries and keys
 //! pass norms without weights.
 
-use dalsegno_checkpoint::{Checkpoint, Error as FileError, Restore};
+use dalsegno_checkpoint::{Checkpoint, Error as FileError, Restore, Spread};
 use dalsegno_plan::{Change, Plan};
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::{AttentionParts, Decoder, Style, windows};
 use crate::import::gguf::{Gguf, POST_NORMS, Renames};
 use crate::settings::Settings;
+use crate::synthetic::{changed, logit_norm};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[("muse_glimmer", plan), ("muse_glimmer_text", plan)],
     gguf: &[("muse-glimmer", from_gguf)],
+    shapes: &[("tiny-muse-glimmer", tiny_muse_glimmer)],
+    style: STYLE,
+    spread,
     ..Family::PLAIN
 };
 
@@ -80,4 +85,17 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
         tensor.restore = Some(Restore::Shift);
     }
     Ok(())
+}
+
+/// The last norm has no offset.
+fn spread(name: &str, shape: &[usize]) -> Option<Spread> {
+    (name == "model.norm.weight").then(|| logit_norm(shape[0]))
+}
+
+fn tiny_muse_glimmer() -> Value {
+    let changes = json!({
+        "model_type": "muse_glimmer", "intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64,
+        "sliding_window": 72, "qk_scale_factor": 2, "output_multiplier": 0.8,
+    });
+    changed(llama::tiny_llama(), changes)
 }

@@ -17,7 +17,7 @@ use crate::settings::Settings;
 pub(super) const FAMILY: Family = Family {
     model_types: &[("nemotron_h", plan)],
     safetensors: from_safetensors,
-    gguf: &[("nemotron_h", from_gguf), ("nemotron_h_moe", from_gguf)],
+    gguf: &[("nemotron_h", from_gguf), ("nemotron_h_moe", from_gguf), ("nemotron_h_omni", from_ollama_omni)],
     shapes: &[("tiny-nemotron-h", tiny_nemotron_h)],
     ..Family::PLAIN
 };
@@ -209,6 +209,11 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     }
     file.deinterleave_queries_and_keys();
     file.rename_tensors(&[GGUF_NAMES, mamba::NAMES, deepseek::NAMES].concat())
+}
+
+fn from_ollama_omni(file: &mut Gguf<'_>) -> Result<(), FileError> {
+    file.leave_out_towers();
+    from_gguf(file)
 }
 
 fn tiny_nemotron_h() -> Value {

@@ -4,17 +4,23 @@
 use dalsegno_checkpoint::gguf::Value as Key;
 use dalsegno_checkpoint::{Checkpoint, Error as FileError};
 use dalsegno_plan::Plan;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::rope::{self, RopeTables};
 use crate::blocks::{AttentionParts, Decoder, Style, windows};
 use crate::import::gguf::{Gguf, POST_NORMS};
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
-pub(super) const FAMILY: Family =
-    Family { model_types: &[("olmo3", plan)], gguf: &[("olmo2", from_gguf), ("olmo3", from_ollama)], ..Family::PLAIN };
+pub(super) const FAMILY: Family = Family {
+    model_types: &[("olmo3", plan)],
+    gguf: &[("olmo2", from_gguf), ("olmo3", from_ollama)],
+    shapes: &[("tiny-olmo3", tiny_olmo3)],
+    style: STYLE,
+    ..Family::PLAIN
+};
 
 const DEFAULTS: [(&str, usize); 3] =
     [("max_position_embeddings", 2048), ("sliding_window", 4096), ("sliding_window_pattern", 4)];
@@ -60,4 +66,12 @@ fn from_ollama(file: &mut Gguf<'_>) -> Result<(), FileError> {
     }
     file.amend("tokenizer.ggml.pre", Key::String("dbrx".into()));
     from_gguf(file)
+}
+
+fn tiny_olmo3() -> Value {
+    let changes = json!({
+        "model_type": "olmo3", "intermediate_size": 256, "num_key_value_heads": 2, "sliding_window": 72,
+        "sliding_window_pattern": 2,
+    });
+    changed(llama::tiny_llama(), changes)
 }

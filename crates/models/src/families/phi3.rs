@@ -1,19 +1,31 @@
 //! Phi-3 and Phi-4: a Llama with fused matrices, and in some models LongRoPE over a part of each head.
 
-use dalsegno_checkpoint::{Checkpoint, Error as FileError};
+use dalsegno_checkpoint::{Checkpoint, Config, Error as FileError};
 use dalsegno_plan::Plan;
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::rope::{self, DEFAULT_THETA, ORIGINAL_CONTEXT, RopeTables, SHARE};
 use crate::blocks::{AttentionParts, Decoder, MAX_CONTEXT, Style, windows};
 use crate::import::gguf::{Gguf, Renames};
 use crate::settings::{Settings, positive};
+use crate::synthetic::changed;
 
-pub(super) const FAMILY: Family =
-    Family { model_types: &[("phi3", plan)], gguf: &[("phi3", from_gguf)], ..Family::PLAIN };
+pub(super) const FAMILY: Family = Family {
+    model_types: &[("phi3", plan)],
+    gguf: &[("phi3", from_gguf)],
+    within,
+    shapes: &[("tiny-phi3", tiny_phi3)],
+    style: STYLE,
+    ..Family::PLAIN
+};
 
-const DEFAULTS: [(&str, usize); 2] = [("max_position_embeddings", 4096), (ORIGINAL_CONTEXT, 4096)];
+const DEFAULT_CONTEXT: usize = 4096;
+const DEFAULTS: [(&str, usize); 2] =
+    [("max_position_embeddings", DEFAULT_CONTEXT), (ORIGINAL_CONTEXT, DEFAULT_CONTEXT)];
+/// Our own key, which says that no sequence will pass the original context.
+const STAYS_SHORT: &str = "within_original_context";
 const STYLE: Style = Style { fused: true, rope: rope_tables, ..Style::LLAMA };
 
 fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
@@ -25,11 +37,21 @@ fn plan(checkpoint: &Checkpoint) -> Result<Plan, Error> {
         decoder.attention(layer, parts)?;
         decoder.mlp(layer, false)?;
     }
-    decoder.finish()
+    let mut plan = decoder.finish()?;
+    if settings.is_on(STAYS_SHORT)? {
+        plan.context = plan.context.min(settings.required_count(ORIGINAL_CONTEXT, 2..=MAX_CONTEXT)?);
+    }
+    Ok(plan)
+}
+
+fn within(config: &mut Config, context: usize) {
+    if context as u64 <= config.get(ORIGINAL_CONTEXT).and_then(Value::as_u64).unwrap_or(DEFAULT_CONTEXT as u64) {
+        config.insert(STAYS_SHORT.into(), true.into());
+    }
 }
 
 /// LongRoPE has one set of divisors for sequences within the original context, and one for longer ones. Transformers
-/// changes sets as a sequence grows, which would void its KV cache. So we take the set that suits the model's context.
+/// changes sets as a sequence grows, which would void its KV cache. So we take the set that suits the context in use.
 fn rope_tables(model: &Settings, head_size: usize) -> Result<RopeTables, Error> {
     let scaling = rope::parameters(model)?;
     let kind = scaling.text("rope_type")?.or(scaling.text("type")?);
@@ -40,7 +62,7 @@ fn rope_tables(model: &Settings, head_size: usize) -> Result<RopeTables, Error> 
     let rotated = rope::rotated_values(model, &scaling, head_size)?;
     let count = |key| model.required_count(key, 2..=MAX_CONTEXT).map(|count| count as f64);
     let (context, original) = (count("max_position_embeddings")?, count(ORIGINAL_CONTEXT)?);
-    let key = if context > original { "long_factor" } else { "short_factor" };
+    let key = if context > original && !model.is_on(STAYS_SHORT)? { "long_factor" } else { "short_factor" };
     let divisors =
         scaling.list(key, rotated / 2, "numbers above zero", positive)?.ok_or_else(|| scaling.missing(key))?;
     let factor = scaling.positive("factor")?.unwrap_or(context / original).max(1.0);
@@ -65,4 +87,13 @@ fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
         }
     }
     file.rename_tensors(GGUF_NAMES)
+}
+
+fn tiny_phi3() -> Value {
+    let divisors = Vec::from_iter(1..=24);
+    let changes = json!({
+        "model_type": "phi3", "intermediate_size": 256, "num_key_value_heads": 2, "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", "long_factor": divisors},
+    });
+    changed(llama::tiny_llama(), changes)
 }

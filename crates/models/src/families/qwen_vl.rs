@@ -2,13 +2,14 @@
 
 use dalsegno_checkpoint::{Checkpoint, Error as FileError, Stacking, Stored};
 use dalsegno_plan::Plan;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Family, qwen2, qwen3, qwen3_moe};
 use crate::Error;
 use crate::blocks::{Style, rope};
 use crate::import::gguf::Gguf;
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -26,6 +27,7 @@ pub(super) const FAMILY: Family = Family {
         ("qwen3vl", |file| from_gguf(file, "qwen3_vl")),
         ("qwen3vlmoe", |file| from_gguf(file, "qwen3_vl_moe")),
     ],
+    shapes: &[("tiny-qwen3-vl", tiny_qwen3_vl)],
     ..Family::PLAIN
 };
 
@@ -73,4 +75,9 @@ fn from_gguf(file: &mut Gguf<'_>, model_type: &str) -> Result<(), FileError> {
         file.set_default("moe_intermediate_size", width);
     }
     file.rename_tensors(&[])
+}
+
+fn tiny_qwen3_vl() -> Value {
+    let rope = json!({"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": true});
+    changed(qwen3::tiny_qwen3(), json!({"model_type": "qwen3_vl", "intermediate_size": 256, "rope_scaling": rope}))
 }

@@ -2,15 +2,21 @@
 
 use dalsegno_checkpoint::{Checkpoint, Error as FileError};
 use dalsegno_plan::Plan;
+use serde_json::{Value, json};
 
-use super::Family;
+use super::{Family, llama};
 use crate::Error;
 use crate::blocks::{AttentionParts, Decoder, windows};
 use crate::import::gguf::Gguf;
 use crate::settings::Settings;
+use crate::synthetic::changed;
 
-pub(super) const FAMILY: Family =
-    Family { model_types: &[("smollm3", plan)], gguf: &[("smollm3", from_gguf)], ..Family::PLAIN };
+pub(super) const FAMILY: Family = Family {
+    model_types: &[("smollm3", plan)],
+    gguf: &[("smollm3", from_gguf)],
+    shapes: &[("tiny-smollm3", tiny_smollm3)],
+    ..Family::PLAIN
+};
 
 const DEFAULTS: [(&str, usize); 4] = [
     ("max_position_embeddings", 32_768),
@@ -48,4 +54,11 @@ fn rotating_layers(settings: &Settings, layers: usize) -> Result<Vec<bool>, Erro
 fn from_gguf(file: &mut Gguf<'_>) -> Result<(), FileError> {
     file.deinterleave_queries_and_keys();
     file.rename_tensors(&[])
+}
+
+fn tiny_smollm3() -> Value {
+    let changes = json!({
+        "model_type": "smollm3", "intermediate_size": 256, "num_key_value_heads": 2, "no_rope_layer_interval": 2,
+    });
+    changed(llama::tiny_llama(), changes)
 }

@@ -11,14 +11,23 @@ use std::path::Path;
 use dalsegno_checkpoint::{AdapterFiles, Checkpoint, Error, Source, Stacking, Stored, Tensors};
 
 use crate::blocks::mla;
+use crate::families::Family;
 
 /// Opens a GGUF file (any part of a split one), or a folder that holds safetensors or one GGUF model. One of an unknown
 /// family opens too, and is refused when it is planned.
 pub fn open(path: &Path) -> Result<Checkpoint, Error> {
+    open_within(path, None)
+}
+
+/// The same, for sequences of at most `context` tokens. If that changes the model's arithmetic, its config says so.
+pub fn open_within(path: &Path, context: Option<usize>) -> Result<Checkpoint, Error> {
     Checkpoint::open(path, |source, stored| {
         match source {
             Source::Gguf(metadata) => gguf::import(metadata, stored)?,
             _ => safetensors::import(stored)?,
+        }
+        if let Some(context) = context {
+            (Family::of(stored.config.get("model_type")).within)(&mut stored.config, context);
         }
         mla::flatten_head_stacks(&mut stored.tensors);
         flatten_convolutions(&mut stored.tensors);

@@ -3,7 +3,7 @@
 use dalsegno_checkpoint::{Config, Error, Stored};
 use serde_json::Value;
 
-use crate::encoders::modules;
+use crate::encoders::{is_bidirectional, modules};
 use crate::families::{Family, is_embedding_gemma};
 
 /// Where transformers 5, and transformers 4 or MLX, keep the text model, and what each prefix becomes.
@@ -30,6 +30,11 @@ const OUTER_KEYS: [&str; 3] = ["model_type", "quantization", "quantization_confi
 
 pub(super) fn import(stored: &mut Stored) -> Result<(), Error> {
     stored.config = text_config(std::mem::take(&mut stored.config));
+    // Another quantization of an unknown family would not help, so planning is left to refuse that by name.
+    let family = stored.config.get("model_type").and_then(Value::as_str);
+    if family.is_some_and(|name| !crate::family_names().contains(&name)) && !is_bidirectional(&stored.config) {
+        stored.refusal = None;
+    }
     stored.rewrite(|name, tensor| Some((text_name(&name)?, tensor)))?;
     (Family::of(stored.config.get("model_type")).safetensors)(stored)?;
 

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::configs::assert_refused;
 use crate::experts::{Case, assert_all_score_as_transformers_does};
-use crate::support::{changed_config, plan_with};
+use crate::support::{Reference, changed_config, fixture, plan_with, records};
 
 fn cases() -> Vec<Case> {
     Case::read_all("attention")
@@ -13,6 +13,20 @@ fn cases() -> Vec<Case> {
 #[test]
 fn every_family_in_every_format_scores_as_transformers_does() {
     assert_all_score_as_transformers_does(&cases());
+}
+
+#[test]
+fn phi_takes_its_short_factors_within_its_original_context() {
+    let reference: Reference = records("phi3-within.jsonl").remove(0);
+    for folder in ["attention/phi3", "attention/phi3-gguf"] {
+        let [short, long] =
+            [64, 65].map(|context| dalsegno_models::open_within(&fixture(folder), Some(context)).unwrap());
+        // The cache tells models apart by their configs.
+        assert_ne!(short.config(), long.config());
+        let [short, long] = [short, long].map(|checkpoint| dalsegno_models::plan(&checkpoint).unwrap());
+        assert_eq!((short.context, long.context), (64, 256));
+        assert!(reference.error(&short) < 0.005 && reference.error(&long) > 0.05, "{folder}");
+    }
 }
 
 #[test]

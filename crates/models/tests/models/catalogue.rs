@@ -17,7 +17,7 @@ const MANUAL: &str = include_str!("../../../../docs/reference/models.md");
 const SECTION: &str = "## The most downloaded checkpoints";
 
 /// A weight type's name, its number in GGUF if it has one here, and the weights and bytes of a block.
-const TYPES: [(&str, Option<u32>, u64, u64); 14] = [
+const TYPES: [(&str, Option<u32>, u64, u64); 17] = [
     ("F32", Some(0), 1, 4),
     ("F16", None, 1, 2),
     ("BF16", None, 1, 2),
@@ -29,9 +29,12 @@ const TYPES: [(&str, Option<u32>, u64, u64); 14] = [
     ("U32", None, 1, 4),
     ("I64", None, 1, 8),
     ("Q8_0", Some(8), 32, 34),
+    ("Q3_K", Some(11), 256, 110),
     ("Q4_K", Some(12), 256, 144),
     ("Q5_K", Some(13), 256, 176),
     ("Q6_K", Some(14), 256, 210),
+    ("IQ4_NL", Some(20), 32, 18),
+    ("IQ3_S", Some(21), 256, 110),
 ];
 const ALIGNMENT: u64 = 32;
 

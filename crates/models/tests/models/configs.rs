@@ -42,6 +42,11 @@ fn tied_qwen3(edit: impl Fn(&mut Value, &mut [u8])) -> Plan {
 #[test]
 fn an_unknown_family_is_refused_with_the_place_of_the_list() {
     assert_refused("llama", &json!({"model_type": "gpt2"}), &["`gpt2`", "docs/reference/models.md"]);
+    let quantization = json!({"quant_method": "bitsandbytes"});
+    assert_refused("llama", &json!({"model_type": "gpt2", "quantization_config": quantization}), &["`gpt2`"]);
+    for known in ["llama", "bert"] {
+        assert_refused("llama", &json!({"model_type": known, "quantization_config": quantization}), &["bitsandbytes"]);
+    }
     assert_refused("llama", &json!({"model_type": null}), &["model_type"]);
 }
 

@@ -4,7 +4,7 @@ use dalsegno_checkpoint::Checkpoint;
 use dalsegno_checkpoint::gguf::Value::{self, Float, Integer, Integers, Strings};
 use serde_json::json;
 
-use crate::files::{Gguf, values};
+use crate::files::{Gguf, assert_mentions, values};
 
 impl Gguf {
     fn open(&self) -> Checkpoint {
@@ -29,6 +29,36 @@ fn only_llamas_query_and_key_rows_are_put_back_in_order() {
         assert_eq!(checkpoint.vector("model.layers.0.self_attn.k_proj.bias", 8).unwrap(), expected);
         assert_eq!(checkpoint.vector("model.layers.0.self_attn.v_proj.bias", 8).unwrap(), stored);
     }
+}
+
+#[test]
+fn fused_queries_keys_and_values_are_parted_except_in_phi_and_in_delta_layers() {
+    // Two query heads of four rows, and one for the keys and the values.
+    let rows = Vec::from_iter((0..16u8).map(f32::from));
+    let fused = |architecture: &str, output: &str| {
+        let file = Gguf::of(architecture).key(&format!("{architecture}.attention.head_count"), Integer(2));
+        let file = file.key(&format!("{architecture}.attention.head_count_kv"), Integers(vec![2, 1]));
+        let file = file.key(&format!("{architecture}.attention.key_length"), Integer(4));
+        let file = file.floats("blk.1.attn_qkv.weight", &[16, 1], &rows).floats("blk.1.attn_qkv.bias", &[16], &rows);
+        file.floats(&format!("blk.1.{output}.weight"), &[1, 8], &rows[..8]).open()
+    };
+    let llama = fused("llama", "attn_output");
+    for (part, expected) in
+        [("q", &[0.0, 2.0, 1.0, 3.0, 4.0, 6.0, 5.0, 7.0][..]), ("k", &[8.0, 10.0, 9.0, 11.0]), ("v", &rows[12..])]
+    {
+        let (name, count) = (format!("model.layers.1.self_attn.{part}_proj"), expected.len());
+        assert_eq!(values(&llama.matrix(&format!("{name}.weight"), count, 1).unwrap(), 0..count), expected);
+        assert_eq!(llama.vector(&format!("{name}.bias"), count).unwrap(), expected);
+    }
+    assert_eq!(llama.config()["attention_bias"], true);
+    assert_eq!(fused("phi3", "attn_output").rows("model.layers.1.self_attn.qkv_proj.weight"), Some(16));
+    assert_eq!(fused("qwen35", "ssm_out").rows("model.layers.1.linear_attn.in_proj_qkv.weight"), Some(16));
+}
+
+#[test]
+fn mixtral_is_refused_by_its_own_name() {
+    let mixtral = Gguf::of("llama").key("llama.expert_count", Integer(8)).open();
+    assert_mentions(dalsegno_models::plan(&mixtral).unwrap_err(), &["family `mixtral`"]);
 }
 
 #[test]

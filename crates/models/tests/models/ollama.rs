@@ -101,6 +101,18 @@ fn gemma_3_gets_what_ollama_knows_of_it_and_other_files_keep_their_own() {
 }
 
 #[test]
+fn nemotron_omni_is_its_text_model() {
+    let file = Gguf::of("nemotron_h_omni").key("nemotron_h_omni.expert_count", Integer(8));
+    let names = ["v.blk.0.ln1.weight", "a.conv.weight", "mm.0.weight", "output_norm.weight"];
+    let checkpoint = opened(&names.iter().fold(file, |file, name| file.floats(name, &[1], &[1.0])));
+    assert_eq!(Vec::from_iter(checkpoint.stored_tensors()), ["model.norm.weight"]);
+    assert_eq!(
+        ["model_type", "n_routed_experts"].map(|key| checkpoint.config()[key].clone()),
+        [json!("nemotron_h"), json!(8)]
+    );
+}
+
+#[test]
 fn qwen3_5_may_say_that_its_value_heads_were_left_in_order() {
     let file = Gguf::of("qwen35").key("qwen35.ssm.v_head_reordered", Flag(false));
     assert_eq!(opened(&file).config()["linear_value_heads_tiled"], false);

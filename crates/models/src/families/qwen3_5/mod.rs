@@ -147,7 +147,7 @@ fn tiny_qwen3_5() -> Value {
     })
 }
 
-fn tiny_qwen3_5_moe() -> Value {
+pub(super) fn tiny_qwen3_5_moe() -> Value {
     let changes = json!({
         "model_type": "qwen3_5_moe", "num_experts": 10, "num_experts_per_tok": 2, "moe_intermediate_size": 256,
         "shared_expert_intermediate_size": 256,

@@ -5,6 +5,7 @@
 
 pub(super) mod adapter;
 pub(crate) mod deepseek;
+mod fused;
 mod keys;
 pub(crate) mod mamba;
 mod names;
@@ -58,8 +59,12 @@ pub(super) fn import(metadata: &Metadata, stored: &mut Stored) -> Result<(), Err
     let architecture = architecture.ok_or_else(|| refuse("its metadata names no `general.architecture`".into()))?;
 
     let mut file = Gguf { metadata, architecture, stored, stop_names: None };
+    let family = Family::of_architecture(architecture);
+    if family.is_some_and(|(family, _)| !family.style.fused) {
+        file.split_fused_attention()?;
+    }
     file.read_common_keys()?;
-    Family::gguf_hook(architecture).or(encoders::gguf_hook(architecture)).unwrap_or(plain)(&mut file)?;
+    family.map(|(_, hook)| hook).or(encoders::gguf_hook(architecture)).unwrap_or(plain)(&mut file)?;
     encoders::modules::from_gguf(file.stored)?;
 
     let mut settings = settings(metadata, "general.sampling", SAMPLING_KEYS);
