@@ -12,14 +12,14 @@ use dalsegno_plan::{
 
 use crate::adapter::{Adapters, Host};
 use crate::batch::{TABLE_BYTES, TokenChunk, Written};
-use crate::driver::{Context, DeviceMemory, Function, Graph, HostMemory, Result, Stream};
+use crate::driver::{Context, DeviceMemory, Function, Graph, HostMemory, PinnedMemory, Result, Stream};
 use crate::experts;
 use crate::footprint::available_limits;
 use crate::gpu::{Chip, Gpu};
 use crate::kernel::Kernel;
 use crate::launch::{Bucket, Launch};
 use crate::ngrams::NgramLookup;
-use crate::offload::{OffloadCount, Streamer, WeightCache};
+use crate::offload::{OffloadCount, Streamer, WeightCache, cannot_pin};
 use crate::page::PageMap;
 use crate::program::{List, Program};
 use crate::sampler::Sampler;
@@ -94,8 +94,10 @@ impl CudaBackend {
         let chip = if options.portable { gpu.chip.portable() } else { gpu.chip };
         let context = Context::open(gpu.device)?;
         let limits = options.limits.map_or_else(|| available_limits(plan, context.free_memory()?), Ok)?;
-        let mut memory = Vec::new();
-        let mut program = Program::lower(plan, limits.rows, options.placement, &mut |bytes| {
+        let arena_bytes = Program::dry_run(plan, limits.rows, options.placement)?.arena.bytes();
+        let mut memory = vec![DeviceMemory::zeroed(&context, arena_bytes)?];
+        let arena = memory[0].address;
+        let mut program = Program::lower(plan, limits.rows, options.placement, arena, &mut |bytes| {
             memory.push(DeviceMemory::zeroed(&context, bytes)?);
             Ok(memory[memory.len() - 1].address)
         })?;
@@ -105,7 +107,9 @@ impl CudaBackend {
         let host = Host::new(&context, gpu, &mut program, &chip, cache);
         let mut weights = None;
         if program.host.bytes > 0 {
-            let pinned = weights::pin(&context, plan, &program.host)?;
+            let mut pinned = PinnedMemory::new(&context, program.host.bytes)
+                .map_err(|cause| cannot_pin(arena_bytes, program.host.bytes, &cause))?;
+            weights::pack(plan, &program.host, pinned.bytes())?;
             program.host.address = pinned.address;
             weights = Some(WeightCache::new(&context, &program.host, pinned)?);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use dalsegno_plan::{
     Backend, BackendError, Device, Footprint, HostWeights, MatrixId, MemoryKind, Overhead, Placement, Plan, Residency,
@@ -14,7 +14,7 @@ use crate::backend::{CudaBackend, CudaOptions};
 use crate::driver::{Context, Result};
 use crate::footprint::{RESERVE_BYTES, addressable_bytes, footprints};
 use crate::gpu::Gpu;
-use crate::offload::{Offload, OffloadCount};
+use crate::offload::{Offload, OffloadCount, cannot_pin, pin_limit};
 
 const OVERHEAD: Overhead =
     Overhead { driver: 128 << 20, compiler: 640 << 20, context: 544 << 20, headroom: RESERVE_BYTES };
@@ -27,6 +27,8 @@ const BANDWIDTH: f64 = 300e9;
 pub struct Cuda {
     memory: MemoryKind,
     link_bandwidth: f64,
+    /// The most that a model may pin. It is found when the first one would be offloaded.
+    pin_limit: OnceLock<usize>,
     opened: Option<OpenCard>,
 }
 
@@ -44,12 +46,36 @@ impl Cuda {
         let capacity = context.free_memory()? + OVERHEAD.context;
         // On unified memory the driver counts the system's file cache as taken, although that gives way.
         let memory = if gpu.is_integrated { MemoryKind::Unified } else { MemoryKind::Dedicated { capacity } };
-        Ok(Self { memory, link_bandwidth: gpu.link_bandwidth, opened: Some(OpenCard { gpu, context, kernel_cache }) })
+        Ok(Self {
+            memory,
+            link_bandwidth: gpu.link_bandwidth,
+            pin_limit: OnceLock::new(),
+            opened: Some(OpenCard { gpu, context, kernel_cache }),
+        })
     }
 
     /// A card that need not exist, and copies `link_bandwidth` bytes a second from the host. It plans, but cannot load.
     pub fn described(memory: MemoryKind, link_bandwidth: f64) -> Self {
-        Self { memory, link_bandwidth, opened: None }
+        Self { memory, link_bandwidth, pin_limit: OnceLock::new(), opened: None }
+    }
+
+    /// The same card on a host where a model may pin only so many bytes.
+    pub fn with_pin_limit(self, bytes: usize) -> Self {
+        Self { pin_limit: bytes.into(), ..self }
+    }
+
+    /// The placements of [`Offload::plan`] that the host can pin.
+    fn offloads(&self, plan: &Plan, room: Room) -> Result<Vec<Offload>> {
+        let limit = *self.pin_limit.get_or_init(|| match &self.opened {
+            Some(card) if card.gpu.limits_pinning => pin_limit(&card.context, room.host),
+            _ => usize::MAX,
+        });
+        let offloads = Offload::plan(plan, Room { host: room.host.min(limit), ..room })?;
+        let Offload { footprint, weights } = offloads[0];
+        if weights.bytes > limit {
+            return Err(cannot_pin(footprint.weights, weights.bytes, &format!("its limit is {} MiB", limit >> 20)));
+        }
+        Ok(offloads)
     }
 }
 
@@ -80,7 +106,7 @@ impl Device for Cuda {
         let mut placements = Placement::within(plan, footprints, room.device, Residency::Resident);
         let is_cramped = placements[0].footprint.bytes().saturating_add(room.wanted_state) > room.device;
         if is_cramped && self.memory != MemoryKind::Unified {
-            let offloads = Offload::plan(plan, room)?;
+            let offloads = self.offloads(plan, room)?;
             if offloads[0].weights.bytes > 0 {
                 let state_bytes = room.device.saturating_sub(offloads[0].footprint.bytes());
                 let place = |Offload { footprint, weights }| Placement {

@@ -12,6 +12,8 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 use dalsegno_plan::BackendError;
 use memmap2::MmapMut;
 
+use crate::parallel;
+
 /// An address in device memory. Zero is null.
 pub type Address = u64;
 
@@ -160,7 +162,7 @@ impl Drop for HostMemory {
     }
 }
 
-/// Much host memory that is written once, and then pinned for the card to read.
+/// Much host memory that is pinned, written once, and then read by the card.
 ///
 /// It is ours and not the driver's, so that many threads can fault it in, as huge pages. That is seven times as quick.
 pub struct PinnedMemory {
@@ -171,31 +173,39 @@ pub struct PinnedMemory {
 }
 
 impl PinnedMemory {
-    pub fn new(context: &Arc<Context>, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
-        let refused = |cause: &dyn std::fmt::Debug| {
-            let mebibytes = bytes.div_ceil(1 << 20);
-            BackendError::Memory(format!(
-                "the host cannot pin the {mebibytes} MiB of weights that the GPU has no room for ({cause:?}); \
-                 a shorter --context needs less"
-            ))
-        };
-        let mut pages = MmapMut::map_anon(bytes.next_multiple_of(GRANULE)).map_err(|error| refused(&error.kind()))?;
+    /// The error is the cause alone.
+    pub fn new(context: &Arc<Context>, bytes: usize) -> std::result::Result<Self, String> {
+        let mut pages = MmapMut::map_anon(bytes.next_multiple_of(GRANULE)).map_err(|error| error.to_string())?;
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);
-        fill(&mut pages[..bytes])?;
-        context.enter()?;
-        let start = pages.as_mut_ptr().cast();
+        fault_in(&mut pages);
+        context.enter().map_err(|error| error.to_string())?;
+        let (start, cause) = (pages.as_mut_ptr().cast(), |error: DriverError| format!("{:?}", error.0));
         // SAFETY: the pages stay mapped until `drop` has unregistered them.
         unsafe { sys::cuMemHostRegister_v2(start, pages.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
             .result()
-            .map_err(|error| refused(&error.0))?;
+            .map_err(cause)?;
         let mut memory = Self { context: context.clone(), pages, address: 0 };
         // SAFETY: it writes one address.
-        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut memory.address, start, 0) }
-            .result()
-            .map_err(failed("map memory"))?;
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut memory.address, start, 0) }.result().map_err(cause)?;
         Ok(memory)
     }
+
+    /// The contents, to be written before any work that reads them is queued.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.pages
+    }
+}
+
+/// Writes to every page, on all cores.
+fn fault_in(pages: &mut [u8]) {
+    const SMALLEST_PAGE: usize = 4 << 10;
+    let share = pages.len().div_ceil(parallel::threads()).next_multiple_of(GRANULE).max(GRANULE);
+    std::thread::scope(|scope| {
+        for share in pages.chunks_mut(share) {
+            scope.spawn(move || share.iter_mut().step_by(SMALLEST_PAGE).for_each(|byte| *byte = 0));
+        }
+    });
 }
 
 impl Drop for PinnedMemory {

@@ -48,15 +48,16 @@ pub fn batch_rows(plan: &Plan) -> Vec<usize> {
 }
 
 pub fn footprint(plan: &Plan, rows: usize, placement: OffloadCount) -> Result<Offload> {
-    // An address is the allocation's number, from one, since zero is null.
-    let mut sizes = Vec::new();
-    let program = Program::lower(plan, rows, placement, &mut |bytes| {
-        sizes.push(if bytes > GRANULE / 2 { bytes.next_multiple_of(GRANULE) } else { bytes });
-        Ok(sizes.len() as u64)
+    let rounded = |bytes: usize| if bytes > GRANULE / 2 { bytes.next_multiple_of(GRANULE) } else { bytes };
+    let mut allocated = 0;
+    // Any address will do but zero, which is null.
+    let program = Program::lower(plan, rows, placement, 1, &mut |bytes| {
+        allocated += rounded(bytes);
+        Ok(allocated as u64)
     })?;
-    let weights: usize = program.stacks.values().filter_map(|&number| sizes.get(number as usize - 1)).sum();
+    let weights = rounded(program.arena.bytes());
     let steps: usize = program.usual_graphs().iter().map(|(list, _)| program.lists[list].len()).sum();
-    let scratch = sizes.iter().sum::<usize>() - weights + Store::slack(&plan.layout()) + steps * STEP_DEVICE_BYTES;
+    let scratch = allocated + Store::slack(&plan.layout()) + steps * STEP_DEVICE_BYTES;
     let staging = TABLE_BYTES + PINNED_BYTES + steps * STEP_HOST_BYTES;
     let footprint = Footprint { rows, outputs: program.outputs, weights, scratch, staging };
     let (bytes, [dense_bytes, expert_bytes]) =

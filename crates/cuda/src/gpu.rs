@@ -91,6 +91,8 @@ pub struct Gpu {
     pub(crate) name: String,
     pub(crate) chip: Chip,
     pub(crate) nvrtc: Arc<Nvrtc>,
+    /// Whether its driver may pin far less than the host has.
+    pub(crate) limits_pinning: bool,
     /// Whether its memory is the host's, as on a DGX Spark.
     pub is_integrated: bool,
     /// The bytes a second that it should copy from the host. It follows from the kind of link and is never timed, so
@@ -136,6 +138,8 @@ impl Gpu {
         };
         let nvrtc = Nvrtc::find(OLDEST_CUDA..=cuda, architecture).ok_or(Unavailable::Nvrtc { cuda })?;
         let is_integrated = read(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        // Among the supported cards, this is lacking where another system manages their memory, as Windows does for WSL2.
+        let limits_pinning = read(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? == 0;
         let address = format!(
             "{:04x}:{:02x}:{:02x}.0",
             read(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
@@ -143,6 +147,6 @@ impl Gpu {
             read(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?
         );
         let link_bandwidth = pci::link_rate(&address).map_or(USUAL_LINK, |rate| rate * LINK_PAYLOAD);
-        Ok(Self { device, name, chip, nvrtc: Arc::new(nvrtc), is_integrated, link_bandwidth })
+        Ok(Self { device, name, chip, nvrtc: Arc::new(nvrtc), limits_pinning, is_integrated, link_bandwidth })
     }
 }

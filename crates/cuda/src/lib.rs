@@ -9,6 +9,7 @@
 
 mod adapter;
 mod adjust;
+mod arena;
 mod attention;
 mod backend;
 mod batch;

@@ -5,6 +5,11 @@ use std::thread;
 
 use crate::driver::Result;
 
+/// The most threads that share a job.
+pub fn threads() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).min(32)
+}
+
 /// Runs `job` on every item, with one `S` for each thread to reuse, and stops at the first error.
 pub fn map<T: Sync, S: Default, R: Send>(items: &[T], job: impl Fn(&mut S, &T) -> Result<R> + Sync) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
@@ -16,7 +21,7 @@ pub fn map<T: Sync, S: Default, R: Send>(items: &[T], job: impl Fn(&mut S, &T) -
             done.push((index, job(&mut state, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?));
         }
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(32).min(items.len());
+    let threads = threads().min(items.len());
     let shares: Result<Vec<_>> = thread::scope(|scope| {
         let handles: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         handles

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use dalsegno_plan::{BufferId, SPECULATIVE_ROWS};
 
 use crate::adapter::{Scratch, Site};
+use crate::arena::Arena;
 use crate::batch::{SPLIT_TOKENS, Tables};
 use crate::driver::Address;
 use crate::experts::Record;
@@ -50,6 +51,8 @@ pub struct Program {
     pub buffers: HashMap<BufferId, Rows>,
     /// Where each stack of weights belongs, unless it is offloaded.
     pub stacks: HashMap<Stack, Address>,
+    /// What holds those.
+    pub arena: Arena,
     pub host: HostLayout,
     /// Norm weights, biases and frequencies, and where they belong.
     pub vectors: Vec<(Address, Vec<f32>)>,

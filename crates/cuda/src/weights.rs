@@ -1,11 +1,11 @@
 //! Reads matrices an N tile at a time, packs them and puts them where a program has them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use dalsegno_plan::{Matrix, MatrixId, Plan, Rows};
 
-use crate::driver::{Address, Context, PinnedMemory, Result};
+use crate::driver::{Address, Context, Result};
 use crate::layout::{Format, RowOf, TILE_ROWS, UNIT_COLUMNS};
 use crate::offload::HostLayout;
 use crate::parallel;
@@ -98,22 +98,20 @@ pub fn send(context: &Context, plan: &Plan, stacks: &HashMap<Stack, Address>) ->
     sent.map(drop)
 }
 
-/// Packs the offloaded stacks into host memory, and pins that.
-pub fn pin(context: &Arc<Context>, plan: &Plan, layout: &HostLayout) -> Result<PinnedMemory> {
-    PinnedMemory::new(context, layout.bytes, |mut rest| {
-        let mut n_tiles = Vec::new();
-        for (stack, _) in &layout.stacks {
-            let own = rest.split_off_mut(..stack.bytes(plan)).expect("the stacks lie end to end");
-            let places = own.chunks_exact_mut(stack.n_tile_bytes(plan)).map(Mutex::new);
-            n_tiles.extend(places.enumerate().map(|(n_tile, place)| (stack, n_tile, place)));
-        }
-        let packed = parallel::map(&n_tiles, |packer: &mut Packer, (stack, n_tile, place)| {
-            let bytes = packer.pack(plan, stack, *n_tile)?;
-            place.lock().unwrap_or_else(PoisonError::into_inner).copy_from_slice(bytes);
-            Ok(())
-        });
-        packed.map(drop)
-    })
+/// Packs the offloaded stacks into their host memory.
+pub fn pack(plan: &Plan, layout: &HostLayout, mut rest: &mut [u8]) -> Result<()> {
+    let mut n_tiles = Vec::new();
+    for (stack, _) in &layout.stacks {
+        let own = rest.split_off_mut(..stack.bytes(plan)).expect("the stacks lie end to end");
+        let places = own.chunks_exact_mut(stack.n_tile_bytes(plan)).map(Mutex::new);
+        n_tiles.extend(places.enumerate().map(|(n_tile, place)| (stack, n_tile, place)));
+    }
+    let packed = parallel::map(&n_tiles, |packer: &mut Packer, (stack, n_tile, place)| {
+        let bytes = packer.pack(plan, stack, *n_tile)?;
+        place.lock().unwrap_or_else(PoisonError::into_inner).copy_from_slice(bytes);
+        Ok(())
+    });
+    packed.map(drop)
 }
 
 /// A thread's reusable buffers.

@@ -16,6 +16,8 @@ pub struct MemoryBudget {
     pub program: Bytes,
     /// What stays free for ordinary requests, for compiling kernels, and for rounding.
     pub margin: Bytes,
+    /// Whether `--device-memory` set the host's limit, as it may on unified memory.
+    pub has_device_limit_on_host: bool,
 }
 
 impl MemoryBudget {
@@ -35,13 +37,18 @@ impl MemoryBudget {
         let total: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let Some(memory) = MemoryId::all().find(|&memory| total[memory] > self.limit[memory]) else { return Ok(()) };
         let terms = terms.iter().map(|&(name, bytes)| (name, bytes[memory])).filter(|&(_, bytes)| bytes > 0);
-        Err(MemoryError { memory, terms: terms.collect(), limit: self.limit[memory] })
+        Err(MemoryError { memory, terms: terms.collect(), limit: self.limit[memory], option: self.option(memory) })
+    }
+
+    /// The option that raises a memory's limit.
+    pub fn option(&self, memory: MemoryId) -> &'static str {
+        if memory == MemoryId::HOST && !self.has_device_limit_on_host { "--memory" } else { "--device-memory" }
     }
 }
 
 /// Something does not fit.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{}; raise {}, or use a smaller model or quantization", self.sizes(), self.option())]
+#[error("{}; raise {}, or use a smaller model or quantization", self.sizes(), self.option)]
 pub struct MemoryError {
     /// The memory that is too small.
     pub memory: MemoryId,
@@ -49,6 +56,8 @@ pub struct MemoryError {
     pub terms: Vec<(&'static str, usize)>,
     /// Its limit.
     pub limit: usize,
+    /// The option that raises that.
+    pub option: &'static str,
 }
 
 impl MemoryError {
@@ -69,9 +78,5 @@ impl MemoryError {
             terms.collect::<Vec<_>>().join(", "),
             size(self.limit),
         )
-    }
-
-    fn option(&self) -> &'static str {
-        if self.memory == MemoryId::HOST { "--memory" } else { "--device-memory" }
     }
 }

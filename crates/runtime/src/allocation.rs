@@ -106,8 +106,8 @@ fn is_the_devices_fault(error: &DeviceError) -> bool {
 
 /// Only a server has `--memory` to raise.
 fn too_large_alone(error: MemoryError) -> BackendError {
-    BackendError::Memory(match error.memory {
-        MemoryId::HOST => format!("{}; free some memory, or use a smaller model or quantization", error.sizes()),
+    BackendError::Memory(match error.option {
+        "--memory" => format!("{}; free some memory, or use a smaller model or quantization", error.sizes()),
         _ => error.to_string(),
     })
 }

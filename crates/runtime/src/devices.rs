@@ -47,10 +47,16 @@ pub(crate) fn described_gpu(memory: dalsegno_plan::MemoryKind, link_bandwidth: f
     Arc::new(Cuda::described(memory, link_bandwidth))
 }
 
+/// The same on a host where a model may pin only so many bytes.
+#[cfg(test)]
+pub(crate) fn described_gpu_pinning(capacity: usize, link_bandwidth: f64, bytes: usize) -> Arc<dyn Device> {
+    Arc::new(Cuda::described(dalsegno_plan::MemoryKind::Dedicated { capacity }, link_bandwidth).with_pin_limit(bytes))
+}
+
 /// `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
-    /// A GPU if there is one, unless so little of the model fits on it that the CPU is quicker.
+    /// A GPU if there is one, unless so little of the model fits on it that the CPU serves an agent better.
     #[default]
     Auto,
     /// The device of this name, or an error.

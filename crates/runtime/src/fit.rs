@@ -56,6 +56,8 @@ pub struct Fit {
     budget: MemoryBudget,
     /// About how long a usual request takes.
     seconds: f64,
+    /// Whether its context holds that request, or else all that was asked for.
+    holds_turn: bool,
     /// If it cannot answer even alone: what it would take under the least limit that lets it.
     shortfall: Option<MemoryError>,
 }
@@ -159,6 +161,7 @@ impl Fit {
             full_context: plan.context,
             device: device.clone(),
             seconds: device.device.estimate(&placements[0], &workload::usual(plan, &capacity)),
+            holds_turn: capacity.context >= workload::TURN_TOKENS || placements[0].state_bytes >= wanted_state,
             placements,
             draft,
             host,

@@ -57,7 +57,8 @@ impl Machine {
     /// A GPU with unified memory draws on the host's, which both limits then bound.
     pub(crate) fn with_devices(devices: Vec<Arc<dyn Device>>, options: &DeviceOptions, usual_host: usize) -> Self {
         let given = |limit: Option<u64>| limit.map(|limit| usize::try_from(limit).unwrap_or(usize::MAX));
-        let mut host_limit = given(options.host_memory).unwrap_or(usual_host);
+        let own_host_limit = given(options.host_memory).unwrap_or(usual_host);
+        let mut host_limit = own_host_limit;
         let device_limit = given(options.device_memory).unwrap_or(usize::MAX);
         let (mut limit, mut attached) = (Bytes::ZERO, Vec::new());
         let mut unused_ids = MemoryId::all().skip(1);
@@ -75,7 +76,7 @@ impl Machine {
             attached.push(AttachedDevice { device, memory, time: Arc::default() });
         }
         limit += Bytes::host(host_limit);
-        Self { ledger: Ledger::new(budget(&attached, limit)), devices: attached }
+        Self { ledger: Ledger::new(budget(&attached, limit, host_limit < own_host_limit)), devices: attached }
     }
 
     /// The one record of who has what.
@@ -90,7 +91,7 @@ impl Machine {
 
     /// The budget that it would have if one of its limits were raised to `bytes`.
     pub(crate) fn budget_raised(&self, memory: MemoryId, bytes: usize) -> MemoryBudget {
-        budget(&self.devices, self.budget().limit.max(memory.bytes(bytes)))
+        budget(&self.devices, self.budget().limit.max(memory.bytes(bytes)), self.budget().has_device_limit_on_host)
     }
 
     /// The part of the margin that is for requests. The ledger does not look into it.
@@ -128,12 +129,12 @@ fn request_share(limit: Bytes) -> usize {
     LEAST_REQUEST_BYTES.max(limit[MemoryId::HOST] / REQUEST_SHARE)
 }
 
-fn budget(devices: &[AttachedDevice], limit: Bytes) -> MemoryBudget {
+fn budget(devices: &[AttachedDevice], limit: Bytes, has_device_limit_on_host: bool) -> MemoryBudget {
     let (mut program, mut margin) = (Bytes::host(PROGRAM_BYTES), Bytes::host(request_share(limit)));
     for AttachedDevice { device, memory, .. } in devices.iter().filter(|attached| attached.is_gpu()) {
         let overhead = device.overhead();
         program += Bytes::host(overhead.driver) + memory.bytes(overhead.context);
         margin += Bytes::host(overhead.compiler) + memory.bytes(overhead.headroom + limit[*memory] / ROUNDING_SHARE);
     }
-    MemoryBudget { limit, program, margin }
+    MemoryBudget { limit, program, margin, has_device_limit_on_host }
 }

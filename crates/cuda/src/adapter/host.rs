@@ -101,7 +101,7 @@ impl Site {
 
 /// The device memory that an adapter of these ranks takes. No card is needed.
 pub fn adapter_bytes(plan: &Plan, ranks: &Ranks) -> Result<usize> {
-    Ok(bytes(&Program::lower(plan, 128, OffloadCount::default(), &mut |_| Ok(1))?.sites, ranks))
+    Ok(bytes(&Program::dry_run(plan, 128, OffloadCount::default())?.sites, ranks))
 }
 
 fn bytes(sites: &[Site], ranks: &Ranks) -> usize {

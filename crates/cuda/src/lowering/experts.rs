@@ -150,7 +150,7 @@ impl Lowering<'_> {
         let (stacks, biases): (Vec<_>, Vec<_>) = experts.into_iter().unzip();
         let (bytes, offloaded) =
             (stacks[0].bytes(self.plan), self.offload(Role::Experts(matrix), stacks.len(), &stacks));
-        let weights = if offloaded.is_some() { 0 } else { (self.allocate)(stacks.len() * bytes)? };
+        let weights = if offloaded.is_some() { 0 } else { self.program.arena.take(stacks.len() * bytes) };
         let bias = biases.into_iter().collect::<Option<Vec<_>>>().map(|biases| biases.concat());
         let parts = vec![self.part(&stacks[0], weights, bias, 0)?];
         if offloaded.is_none() {

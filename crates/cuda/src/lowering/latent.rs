@@ -136,7 +136,7 @@ impl Lowering<'_> {
             operands: Rows::operands(operands, self.spare(Spare::Scales, slots * 4)?, matrix.columns, format.is_bf16()),
             output,
             rows: self.rows(),
-            weights: self.stack(&stack)?,
+            weights: self.stack(&stack),
             groups: groups as u32,
             columns: matrix.columns as u32,
             outputs: matrix.rows as u32,

@@ -151,7 +151,7 @@ impl Lowering<'_> {
                 let (offloaded, mut offset) = (self.offload(Role::Dense, 1, together), 0);
                 let mut parts = Vec::new();
                 for stack in together {
-                    let weights = if offloaded.is_some() { offset } else { self.stack(stack)? };
+                    let weights = if offloaded.is_some() { offset } else { self.stack(stack) };
                     let bias = bias.map(|bias| stack.arrange(plan, &bias[column..]));
                     parts.push(self.part(stack, weights, bias, column)?);
                     column += stack.outputs(plan);

@@ -17,6 +17,7 @@ use dalsegno_plan::{BufferId, EmbedKey, Graph, GraphId, MatrixId, Op, Plan, Rope
 
 use self::experts::Spare;
 use self::mixers::geometry;
+use crate::arena::Arena;
 use crate::attention::Geometry;
 use crate::batch::{TABLE_BYTES, Tables};
 use crate::driver::{Address, Result};
@@ -34,11 +35,18 @@ use crate::weights::Stack;
 const SLOTS_PER_ROW: usize = 4;
 
 impl Program {
-    /// `allocate` gives the address of so many bytes, which must start as zeros.
+    /// A program whose addresses mean nothing.
+    pub fn dry_run(plan: &Plan, rows: usize, placement: OffloadCount) -> Result<Self> {
+        Self::lower(plan, rows, placement, 1, &mut |_| Ok(1))
+    }
+
+    /// Resident weights go in the [`Arena`] at `arena`. For all else, `allocate` gives the address of so many bytes, which
+    /// must start as zeros.
     pub fn lower(
         plan: &Plan,
         rows: usize,
         placement: OffloadCount,
+        arena: Address,
         allocate: &mut dyn FnMut(usize) -> Result<Address>,
     ) -> Result<Self> {
         let mut geometries = Vec::new();
@@ -81,6 +89,7 @@ impl Program {
                 logits,
                 buffers: plan.head_output().map(|id| (id, logits)).into_iter().collect(),
                 stacks: HashMap::new(),
+                arena: Arena::new(arena),
                 host,
                 vectors: Vec::new(),
                 records: Vec::new(),
@@ -200,7 +209,7 @@ impl Lowering<'_> {
     fn embed(&mut self, table: MatrixId, key: EmbedKey, scale: f32, keeps_given: bool, output: Rows) -> Result<()> {
         let stack = Stack::Joined(vec![table]);
         let offloaded = self.offload(Role::Embedding, 1, std::slice::from_ref(&stack));
-        let weights = offloaded.map_or_else(|| self.stack(&stack), |(_, location)| Ok(location))?;
+        let weights = offloaded.map_or_else(|| self.stack(&stack), |(_, location)| location);
         let (row, rows) = (self.program.tables.row(), self.rows());
         let parameters = Embed { weights, row, rows, output, scale, offloaded: offloaded.is_some().into() };
         self.push(Step::Embed { format: Format(self.plan[table].encoding), key, keeps_given, parameters });
@@ -237,12 +246,9 @@ impl Lowering<'_> {
         Ok(self.program.buffers[&id])
     }
 
-    fn stack(&mut self, stack: &Stack) -> Result<Address> {
-        if !self.program.stacks.contains_key(stack) {
-            let address = (self.allocate)(stack.bytes(self.plan))?;
-            self.program.stacks.insert(stack.clone(), address);
-        }
-        Ok(self.program.stacks[stack])
+    fn stack(&mut self, stack: &Stack) -> Address {
+        let Program { stacks, arena, .. } = &mut self.program;
+        *stacks.entry(stack.clone()).or_insert_with(|| arena.take(stack.bytes(self.plan)))
     }
 
     /// Places a vector, padded like a row. An absent one is null.

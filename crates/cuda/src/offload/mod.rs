@@ -5,17 +5,20 @@
 //! those of a resident run, so the bits are too.
 //!
 //! - `placement` decides which matrices are offloaded.
+//! - `pinning` finds how much of them the host can pin.
 //! - `cache` keeps copies in the memory that pages leave, and gives them up as pages need it.
 //! - `streamer` fills the staging buffers on a second stream, ahead of the matmuls that read them.
 //! - `experts` serves small batches, whose routers choose few experts: kernels fetch the misses, and evict by LRU.
 
 mod cache;
 mod experts;
+mod pinning;
 mod placement;
 mod streamer;
 
 pub use cache::WeightCache;
 pub use experts::ExpertLayer;
+pub use pinning::{cannot_pin, pin_limit};
 pub use placement::{Offload, OffloadCount};
 pub use streamer::Streamer;
 

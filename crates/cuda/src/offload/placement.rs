@@ -15,6 +15,8 @@ use crate::footprint::{batch_rows, footprint, least_rows};
 const SCRATCH_SHARE: usize = 3;
 /// Rows that take about as long to multiply by a dense matrix as that takes to cross the link.
 const DENSE_ROWS: usize = 2048;
+/// A batch is made no smaller than this for a longer context. That would free little, and slow prompts in proportion.
+const CONTEXT_ROWS: usize = 512;
 
 /// The first so many of a plan's candidates are offloaded. The default is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,31 +89,93 @@ impl Offload {
     /// leaves more of the card to other models. The first passes `room` only if no placement lets one page fit, and is
     /// then the one that comes nearest.
     pub fn plan(plan: &Plan, room: Room) -> Result<Vec<Self>> {
-        let (candidates, layout) = (Candidates::of(plan), plan.layout());
-        let (most, least_state) = (candidates.all.len(), layout.page_bytes() + layout.state_bytes());
-        let at = |count: usize, rows: usize| footprint(plan, rows, OffloadCount(count));
-        let leaves = |offload: &Self, state: usize| offload.footprint.bytes().saturating_add(state) <= room.device;
-        let pins_within = |offload: &Self, bytes: usize| offload.weights.bytes + offload.footprint.staging <= bytes;
-
-        // The fewest that let it run at all, with the largest batch for which both memories then have room.
-        let (mut rows, mut needed) = (0, 0);
+        let candidates = Candidates::of(plan);
+        let search = Search { plan, room, candidates: candidates.all.len() };
         let is_worthwhile = |size: &usize| candidates.has_experts || *size <= DENSE_ROWS.max(least_rows(plan));
-        for size in batch_rows(plan).into_iter().filter(is_worthwhile) {
-            (rows, needed) = (size, first(most, |count| Ok(leaves(&at(count, size)?, least_state)))?);
-            let least = at(needed, rows)?;
+        let Reach { rows, count, .. } =
+            search.choose(&Vec::from_iter(batch_rows(plan).into_iter().filter(is_worthwhile)))?;
+        // Offloading more than the context needs is a choice, so it leaves part of the host to requests and the prefix
+        // cache. With all layers of experts offloaded, the card is free to hold just those that are chosen most.
+        let most = search.most_within(rows, room.host / 4 * 3)?.max(count);
+        let mut counts = vec![candidates.sparse.clamp(count, most), most];
+        counts.dedup();
+        counts.into_iter().map(|count| search.at(rows, count)).collect()
+    }
+
+    fn host_bytes(&self) -> usize {
+        self.weights.bytes + self.footprint.staging
+    }
+}
+
+/// How near one size of batch comes to the wanted state.
+#[derive(Clone, Copy)]
+struct Reach {
+    rows: usize,
+    /// The fewest candidates that must be offloaded for that.
+    count: usize,
+    state: usize,
+    /// Whether a larger host would bring it nearer.
+    is_bound_by_host: bool,
+}
+
+struct Search<'a> {
+    plan: &'a Plan,
+    room: Room,
+    candidates: usize,
+}
+
+impl Search<'_> {
+    /// The largest batch that reaches the wanted state. If the host keeps them all from it, the largest that comes
+    /// within an eighth of the best. Otherwise the largest that runs, or else the smallest.
+    fn choose(&self, sizes: &[usize]) -> Result<Reach> {
+        let (room, layout) = (self.room, self.plan.layout());
+        let least_state = layout.page_bytes() + layout.state_bytes();
+        let mut reaches = Vec::new();
+        for &rows in sizes {
+            let needed = self.fewest_for(rows, least_state)?;
+            let least = self.at(rows, needed)?;
             let is_modest = least.footprint.scratch <= room.device / SCRATCH_SHARE;
-            if is_modest && leaves(&least, least_state) && pins_within(&least, room.host) {
-                break;
+            let runs = is_modest && self.leaves(&least, least_state) && least.host_bytes() <= room.host;
+            if runs || (reaches.is_empty() && sizes.last() == Some(&rows)) {
+                let reach = self.reach(rows, needed)?;
+                if reach.state >= room.wanted_state {
+                    return Ok(reach);
+                }
+                reaches.push(reach);
+                if rows <= CONTEXT_ROWS {
+                    break;
+                }
             }
         }
-        // Offloading more is a choice, so it leaves part of the host to requests and the prefix cache. With all layers of
-        // experts offloaded, the card is free to hold just those that are chosen most.
-        let affordable = first(most + 1, |count| Ok(!pins_within(&at(count, rows)?, room.host / 4 * 3)))?;
-        let wanted = first(most, |count| Ok(leaves(&at(count, rows)?, room.wanted_state)))?.max(candidates.sparse);
-        let most = affordable.saturating_sub(1).max(needed);
-        let mut counts = vec![wanted.clamp(needed, most), most];
-        counts.dedup();
-        counts.into_iter().map(|count| at(count, rows)).collect()
+        let best = reaches.iter().map(|reach| reach.state).max().unwrap_or(0);
+        let is_enough = |reach: &Reach| !reach.is_bound_by_host || reach.state >= best / 8 * 7;
+        Ok(reaches.into_iter().find(is_enough).expect("the best is enough"))
+    }
+
+    /// What the context needs may take all of the host's room.
+    fn reach(&self, rows: usize, needed: usize) -> Result<Reach> {
+        let wanted = self.fewest_for(rows, self.room.wanted_state)?;
+        let count = wanted.min(self.most_within(rows, self.room.host)?).max(needed);
+        let state = self.room.device.saturating_sub(self.at(rows, count)?.footprint.bytes());
+        Ok(Reach { rows, count, state, is_bound_by_host: count < wanted })
+    }
+
+    /// The fewest to offload for `state` to fit on the card, or else all.
+    fn fewest_for(&self, rows: usize, state: usize) -> Result<usize> {
+        first(self.candidates, |count| Ok(self.leaves(&self.at(rows, count)?, state)))
+    }
+
+    /// The most that so many bytes of the host hold.
+    fn most_within(&self, rows: usize, bytes: usize) -> Result<usize> {
+        Ok(first(self.candidates + 1, |count| Ok(self.at(rows, count)?.host_bytes() > bytes))?.saturating_sub(1))
+    }
+
+    fn at(&self, rows: usize, count: usize) -> Result<Offload> {
+        footprint(self.plan, rows, OffloadCount(count))
+    }
+
+    fn leaves(&self, offload: &Offload, state: usize) -> bool {
+        offload.footprint.bytes().saturating_add(state) <= self.room.device
     }
 }
 

@@ -19,7 +19,7 @@ const CHIPS: [Chip; 3] = [
 ];
 
 fn kernels(plan: &dalsegno_plan::Plan, chip: &Chip) -> Vec<(Kernel, usize)> {
-    Program::lower(plan, 4096, OffloadCount::default(), &mut |_| Ok(1)).unwrap().kernels(chip)
+    Program::dry_run(plan, 4096, OffloadCount::default()).unwrap().kernels(chip)
 }
 
 /// Of the kernels that differ only in their numbers, the first and the last. Each takes about a second to compile.
@@ -99,8 +99,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         let (_, act_order) = odd.iter().find(|(name, _)| name == "act-order").unwrap();
         all.extend(kernels(act_order, chip).into_iter().map(|(kernel, _)| kernel).filter(|it| it.name == "adjust"));
         // What brings offloaded experts to the card, and a matmul that reads them.
-        let offloaded =
-            Program::lower(&mixtures::all()[0].1, 128, OffloadCount::ALL, &mut |_| Ok(1)).unwrap().kernels(chip);
+        let offloaded = Program::dry_run(&mixtures::all()[0].1, 128, OffloadCount::ALL).unwrap().kernels(chip);
         let is_offloads = |kernel: &Kernel| {
             let text = format!("{kernel:?}");
             text.contains("MATRICES")
@@ -108,8 +107,7 @@ fn nvrtc_compiles_every_kernel_for_every_architecture() {
         };
         all.extend(offloaded.into_iter().map(|(kernel, _)| kernel).filter(is_offloads));
         // Adapters and quantized pages, on a real shape.
-        let adapted =
-            Program::lower(&large, 4096, OffloadCount::default(), &mut |_| Ok(1)).unwrap().adapter_kernels(chip);
+        let adapted = Program::dry_run(&large, 4096, OffloadCount::default()).unwrap().adapter_kernels(chip);
         let is_sample =
             |kernel: &Kernel| ["MEMBERS 1", "FINISH GATE"].iter().any(|word| format!("{kernel:?}").contains(word));
         all.extend(adapted.into_iter().map(|(kernel, _)| kernel).filter(is_sample));

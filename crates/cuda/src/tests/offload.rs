@@ -5,6 +5,7 @@ use dalsegno_plan::{Backend, ExpertProbe, ExpertUses, KvStore, Limits, Op, PAGE_
 use super::{cuda, cuda_with, first_difference, hold, latent, logits, mixtures, plans, tokens};
 use crate::driver::{Context, DeviceMemory};
 use crate::footprint::footprint;
+use crate::program::Program;
 use crate::{CudaBackend, CudaOptions, Gpu, OffloadCount, parallel};
 
 fn offloaded(plan: &Plan, portable: bool, bytes: usize) -> CudaBackend {
@@ -12,13 +13,49 @@ fn offloaded(plan: &Plan, portable: bool, bytes: usize) -> CudaBackend {
     cuda_with(plan, CudaOptions { portable, limits, placement: OffloadCount::ALL, ..CudaOptions::default() })
 }
 
+/// Tokens of the longest stream.
+const LENGTH: usize = 900;
+
+/// Between them, every kind of operation whose matrices can be offloaded, and every mixer that runs beside copies.
+fn varied() -> Vec<(String, Plan)> {
+    let firsts = [plans::odd(), plans::hybrids(), plans::gemma4(), latent::all()].map(|mut plans| plans.remove(0));
+    // The first has ungated experts, and the second KDA.
+    let mut variants = plans::variants();
+    variants.retain(|(name, _)| ["Mamba2 with real heads, and latent experts", "GLM-5.3-Flash"].contains(&&**name));
+    assert_eq!(variants.len(), 2);
+    let selected = plans::changed("tiny-qwen4-exp", serde_json::json!({ "indexer_budget": 132 }), "q4_k_m");
+    mixtures::all().into_iter().chain(firsts).chain(variants).chain([("Qwen3.8-Flash-Next".into(), selected)]).collect()
+}
+
+#[test]
+fn every_stack_lies_apart_from_the_others_in_the_arena_or_on_the_host() {
+    for (name, plan) in varied() {
+        assert!(plan.context >= LENGTH, "{name}");
+        let mut counts = Vec::new();
+        for placement in [OffloadCount::default(), OffloadCount::ALL] {
+            let (start, bytes) = (256, Program::dry_run(&plan, 128, placement).unwrap().arena.bytes());
+            let program = Program::lower(&plan, 128, placement, start, &mut |_| Ok(1)).unwrap();
+            let mut stacks = Vec::from_iter(program.stacks.iter().map(|(stack, &at)| (at, stack.bytes(&plan) as u64)));
+            stacks.sort_unstable();
+            let mut end = start;
+            for (address, bytes) in stacks {
+                // Only the experts of a layer follow each other with no gap.
+                assert!(address == end || (address > end && address.is_multiple_of(1024)), "{name}");
+                end = address + bytes;
+            }
+            assert!(end <= start + bytes as u64, "{name}");
+            counts.push([program.stacks.len(), program.host.stacks.len()]);
+        }
+        assert!(counts[0][1] == 0 && counts[1][1] > 0 && counts[0][0] == counts[1][0] + counts[1][1], "{name}");
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn gpu_offloaded_weights_give_the_bits_of_resident_ones_as_their_cache_shrinks_and_grows() {
-    let firsts = [plans::odd(), plans::hybrids(), plans::gemma4(), latent::all()].map(|mut plans| plans.remove(0));
-    let all: Vec<_> = mixtures::all().into_iter().chain(firsts).enumerate().collect();
+    let all: Vec<_> = varied().into_iter().enumerate().collect();
     let check = |(): &mut (), (index, (name, plan)): &(usize, (String, Plan))| {
-        let (ours, other) = (tokens(plan, 900, 0), tokens(plan, 200, 1));
+        let (ours, other) = (tokens(plan, LENGTH, 0), tokens(plan, 200, 1));
         let plain = logits(&mut cuda(plan, false), &[&ours], &[200]).remove(0);
         let mut gpu = offloaded(plan, index % 2 == 0, 64 << 20);
         let all = gpu.offloaded().bytes;
@@ -29,7 +66,7 @@ fn gpu_offloaded_weights_give_the_bits_of_resident_ones_as_their_cache_shrinks_a
             assert_eq!(first_difference(&batched, &plain), None, "{name} with {budget} of {all} bytes");
             let held = hold(&mut gpu, ours.len());
             gpu.forward(&[held.segment(0, &ours, 1)]).unwrap();
-            assert_eq!(first_difference(&[gpu.logits(0).unwrap()], &plain[899..]), None, "{name} in one batch");
+            assert_eq!(first_difference(&[gpu.logits(0).unwrap()], &plain[LENGTH - 1..]), None, "{name} in one batch");
             held.release(&mut gpu);
             let cached = gpu.offloaded().cached;
             assert!(cached <= budget && (cached == all) == (budget == all), "{name}: {cached} of {budget} bytes");

@@ -1,9 +1,9 @@
 //! Which of the machine's devices a model runs on.
 //!
 //! A model stays on the first device that holds it whole. It moves on to a later one if the first cannot run it, has no
-//! room for it, or holds so little of it that the later one should be quicker. A device that
-//! does not work is not among them, and [`Allocation::load_alone`](crate::Allocation::load_alone) also leaves one that
-//! fails to load.
+//! room for it, has none for an agent's usual turn where the later one has, or holds so little of it that the later one
+//! should be quicker. A device that does not work is not among them, and
+//! [`Allocation::load_alone`](crate::Allocation::load_alone) also leaves one that fails to load.
 
 use dalsegno_plan::{BackendError, Residency};
 
@@ -44,6 +44,9 @@ fn reason_to_move(chosen: &Result<Fit, BackendError>, other: &Fit) -> Option<Str
         // Where neither fits, the refusal names the lower of two limits on one memory.
         (Some(own), Some(others)) if own.memory == others.memory && own.needed() < others.needed() => None,
         (Some(own), _) => Some(own.to_string()),
+        (None, None) if chosen.holds_turn != other.holds_turn => other
+            .holds_turn
+            .then(|| format!("the card has room for only {} tokens of context beside its weights", chosen.context())),
         (None, None) if other.seconds < chosen.seconds => {
             Some("so little of it fits on the card that this should be quicker".into())
         }

@@ -57,6 +57,7 @@ impl Fit {
                     capacity: Capacity::planned(&options, footprint.limits(0), Layout::default()),
                     budget,
                     seconds: 0.0,
+                    holds_turn: true,
                     shortfall: None,
                 })
             })

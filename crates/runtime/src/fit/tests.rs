@@ -5,11 +5,13 @@ use std::sync::Arc;
 use dalsegno_memory::{Bytes, MemoryId};
 use dalsegno_plan::{Device, MemoryKind};
 
+use super::workload::TURN_TOKENS;
 use super::{Fit, PlannedModel};
-use crate::devices::described_gpu;
-use crate::{DeviceOptions, LoadOptions, Machine};
+use crate::devices::{described_gpu, described_gpu_pinning};
+use crate::{DeviceOptions, LoadError, LoadOptions, Machine};
 
 const GIB: usize = 1 << 30;
+const MIB: usize = 1 << 20;
 const HOST: MemoryId = MemoryId::HOST;
 /// Bytes a second over PCIe 4.0 with 16 lanes.
 const LINK: f64 = 24e9;
@@ -27,9 +29,13 @@ fn machine(host: usize, devices: Vec<Arc<dyn Device>>) -> Machine {
 }
 
 fn fit(name: &str, machine: &Machine) -> Fit {
-    let (checkpoint, options) = (&dalsegno_models::shape(name, "q4_k_m").unwrap(), &LoadOptions::default());
+    fit_with(name, "q4_k_m", &LoadOptions::default(), machine).unwrap()
+}
+
+fn fit_with(name: &str, weights: &str, options: &LoadOptions, machine: &Machine) -> Result<Fit, LoadError> {
+    let checkpoint = &dalsegno_models::shape(name, weights).unwrap();
     let plan = &options.plan(checkpoint).unwrap();
-    Fit::of_plan(PlannedModel { name, checkpoint, plan, draft: None, options }, machine).unwrap()
+    Fit::of_plan(PlannedModel { name, checkpoint, plan, draft: None, options }, machine)
 }
 
 fn host_weights(fit: &Fit) -> usize {
@@ -107,4 +113,133 @@ fn each_of_two_cards_has_its_own_limit_and_a_model_goes_to_the_one_that_holds_it
     assert_eq!(Vec::from_iter(limits), [("host", 28), ("device", 4), ("device:1", 16)]);
     let fit = fit("qwen3-8b", &machine);
     assert_eq!((fit.memory().name(), host_weights(&fit)), ("device:1", 0));
+}
+
+#[test]
+fn on_a_home_machine_the_context_takes_the_hosts_room_and_then_that_of_a_large_batch() {
+    // What cards of 8 and 12 GB have free, the host's limit, and the least context.
+    let homes =
+        [(7800, 14, 10_000), (7800, 16, 32_768), (7800, 18, 32_768), (11_800, 11, TURN_TOKENS), (11_800, 14, 32_768)];
+    let found = homes.map(|(capacity, host, _)| {
+        let machine = machine(host * GIB, vec![card(capacity * MIB, LINK)]);
+        let fit = fit_with("qwen3-30b-a3b", "q4_k", &LoadOptions::default(), &machine).unwrap();
+        fit.check_beside(0, fit.context(), &[]).unwrap();
+        (fit.context(), fit.placements[0].footprint.rows)
+    });
+    assert!(homes.iter().zip(found).all(|(home, (context, rows))| context >= home.2 && rows >= 512), "{found:?}");
+}
+
+#[test]
+fn auto_leaves_a_card_whose_context_cannot_hold_an_agents_turn_unless_less_is_asked_for() {
+    let on = |devices, context| {
+        let options = LoadOptions { context, ..LoadOptions::default() };
+        fit_with("qwen3-30b-a3b", "q4_k", &options, &machine(13 * GIB, devices)).unwrap()
+    };
+    let forced = on(vec![card(7800 * MIB, LINK)], None);
+    assert!(forced.check().is_ok() && (1024..TURN_TOKENS).contains(&forced.context()), "{}", forced.context());
+    let moved = on(vec![card(7800 * MIB, LINK), cpu()], None);
+    assert!(!moved.is_on_gpu() && moved.context() >= 32_768);
+    assert!(on(vec![card(7800 * MIB, LINK), cpu()], Some(1024)).is_on_gpu());
+}
+
+#[test]
+fn the_benchmarks_of_offloading_keep_their_large_batches() {
+    for (name, capacity, state, rows) in [("qwen3-30b-a3b", 8192, 400, 4096), ("qwen3-8b", 4400, 600, 2048)] {
+        // No batch could reach the second, so none is given up for it.
+        for state in [state * MIB, 20 * GIB] {
+            let options = LoadOptions { wanted_state: Some(state), ..LoadOptions::default() };
+            let fit =
+                fit_with(name, "q4_k_m", &options, &machine(100 * GIB, vec![card(capacity * MIB, LINK)])).unwrap();
+            assert_eq!(fit.placements[0].footprint.rows, rows, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_host_that_pins_little_shortens_the_context_or_says_what_it_would_have_to_pin() {
+    let gpu = |limit| described_gpu_pinning(7800 * MIB, LINK, limit);
+    let [none, little] = [0, 768 * MIB].map(|limit| fit("qwen3-8b", &machine(28 * GIB, vec![gpu(limit), cpu()])));
+    assert!(none.is_on_gpu() && none.check().is_ok() && host_weights(&none) == 0 && none.context() > 8192);
+    assert!(little.is_on_gpu() && little.context() > none.context());
+    assert!(little.placements.iter().all(|placement| placement.offloaded_bytes() <= 768 * MIB));
+
+    assert!(!fit("qwen3-30b-a3b", &machine(28 * GIB, vec![gpu(768 * MIB), cpu()])).is_on_gpu());
+    let refused =
+        fit_with("qwen3-30b-a3b", "q4_k_m", &LoadOptions::default(), &machine(28 * GIB, vec![gpu(768 * MIB)]));
+    let message = refused.err().unwrap().to_string();
+    let sizes = Vec::from_iter(message.split(' ').filter_map(|word| word.parse::<usize>().ok()));
+    let [weights, room, pinned, 768] = sizes[..] else { panic!("{message}") };
+    assert!(weights > 17_000 && room < 7800 && room + pinned == weights, "{message}");
+    assert!(message.contains("--device cpu") && !message.contains("--context"), "{message}");
+}
+
+#[test]
+fn on_unified_memory_a_refusal_names_the_option_that_set_the_limit() {
+    for (host, device, advice) in [(100, 4, "raise --device-memory"), (4, 100, "raise --memory")] {
+        let options = DeviceOptions { device_memory: Some((device * GIB) as u64), ..DeviceOptions::default() };
+        let machine =
+            Machine::with_devices(vec![described_gpu(MemoryKind::Unified, LINK), cpu()], &options, host * GIB);
+        let message = fit("qwen3-8b", &machine).check().unwrap_err().to_string();
+        assert!(message.contains(advice), "{message}");
+    }
+}
+
+/// The bits that a weight takes in a file, by the formats' own block sizes. A mix counts as its smallest type.
+fn file_bits(weights: &str) -> f64 {
+    if let Some(mlx) = weights.strip_prefix("mlx") {
+        let (bits, variant) = mlx.split_once('-').unwrap_or((mlx, ""));
+        let group: f64 = variant.strip_prefix('g').map_or(64.0, |group| group.parse().unwrap());
+        return bits.parse::<f64>().unwrap() + if variant == "f32" { 64.0 } else { 32.0 } / group;
+    }
+    let bytes_of_256 = match weights {
+        "q1_0" => 36,
+        "iq1_s" => 50,
+        "tq1_0" => 54,
+        "iq1_m" => 56,
+        "iq2_xxs" | "tq2_0" => 66,
+        "q2_0" => 72,
+        "iq2_xs" => 74,
+        "iq2_s" => 82,
+        "q2_k" => 84,
+        "iq3_xxs" => 98,
+        "q3_k" | "iq3_s" => 110,
+        "iq4_xs" | "mxfp4" => 136,
+        "q4_0" | "q4_k" | "q4_k_m" | "iq4_nl" | "nvfp4" => 144,
+        "q4_1" => 160,
+        "q5_0" | "q5_k" => 176,
+        "q5_1" => 192,
+        "q6_k" => 210,
+        "q8_0" | "mxfp4_moe" => 272,
+        "f16" | "bf16" => 512,
+        "f32" => 1024,
+        _ if weights.contains("fp8") || weights.contains("f8_") => 256,
+        _ => panic!("the size of {weights} is not listed"),
+    };
+    f64::from(bytes_of_256) / 32.0
+}
+
+#[test]
+fn every_weight_type_takes_at_most_a_fifth_more_than_its_file_on_both_back_ends() {
+    let mut faults = Vec::new();
+    for weights in dalsegno_checkpoint::weight_names() {
+        // The sizes of Qwen3-1.7B, in fewer layers. Rounding costs small matrices most.
+        let config = serde_json::json!({
+            "model_type": "qwen3", "vocab_size": 8192, "num_hidden_layers": 12, "hidden_size": 2048, "head_dim": 128,
+            "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8, "rope_theta": 1_000_000,
+            "max_position_embeddings": 8192, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+        });
+        let checkpoint = dalsegno_models::synthetic(config, &weights).unwrap();
+        let plan = dalsegno_models::plan(&checkpoint).unwrap();
+        let count: usize = plan.matrices.iter().map(|matrix| matrix.rows * matrix.columns).sum();
+        let file_bytes = count as f64 * file_bits(&weights) / 8.0;
+        for device in [card(80 * GIB, LINK), cpu()] {
+            let ratio = device.footprints(&plan).unwrap()[0].weights as f64 / file_bytes;
+            println!("{weights} on {}: {ratio:.3}", device.name());
+            // Q2_K's multipliers of 4 bits take a byte each.
+            if ratio > if (&*weights, device.name()) == ("q2_k", "cuda") { 1.26 } else { 1.2 } {
+                faults.push(format!("{weights} on {}: {ratio:.3}", device.name()));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:?}");
 }

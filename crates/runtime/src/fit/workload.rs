@@ -8,6 +8,8 @@ use dalsegno_plan::{Expert, MatrixId, Op, Plan, Workload};
 const DEPTH: usize = 8192;
 const PROMPT: usize = 2000;
 const REPLY: usize = 400;
+/// The context that it takes.
+pub(super) const TURN_TOKENS: usize = DEPTH + PROMPT + REPLY;
 
 pub(super) fn usual(plan: &Plan, capacity: &Capacity) -> Workload {
     let step_bytes = Case { streams: 1, prompt: DEPTH, generated: REPLY }.bytes_per_token(plan);
