@@ -21,6 +21,20 @@ fn the_pages_need_no_key_but_pass_the_guards_and_come_with_their_policy() {
 }
 
 #[test]
+fn markdown_comes_back_as_events_in_which_html_is_text() {
+    let server = Server::start(&["greeter"]);
+    let parse = |text: &str| server.post("/admin/markdown", &json!({"text": text}));
+    let blocks = json!([
+        {"line": 0, "events": [["p", ""], "é <b>a_b</b> ", ["em", ""], "c", null, "\n  d", null]},
+        {"line": 3, "events": [["hr", ""], null]},
+        {"line": 4, "events": [["ol", "7"], ["li", ""], ["pre", "c"], "open", null, null, null]},
+    ]);
+    assert_eq!(parse("é <b>a_b</b> *c*\n  d\n\n---\n7. ```c x\n   open").json()["blocks"], blocks);
+    assert_eq!(parse(&">".repeat(100_000)).status, 200);
+    assert_eq!(parse(&"a".repeat((512 << 10) + 1)).status, 400);
+}
+
+#[test]
 fn every_operation_of_the_document_exists_and_needs_the_rights_that_it_states() {
     let server = Server::start(&KEYS);
     let document = server.get("/openapi.json", &[("x-api-key", "user")]).json();
@@ -48,7 +62,7 @@ fn each_route_refuses_what_is_outside_the_types_and_ranges_of_the_document() {
     let examples = json!({
         "messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi", "query": "Hi", "documents": [],
         "tokens": [], "model": "greeter", "settings": {}, "name": "none", "path": "none", "input_prefix": "",
-        "input_suffix": "",
+        "input_suffix": "", "text": "Hi",
     });
     let mut checked = Vec::new();
     for (path, methods) in document["paths"].as_object().unwrap() {

@@ -100,8 +100,9 @@ impl Drop for Line {
         if let Some(outcome) = self.outcome.get() {
             let _ = write!(line, " {outcome}");
         }
-        // An open dashboard asks several times a second.
-        let is_poll = method == "GET" && (self.path.starts_with("/admin/") || self.path == "/metrics");
+        // An open dashboard asks several times a second, and so does a chat whose reply grows.
+        let is_poll = (method == "GET" && (self.path.starts_with("/admin/") || self.path == "/metrics"))
+            || self.path == "/admin/markdown";
         if is_poll && self.outcome.get().is_none() {
             tracing::debug!("{line}");
         } else {

@@ -3,6 +3,7 @@
 mod adapters;
 mod cache;
 mod jobs;
+mod markdown;
 mod memory;
 mod models;
 mod presets;
@@ -14,6 +15,7 @@ use axum::Router;
 use axum::routing::{get, post};
 
 pub use self::adapters::AdapterBody;
+pub use self::markdown::MarkdownBody;
 pub use self::models::{ModelBody, SettingsBody};
 pub use self::presets::{AliasBody, NameBody, ProfileBody};
 use crate::state::State;
@@ -31,6 +33,7 @@ pub fn routes() -> Router<Arc<State>> {
         .route("/admin/jobs/clear", post(jobs::clear))
         .route("/admin/jobs/{id}", get(jobs::show))
         .route("/admin/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/admin/markdown", post(markdown::parse))
         .route("/admin/memory", get(memory::status))
         .route("/admin/models", get(models::list))
         .route("/admin/models/load", post(models::load))

@@ -4,7 +4,7 @@ use utoipa::ToSchema;
 
 use super::schema::Schemas;
 use super::{Operation, Rights};
-use crate::admin::{AdapterBody, AliasBody, ModelBody, NameBody, ProfileBody, SettingsBody};
+use crate::admin::{AdapterBody, AliasBody, MarkdownBody, ModelBody, NameBody, ProfileBody, SettingsBody};
 use crate::anthropic::MessageBody;
 use crate::infill::InfillBody;
 use crate::jobs;
@@ -127,4 +127,5 @@ const ADMIN: &[Operation] = &[
     admin("POST /admin/jobs/clear", "Forget the jobs that have ended"),
     admin("GET /admin/jobs/{id}", "One job, with its log"),
     admin("POST /admin/jobs/{id}/cancel", "Kill or dequeue a job"),
+    admin("POST /admin/markdown", "Parse a reply for the chat page").takes::<MarkdownBody>(),
 ];
