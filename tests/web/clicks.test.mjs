@@ -40,8 +40,8 @@ test("a double click on Remove spares the next adapter", async (run) => {
   const path = join(homedir(), "adapter");
   for (const name of ["a", "b", "c"]) await server.call("admin/adapters/add", { name, path, model: "counter" });
   const tab = await open("models");
-  await tab.page.setViewportSize({ width: 1280, height: 1200 });
-  const remove = tab.button("Remove");
+  await tab.page.setViewportSize({ width: 1280, height: 1600 });
+  const remove = tab.button("Remove", tab.region("Adapters"));
   const posts = await doubleClick(tab, remove.first(), () => eventually(() => remove.count(), 2));
   assert.deepEqual(posts, ["/admin/adapters/remove"]);
   assert.equal(await hasFocusIn(tab), "Adapters");

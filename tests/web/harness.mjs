@@ -33,15 +33,16 @@ export async function eventually(read, expected) {
 }
 
 /** A server that has not loaded its models. It can be stopped, and started again at the same address. */
-async function serve(models, options) {
+async function serve(models, options, variables) {
   const [home, folder] = [0, 1].map(() => mkdtempSync(join(tmpdir(), "server-")));
   for (const [name, source] of Object.entries(models)) symlinkSync(join(homedir(), source), join(folder, name));
   const env = {
     DALSEGNO_HOME: home,
     HF_HOME: home,
-    HF_HUB_OFFLINE: "1",
+    DALSEGNO_LIBRARIES: "false",
     DALSEGNO_DEVICE: "cpu",
     DALSEGNO_THREADS: "1",
+    ...variables,
   };
   let [child, exit] = [];
   const server = {
@@ -95,6 +96,8 @@ function user(page) {
       await button("Send").waitFor();
       return request;
     },
+    /** Waits until the server has parsed every reply's Markdown. */
+    parsed: () => eventually(() => page.locator(".unparsed").count(), 0),
     turns: () => page.locator("article > :is(.bubble, .markdown)").allTextContents(),
     shows: (...turns) => eventually(tab.turns, turns),
     lists: (...titles) => eventually(() => page.locator("aside li > button:first-child").allTextContents(), titles),
@@ -107,8 +110,11 @@ function user(page) {
 }
 
 /** A server, and a browser of its own in which `open` opens tabs. Both end with the test, which an uncaught error fails. */
-export async function start(test, { models = { counter: "counter" }, options = [], device = {} } = {}) {
-  const [server, context, errors] = [await serve(models, options), await browser.newContext(device), []];
+export async function start(
+  test,
+  { models = { counter: "counter" }, options = [], device = {}, env = { HF_HUB_OFFLINE: "1" } } = {},
+) {
+  const [server, context, errors] = [await serve(models, options, env), await browser.newContext(device), []];
   context.setDefaultTimeout(PATIENCE);
   context.on("weberror", (event) => errors.push(event.error().stack));
   test.after(async () => {

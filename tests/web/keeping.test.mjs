@@ -174,6 +174,8 @@ for (const isBlocked of [false, true]) {
       await tab.page.locator("html[data-theme=dark][data-readable]").waitFor();
       await tab.lists("Count", "Show me markup");
       await tab.press("Show me markup");
+      await tab.parsed();
+      await tab.see("reciter, is not available");
       const turns = await tab.turns();
       assert.deepEqual(turns.slice(2), ["שלום, 世界 🎼\nand a second line", "The second reply.", "Never end", "!!!!!"]);
       assert.match(turns[1], /^Here is bold.*return 42.*nested/s);

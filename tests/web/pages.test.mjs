@@ -34,6 +34,7 @@ test("a first visit", async (visit) => {
     await say("Show me markup");
     await see("tokens/s", reply);
     await see("<script>window.ran = true</script>", reply);
+    await reply.locator("td").last().getByText("1").waitFor();
     const texts = (selector) => reply.locator(selector).allTextContents();
     assert.deepEqual(await texts("strong, a, li li, td"), ["bold", "a link", "nested", "a", "1"]);
     assert.deepEqual(await texts("pre"), ["def answer():\n    return 42"]);
@@ -97,7 +98,7 @@ test("a first visit", async (visit) => {
   });
 
   await visit.test("fits every page to a phone, also in the dark with large text", async () => {
-    await page.setViewportSize({ width: 360, height: 720 });
+    await page.setViewportSize({ width: 320, height: 720 });
     await press("Settings", page.getByRole("navigation"));
     await page.getByLabel("Theme").selectOption("dark");
     await page.getByLabel("High readability").check();
@@ -117,8 +118,11 @@ test("a first visit", async (visit) => {
   await visit.test("logs no error in the console", () => assert.deepEqual(errors, []));
 
   await visit.test("says so when the server is gone", async () => {
+    await go("Dashboard");
+    await region("Decode").waitFor();
     await server.stop();
     await see("The server does not answer");
+    await see("– tokens/s", region("Decode"));
   });
 });
 

@@ -3,6 +3,7 @@
 //   message/ID    a message, which only the tab that made it writes
 //   shown/ID      which version of that message is shown, if not the newest
 //   system        the system message
+//   model         the model that is asked; without it, that of the last reply
 //   draft/…       see `drafts.js`
 //   deleted       all that stays of a deleted chat, so that no tab brings it back; see `forget.js`
 //

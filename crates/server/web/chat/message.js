@@ -51,6 +51,15 @@ export function pager({ message, versions }, show) {
   );
 }
 
+/** What stands before a chat's first message. @type {(text: string, change: () => void) => HTMLElement} */
+export const systemMessage = (text, change) =>
+  h(
+    "section",
+    { class: "system", key: "system", "aria-label": "This chat's instructions" },
+    h("header", {}, h("small", {}, "System message"), button("Change", { class: "small quiet", onclick: change })),
+    h("p", { dir: direction(text) }, text),
+  );
+
 /** @type {(message: Message, versions: Child, edit: (() => void) | false) => HTMLElement[]} */
 export const question = ({ content }, versions, edit) => [
   h("div", { class: "bubble", dir: direction(content) }, content),
@@ -96,8 +105,8 @@ export function reply(
   const remarks = [model, ending, ...(timings ? speed(timings) : [])].filter(Boolean);
   const summary = h("summary", {}, icon("chevron"), isWriting && !content ? "Reasoning…" : "Reasoning");
   return [
-    !!reasoning && h("details", { key: "reasoning" }, summary, markdown(reasoning)),
-    markdown(content),
+    !!reasoning && h("details", { key: "reasoning" }, summary, markdown(reasoning, isWriting && !content)),
+    markdown(content, isWriting),
     !!error && problem(error),
     !!isRefused && h("small", { key: "refused" }, "Later messages are sent without this one."),
     isWriting

@@ -6,13 +6,14 @@ import { formDialog, select } from "../lib/dialog.js";
 import { h, render } from "../lib/dom.js";
 import { load, save, watchStorage } from "../lib/storage.js";
 import { button, empty, iconButton, placeholder, problem, toast } from "../lib/widgets.js";
+import { canChat, fetchOffer, suggestionsCard } from "../models/suggestions.js";
 import { direction } from "./direction.js";
 import { draftedFields, keepDraft, openDraft } from "./drafts.js";
 import { chats, erase, isDeleted, newId, showVersion, slotOf, thread, title } from "./history.js";
-import { editor, pager, question, reply, sends } from "./message.js";
+import { editor, pager, question, reply, sends, systemMessage } from "./message.js";
 import { answer, HEARTBEAT_MILLISECONDS, isBeingWritten, isBusy, stop, turnsOf } from "./reply.js";
 import { follower } from "./scroll.js";
-import { change, editSettings, settings } from "./settings.js";
+import { chooseModel, editSettings, modelOf, settings, systemOf } from "./settings.js";
 
 /** @import { Turn } from "./history.js" */
 
@@ -32,7 +33,7 @@ let models = { names: /** @type {string[]} */ ([]), usual: "" };
 let failure;
 /** What stands in the conversation's place while there is no model to ask. @type {(() => HTMLElement) | null} */
 let obstacle = null;
-let [frame, wasBusy] = [0, false];
+let [frame, wasBusy, isOffering] = [0, false, false];
 
 /** @type {HTMLTextAreaElement} */
 const input = h("textarea", {
@@ -65,8 +66,13 @@ const toggle = iconButton("history", "History", {
   onclick: () => reveal(toggle.ariaExpanded !== "true"),
 });
 
-const chosenModel = () => (models.names.includes(settings().model) ? settings().model : models.usual);
-const isFree = () => !obstacle && !isBusy(current);
+const chosenModel = () =>
+  modelOf(current) ?? (models.names.includes(settings().model) ? settings().model : models.usual);
+/** A chat never goes on with another model unasked. */
+const isModelGone = () => !obstacle && !models.names.includes(chosenModel());
+const hasModel = () => !obstacle && !isModelGone();
+const isFree = () => hasModel() && !isBusy(current);
+const configure = () => editSettings(current, draw);
 
 /** On a narrow screen the history takes the conversation's place. @param {boolean} isShown */
 function reveal(isShown) {
@@ -81,7 +87,7 @@ function show(chat) {
   input.value = openDraft(current, COMPOSER);
   render(turns);
   draw();
-  end.goToEnd();
+  if (thread(current).length > 0) end.goToEnd();
 }
 
 /** @param {string} chat */
@@ -153,7 +159,7 @@ function edit(slot) {
 
 /** @type {(turn: Turn, index: number, all: Turn[], isAnswering: boolean) => HTMLElement} */
 function article(turn, index, all, isAnswering) {
-  const canAsk = !isAnswering && !obstacle;
+  const canAsk = !isAnswering && hasModel();
   const [{ message }, slot] = [turn, slotOf(turn.message)];
   const props = { class: message.role, key: slot, "aria-label": message.role === "user" ? "You" : "Reply" };
   const versions = pager(turn, !isAnswering && ((version) => showVersion(current, version)));
@@ -180,9 +186,18 @@ function entry(chat) {
   return h("li", { key: chat }, button(title(chat), props), iconButton("trash", "Delete", { onclick: remove }));
 }
 
+/** What the picker was last drawn from. It may have hundreds of options, and a reply draws the page at every frame. */
+let picked = { models, model: "" };
+
 function drawPicker() {
-  const onchange = (/** @type {{target: HTMLSelectElement}} */ { target }) => change({ model: target.value });
+  if (picked.models === models && picked.model === chosenModel()) return;
+  picked = { models, model: chosenModel() };
+  const onchange = (/** @type {{target: HTMLSelectElement}} */ { target }) => {
+    chooseModel(current, target.value);
+    draw();
+  };
   const [choices, model] = [models.names.map((name) => [name]), chosenModel()];
+  if (isModelGone()) choices.unshift([model, `${model} (not available)`]);
   render(picker, choices.length > 0 && select({ "aria-label": "Model", onchange }, choices, model));
   // Once the user has chosen, the options' attributes no longer decide.
   const field = picker.querySelector("select");
@@ -194,24 +209,30 @@ function draw() {
   [frame, wasBusy] = [0, isBusy(current)];
   const welcome = empty(
     "chat",
-    "GenerationRequest anything",
+    "Ask anything",
     "The model runs on this server, and only this browser keeps the history.",
   );
   const [shown, listed] = [turnsOf(current), chats()];
   const articles = shown.map((turn, index) => article(turn, index, shown, wasBusy));
   log.ariaBusy = String(wasBusy);
-  render(turns, articles.length ? articles : (obstacle?.() ?? welcome));
+  const system = systemOf(current) && (articles.length > 0 || !obstacle) && systemMessage(systemOf(current), configure);
+  render(turns, system, articles.length ? articles : (obstacle?.() ?? welcome));
+  drawPicker();
   render(list, listed.length ? listed.map(entry) : h("li", { class: "note" }, "Earlier chats show here."));
   const unsaved = "The browser's storage is full or blocked, so only this tab has the newest messages.";
+  const gone = `This chat's model, ${chosenModel()}, is not available. Choose another to go on.`;
+  const noModel = "There is no model to go on with. A new chat offers some to download.";
   render(
     notices,
-    [failure, isRefusing && unsaved].map((text) => text && h("div", {}, problem(text))),
+    [failure, isModelGone() && gone, isOffering && articles.length > 0 && noModel, isRefusing && unsaved].map(
+      (text) => text && h("div", {}, problem(text)),
+    ),
   );
   const [symbol, name, onclick] = wasBusy
     ? /** @type {const} */ (["stop", "Stop", () => stop(current)])
     : /** @type {const} */ (["send", "Send", submit]);
-  render(trigger, iconButton(symbol, name, { class: "primary square", onclick, disabled: !wasBusy && !!obstacle }));
-  end.follow();
+  render(trigger, iconButton(symbol, name, { class: "primary square", onclick, disabled: !wasBusy && !hasModel() }));
+  if (articles.length > 0) end.follow();
 }
 
 function drawSoon() {
@@ -228,19 +249,21 @@ function leaveDeleted() {
 }
 
 watchDatabase(() => (isDeleted(current) ? leaveDeleted() : drawSoon()));
-watchStorage("reply", drawPicker);
+watchStorage("reply", drawSoon);
+turns.addEventListener("parsed", () => end.follow());
 // A tab that crashes in mid-reply just falls silent.
 setInterval(() => wasBusy && drawSoon(), HEARTBEAT_MILLISECONDS);
 
 /** Polling `/v1/models` instead would fill the log. */
 async function fetchModels() {
-  /** @type {{models: Array<{name: string, state: string, task?: string, fit?: {fits: boolean}}>, aliases: object}} */
+  /** @type {{models: import("../models/page.js").Model[], aliases: object}} */
   const { models, aliases } = await call("admin/models");
-  const usable = models.filter(({ task, fit }) => task === "completion" && fit?.fits);
+  const usable = models.filter(canChat);
   /** @type {{adapters: Array<{name: string}>}} */
   const { adapters } = await call("admin/adapters");
   const names = new Set([...usable, ...adapters].map(({ name }) => name).concat(Object.keys(aliases)));
-  return { names: [...names], usual: (usable.find(({ state }) => state === "loaded") ?? usable[0])?.name ?? "" };
+  const usual = (usable.find(({ state }) => state === "loaded") ?? usable[0])?.name ?? "";
+  return { names: [...names], usual, offer: await fetchOffer(models) };
 }
 
 /** @type {(root: HTMLElement, signal: AbortSignal) => void} */
@@ -251,17 +274,21 @@ export function mount(root, signal) {
     h("h1", {}, "Chat"),
     toggle,
     picker,
-    button("Sampling", { onclick: () => editSettings(current) }, "settings"),
+    button("Sampling", { onclick: configure }, "settings"),
   );
   root.append(tools, history, scroller, notices, h("div", { class: "composer" }, input, trigger));
   root.addEventListener("keydown", ({ key }) => key === "Escape" && stop(current));
-  poll(signal, 5000, fetchModels, (found, error) => {
-    models = found ?? models;
-    drawPicker();
-    const none = () =>
-      empty("models", "No models yet", "Download one on the ", h("a", { href: "#models" }, "Models"), " page.");
-    obstacle = found ? (found.usual ? null : none) : () => placeholder(error);
-    draw();
-  });
+  const refresh = poll(
+    signal,
+    (found) => (found?.offer ? 1000 : 5000),
+    fetchModels,
+    (found, error) => {
+      models = found ?? models;
+      const offer = found?.offer;
+      isOffering = !!offer;
+      obstacle = offer ? () => suggestionsCard(offer, refresh) : found ? null : () => placeholder(error);
+      draw();
+    },
+  );
   open(current);
 }

@@ -121,7 +121,7 @@ export async function answer({ chat, index, model, content }, onStored) {
   const job = { reply, abort: new AbortController(), preview: /** @type {Turn[] | null} */ (preview) };
   const store = () => {
     job.preview = null;
-    if (!records(chat).has("system")) put(chat, { system });
+    if (!records(chat).has("system")) put(chat, { system, model });
     add(chat, added);
     onStored();
   };

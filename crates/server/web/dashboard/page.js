@@ -2,8 +2,9 @@
 
 import { call, poll } from "../lib/api.js";
 import { h, render } from "../lib/dom.js";
-import { count, duration, rate } from "../lib/format.js";
+import { count, duration, NONE, rate } from "../lib/format.js";
 import { button, card, pageHead, placeholder } from "../lib/widgets.js";
+import { fetchOffer, suggestionsCard } from "../models/suggestions.js";
 import { chart } from "./chart.js";
 import { cachePanel, clientsPanel, draftPanel, headline, memoryPanels, usagePanel } from "./panels.js";
 
@@ -15,30 +16,20 @@ import { cachePanel, clientsPanel, draftPanel, headline, memoryPanels, usagePane
 const SPANS = [60, 300];
 let span = SPANS[0];
 
-/** @param {Sample[]} samples */
-function charts(samples) {
-  const now = (/** @type {string} */ field) => samples.at(-1)?.[field] ?? 0;
+/** Without `isLive` the last sample is an old one. @type {(samples: Sample[], isLive: boolean) => HTMLElement[]} */
+function charts(samples, isLive) {
+  const now = (/** @type {string} */ field, format = count) => (isLive ? format(samples.at(-1)?.[field] ?? 0) : NONE);
   const speed = (/** @type {string} */ title, /** @type {string} */ field, /** @type {string} */ color) =>
-    card(title, "", headline(rate(now(field)), "tokens/s"), chart(title, samples, [{ field, color }], span));
+    card(title, "", headline(now(field, rate), "tokens/s"), chart(title, samples, [{ field, color }], span));
   const streams = [
     { field: "running_streams", color: "violet" },
     { field: "waiting_streams", color: "amber" },
   ];
-  const queue = h(
-    "span",
-    { class: "keyed" },
-    h("i", { class: "amber" }),
-    `${count(now("waiting_streams"))} in the queue`,
-  );
+  const queue = h("span", { class: "keyed" }, h("i", { class: "amber" }), `${now("waiting_streams")} in the queue`);
   return [
     speed("Decode", "decode_rate", "teal"),
     speed("Prefill", "prefill_rate", "blue"),
-    card(
-      "Streams",
-      queue,
-      headline(count(now("running_streams")), "running"),
-      chart("Streams", samples, streams, span),
-    ),
+    card("Streams", queue, headline(now("running_streams"), "running"), chart("Streams", samples, streams, span)),
   ];
 }
 
@@ -46,6 +37,8 @@ function charts(samples) {
 export function mount(root, signal) {
   /** @type {() => Promise<[Stats, Record<string, Memory>]>} */
   const fetchAll = () => Promise.all([call("admin/stats"), call("admin/memory")]);
+  /** @type {import("../models/suggestions.js").Offer | null} */
+  let offer = null;
   const choice = (/** @type {number} */ seconds) => {
     const onclick = () => {
       span = seconds;
@@ -60,10 +53,22 @@ export function mount(root, signal) {
     render(
       root,
       pageHead("Dashboard", `Dalsegno ${version}, up for ${duration(uptime)}`, spans),
-      h("div", { class: "tiles" }, charts(samples)),
+      offer && suggestionsCard(offer, refreshOffer),
+      h("div", { class: "tiles" }, charts(samples, !error)),
       h("div", { class: "tiles" }, memoryPanels(memory), cachePanel(usage, "device" in memory), draftPanel(usage)),
       usagePanel(usage),
       clientsPanel(),
     );
   });
+  // Listing the models costs more than the figures do.
+  const refreshOffer = poll(
+    signal,
+    (found) => (found ? 1000 : 5000),
+    async () => fetchOffer((await call("admin/models")).models),
+    (found) => {
+      if (found === offer) return;
+      offer = found;
+      refresh();
+    },
+  );
 }

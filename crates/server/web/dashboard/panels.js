@@ -11,7 +11,7 @@ import { bar, card, copyButton, empty, legend } from "../lib/widgets.js";
 /** Terms of `/admin/memory` that have a colour of their own. */
 const USES = [
   { term: "weights", name: "Weights", color: "blue" },
-  { term: "cached_weights", name: "Copies of weights in main memory", color: "violet", optional: true },
+  { term: "cached_weights", name: "Offloaded weights cached here", color: "violet", optional: true },
   { term: "state", name: "Running streams", color: "amber" },
   { term: "cache", name: "Cached prompts", color: "teal" },
 ];

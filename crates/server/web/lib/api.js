@@ -15,10 +15,12 @@ export class Refusal extends Error {
   /**
    * @param {number} status
    * @param {string} [message]
+   * @param {string} [param] the field at fault
    */
-  constructor(status, message) {
+  constructor(status, message, param) {
     super(message ?? `The server answered with status ${status}.`);
     this.status = status;
+    this.param = param;
   }
 }
 
@@ -70,7 +72,7 @@ export async function send(path, { body, method = body ? "POST" : "GET", headers
   });
   const error = response.ok ? null : (await response.json().catch(() => null))?.error;
   onLink(REFUSALS.includes(error?.code) ? error.code : "online");
-  if (!response.ok) throw new Refusal(response.status, error?.message);
+  if (!response.ok) throw new Refusal(response.status, error?.message, error?.param);
   return response;
 }
 
@@ -87,7 +89,7 @@ export const segment = encodeURIComponent;
  * Calls `fetchAll` again and again while the page is in view, and shows what it gives or why it failed.
  * @template Data
  * @param {AbortSignal} signal ends the polling
- * @param {number} period in milliseconds
+ * @param {number | ((data: Data | null) => number)} period in milliseconds
  * @param {() => Promise<Data>} fetchAll
  * @param {(data: Data | null, error: Error | null) => void} show gets the last data that came
  * @returns {() => Promise<void>} polls at once
@@ -99,14 +101,14 @@ export function poll(signal, period, fetchAll, show) {
   const refresh = async () => {
     const turn = ++latest;
     clearTimeout(timer);
-    if (signal.aborted || (document.hidden && data)) return;
+    if (signal.aborted || (document.hidden && turn > 1)) return;
     const [fresh, error] = await fetchAll().then(
       (fresh) => [fresh, null],
       (error) => [data, error],
     );
     if (signal.aborted || turn !== latest) return;
     data = fresh;
-    timer = setTimeout(refresh, period);
+    timer = setTimeout(refresh, typeof period === "number" ? period : period(data));
     show(data, error);
   };
   document.addEventListener("visibilitychange", refresh, { signal });

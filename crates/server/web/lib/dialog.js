@@ -1,5 +1,6 @@
 // Modal dialogs and the fields of their forms.
 
+import { Refusal } from "./api.js";
 import { h, rememberFocus, render } from "./dom.js";
 import { load, save } from "./storage.js";
 import { button, iconButton, problem } from "./widgets.js";
@@ -79,6 +80,9 @@ export function formDialog(title, verb, fields, submit) {
       finish();
     } catch (error) {
       render(failure, problem(/** @type {Error} */ (error).message));
+      const culprit = error instanceof Refusal && form.elements.namedItem(error.param?.split(".").at(-1) ?? "");
+      if (culprit instanceof HTMLElement) culprit.focus({ preventScroll: true });
+      failure.scrollIntoView({ block: "nearest" });
     }
     form.ariaBusy = "false";
   };
@@ -96,9 +100,15 @@ export function formDialog(title, verb, fields, submit) {
   if (typed.length > 0) render(failure, h("p", { class: "note" }, "This has what you typed before. Cancel drops it."));
 }
 
+/** Asks first, and says what will happen. @type {(name: string, effects: string[], remove: () => unknown) => void} */
+export function confirmRemoval(name, effects, remove) {
+  const lines = effects.map((text) => h("p", { class: "wide" }, text));
+  formDialog(`Remove ${name}?`, "Remove", lines, remove);
+}
+
 /** @type {(text: string, control: HTMLElement, hint?: string) => HTMLElement} */
 export function field(text, control, hint) {
-  const isWide = control.matches("textarea, input:not([type=number]), select[name=model]");
+  const isWide = control.matches("textarea, input:not([type=number], .short), select[name=model]");
   return h(
     "label",
     { class: `field ${isWide ? "wide" : ""}` },

@@ -9,6 +9,7 @@ const handlers = new WeakMap();
 
 /**
  * An element. Functions among its props are handlers, and `key` says which element it is from one render to the next.
+ * One with `data-painted` makes its own children: after each render, its `paint` is called with the element on the page.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
  * @param {Props} props
@@ -63,8 +64,16 @@ const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key")
  * @param {Children} children
  */
 export function render(parent, ...children) {
+  renderAfter(parent, 0, children);
+}
+
+/** The same, but leaves alone the first `kept` nodes. @type {(parent: Element, kept: number, children: Child) => void} */
+export function renderAfter(parent, kept, children) {
   const restoreFocus = parent.contains(document.activeElement) ? rememberFocus() : null;
-  reconcile(parent, nodes(children));
+  reconcile(parent, nodes(children), kept);
+  for (const element of parent.querySelectorAll("[data-painted]")) {
+    /** @type {((element: Element) => void) | undefined} */ (handlers.get(element)?.paint)?.(element);
+  }
   restoreFocus?.();
 }
 
@@ -84,9 +93,9 @@ export function rememberFocus() {
   };
 }
 
-/** @type {(parent: Element, wanted: Node[]) => void} */
-function reconcile(parent, wanted) {
-  const [old, keys] = [[...parent.childNodes], new Set(wanted.map(keyOf))];
+/** @type {(parent: Element, wanted: Node[], start?: number) => void} */
+function reconcile(parent, wanted, start = 0) {
+  const [old, keys] = [[...parent.childNodes].slice(start), new Set(wanted.map(keyOf))];
   const keyed = new Map(old.map((node) => [keyOf(node), node]));
   const unkeyed = old.filter((node) => keyOf(node) === null).values();
   const kept = wanted.map((node) => {
@@ -96,7 +105,8 @@ function reconcile(parent, wanted) {
     return node;
   });
   for (const node of [...unkeyed, ...old.filter((node) => !keys.has(keyOf(node)))]) node.remove();
-  let next = parent.firstChild;
+  /** @type {Node | null} */
+  let next = parent.childNodes[start] ?? null;
   for (const node of kept) {
     if (node === next) next = next.nextSibling;
     else parent.insertBefore(node, next);
@@ -121,6 +131,6 @@ function update(old, fresh) {
   const dropped = Object.keys(handlers.get(element) ?? {}).map((name) => [name, null]);
   const own = handlers.get(fresh) ?? {};
   handlers.set(Object.assign(element, Object.fromEntries(dropped), own), own);
-  reconcile(element, [...fresh.childNodes]);
+  if (!fresh.hasAttribute("data-painted")) reconcile(element, [...fresh.childNodes]);
   return element;
 }

@@ -22,7 +22,7 @@ export const percent = (part, whole) => (whole > 0 ? `${Math.floor((100 * part) 
 export function bytes(value) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(value, 1)) / 10));
   const scaled = value / 1024 ** power;
-  return `${scaled.toFixed(power > 0 && scaled < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${scaled.toFixed(power > 0 && scaled < 100 ? 1 : 0)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 /** @param {number} seconds */

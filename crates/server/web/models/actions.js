@@ -3,10 +3,11 @@
 import { call } from "../lib/api.js";
 import { field, formDialog, numberInput, numbers, select, textInput } from "../lib/dialog.js";
 import { h } from "../lib/dom.js";
-import { readSampling, samplingFields } from "../lib/sampling.js";
 import { toast } from "../lib/widgets.js";
+import { contextField, isSet, loadingFields, readChanges, replyFields, valueInput } from "./preset.js";
 
 /** @import { Model } from "./page.js" */
+/** @import { Preset } from "./preset.js" */
 /** @typedef {(model: Model, refresh: () => unknown) => void} Action */
 
 /** @param {string} text */
@@ -28,20 +29,41 @@ export function download(refresh) {
   );
 }
 
+/** A model's table as one level: its own keys win over those of its `defaults`. @type {(settings: Preset) => Preset} */
+const flattened = ({ defaults, ...own }) => ({
+  ...defaults,
+  ...Object.fromEntries(Object.entries(own).filter(([, value]) => isSet(value))),
+});
+
+/** Puts each change where the table has that key. @type {(settings: Preset, changes: Preset) => Preset} */
+function placed({ defaults, ...own }, changes) {
+  const entries = Object.entries(changes);
+  const below = entries.filter(([key]) => !(key in own) || isSet(defaults[key]));
+  const above = entries.filter(([key]) => key in own && (isSet(own[key]) || !isSet(defaults[key])));
+  return {
+    ...Object.fromEntries(above),
+    ...(below.length > 0 && { defaults: { ...defaults, ...Object.fromEntries(below) } }),
+  };
+}
+
 /** @type {Action} */
 export function configure({ name, settings, task }, refresh) {
-  const generates = task === "completion";
+  const [generates, now] = [task === "completion", flattened(settings)];
   const fields = [
-    about("Changes last until the server stops. To keep them, put them in settings.toml."),
-    field("Context", numberInput("context", settings.context), "From the next load."),
-    generates && field("Most streams", numberInput("max_streams", settings.max_streams), "From the next load."),
-    field("Idle time-out", numberInput("idle_timeout", settings.idle_timeout, { min: 0 }), "Seconds. 0 is never."),
-    generates && [h("h3", { class: "wide" }, "For requests that do not say"), samplingFields(settings.defaults)],
+    about("These are kept in settings.toml."),
+    field("Idle time-out", valueInput("idle_timeout", now), "Such as 90 or 5m. 0 is never."),
+    h("h3", { class: "wide" }, "From the next load"),
+    contextField(now),
+    generates && [field("Most streams", valueInput("max_streams", now)), loadingFields(now), replyFields(now)],
   ];
   formDialog(`Settings of ${name}`, "Save", fields, async (values) => {
-    const own = numbers(values, ["context", "max_streams", "idle_timeout"]);
-    const defaults = { ...settings.defaults, ...readSampling(values) };
-    await call("admin/models/settings", { model: name, settings: { ...own, defaults } });
+    // The route replaces `defaults` whole, and another tab may have changed it.
+    /** @type {{models: Model[]}} */
+    const { models } = await call("admin/models");
+    const latest = models.find((model) => model.name === name)?.settings ?? settings;
+    const body = { model: name, settings: placed(latest, readChanges(now, values)) };
+    const { awaits_reload: awaits } = await call("admin/models/settings", body);
+    toast(awaits ? "Saved. Unload the model for all of it to apply." : "Saved.");
     refresh();
   });
 }

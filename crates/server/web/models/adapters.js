@@ -4,7 +4,7 @@ import { call } from "../lib/api.js";
 import { field, formDialog, select, textInput } from "../lib/dialog.js";
 import { h } from "../lib/dom.js";
 import { bytes, sum } from "../lib/format.js";
-import { attempt, button, card } from "../lib/widgets.js";
+import { attempt, button, card, toast } from "../lib/widgets.js";
 
 /** @typedef {{name: string, model: string, path: string, rank: number, memory: Record<string, number>}} Adapter */
 
@@ -12,22 +12,22 @@ import { attempt, button, card } from "../lib/widgets.js";
 function add(models, refresh) {
   const fields = [
     field("Name", textInput("name", { required: true }), "Requests give it as their model."),
-    field("Folder", textInput("path", { required: true }), "The adapter's path on the server's machine."),
-    field(
-      "Base model",
-      select(
-        { name: "model" },
-        models.map((name) => [name]),
-      ),
-    ),
+    field("Folder or file", textInput("path", { required: true }), "The adapter's path on the server's machine."),
+    field("Base model", select({ name: "model" }, [["", "The one that it names"], ...models.map((name) => [name])])),
   ];
-  formDialog("Add an adapter", "Add", fields, (values) => call("admin/adapters/add", values).then(refresh));
+  formDialog("Add an adapter", "Add", fields, ({ name, path, model }) =>
+    call("admin/adapters/add", { name: name.trim(), path: path.trim(), model: model || null }).then(refresh),
+  );
 }
 
 /** @type {(adapters: Adapter[], models: string[], refresh: () => unknown) => HTMLElement} */
 export function adaptersCard(adapters, models, refresh) {
   const row = (/** @type {Adapter} */ { name, model, path, rank, memory }) => {
-    const remove = () => attempt(() => call("admin/adapters/remove", { name })).then(refresh);
+    const remove = () =>
+      attempt(async () => {
+        const { warning } = await call("admin/adapters/remove", { name });
+        if (warning) toast(`Removed, but ${warning}.`, "bad");
+      }).then(refresh);
     const remark = `on ${model} · rank ${rank} · ${bytes(sum(Object.values(memory)))}`;
     return h(
       "li",

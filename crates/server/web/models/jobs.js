@@ -9,7 +9,7 @@ import { attempt, badge, bar, button, card, facts, placeholder, problem } from "
 /**
  * @typedef {object} Job
  * @property {number} id
- * @property {{kind: string, model: string}} request
+ * @property {{kind: string, model: string, bits?: number, name?: string}} request
  * @property {string} state
  * @property {{done: number, total: number} | null} progress
  * @property {any} result
@@ -21,7 +21,10 @@ import { attempt, badge, bar, button, card, facts, placeholder, problem } from "
  */
 
 /** @param {Job} job */
-const title = ({ request: { kind, model } }) => `${kind === "pull" ? "Download" : label(kind)} ${model}`;
+function title({ request: { kind, model, bits, name } }) {
+  if (kind === "quantize") return `Quantize ${model} to ${bits} bits${name ? `, as ${name}` : ""}`;
+  return `${kind === "pull" ? "Download" : label(kind)} ${model}`;
+}
 
 /** A benchmark's figures. @type {(job: Job) => Array<[string, string]>} */
 function figures({ result }) {
@@ -31,7 +34,7 @@ function figures({ result }) {
 }
 
 /** @param {Job} job */
-function progress({ progress, state, request }) {
+export function progress({ progress, state, request }) {
   if (state !== "running" || !progress) return null;
   const { done, total } = progress;
   const text = request.kind === "pull" ? `${bytes(done)} of ${bytes(total)}` : percent(done, total);
@@ -97,5 +100,7 @@ export function jobsCard(jobs, refresh) {
     { class: "note" },
     "None yet. Downloads, quantizations and benchmarks show here with their logs.",
   );
-  return card("Jobs", "", jobs.length ? h("ul", { class: "rows" }, jobs.map(row)) : none);
+  const clear = () => attempt(() => call("admin/jobs/clear", {})).then(refresh);
+  const action = jobs.some((job) => job.ended_at !== null) && button("Clear ended", { class: "small", onclick: clear });
+  return card("Jobs", action, jobs.length ? h("ul", { class: "rows" }, jobs.map(row)) : none);
 }

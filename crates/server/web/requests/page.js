@@ -120,25 +120,39 @@ function row(request, isRunning, refresh) {
 
 /** @type {(root: HTMLElement, signal: AbortSignal) => void} */
 export function mount(root, signal) {
+  opened.clear();
+  /** The rows on the page. @type {{running: Request[], recent: Request[]}} */
+  let shown = { running: [], recent: [] };
+  const showNewer = () => {
+    opened.clear();
+    refresh();
+  };
   /** @type {() => Promise<Requests>} */
   const fetchAll = () => call("admin/requests");
-  const list = (/** @type {Request[]} */ requests, /** @type {boolean} */ isRunning) =>
-    h(
-      "ul",
-      { class: "rows" },
-      requests.map((request) => row(request, isRunning, refresh)),
-    );
   const refresh = poll(signal, 700, fetchAll, (data, error) => {
     const head = pageHead("Requests", "Open one to see its timings, and where its prompt left the cache.");
     if (!data) return render(root, head, placeholder(error));
-    const { running, unlisted, recent } = data;
-    const idle = h("p", { class: "note" }, "Nothing is running.");
+    const latest = new Map([...data.running, ...data.recent].map((request) => [request.id, request]));
+    const updated = (/** @type {Request[]} */ requests) => requests.map((it) => latest.get(it.id) ?? it);
+    // While a row is open the rows keep their places, or new ones would push it out of view.
+    shown = opened.size > 0 ? { running: updated(shown.running), recent: updated(shown.recent) } : data;
+    const [{ running, recent }, { unlisted }] = [shown, data];
+    const newer = latest.size - [...running, ...recent].filter(({ id }) => latest.has(id)).length;
+    const list = (/** @type {Request[]} */ requests) =>
+      h(
+        "ul",
+        { class: "rows" },
+        requests.map((request) => row(request, data.running.includes(request), refresh)),
+      );
+    const more = newer > 0 && button(`Show ${count(newer)} newer`, { class: "small newer", onclick: showNewer });
+    const idle = h("p", { class: "note" }, more ? "New requests wait while one is open." : "Nothing is running.");
     const advice = ["Requests of every client show here. Try ", h("a", { href: "#chat" }, "the chat"), "."];
     render(
       root,
       head,
-      card("Running", unlisted > 0 && `and ${count(unlisted)} more`, running.length ? list(running, true) : idle),
-      card("Recent", "", recent.length ? list(recent, false) : empty("requests", "No request has ended yet", advice)),
+      more,
+      card("Running", unlisted > 0 && `and ${count(unlisted)} more`, running.length ? list(running) : idle),
+      card("Recent", "", recent.length ? list(recent) : empty("requests", "No request has ended yet", advice)),
     );
   });
 }
