@@ -14,7 +14,7 @@ import expert_fixtures as experts
 import reference
 import safetensors.torch
 from expert_fixtures import EXPERTS, FULL, SLIDING, Maker
-from family_fixtures import COMMON, YARN, Config
+from family_fixtures import COMMON, TOKENS, YARN, Config
 
 SMALL: Config = COMMON | {"intermediate_size": 32, "pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
 TOWER: Config = {"hidden_size": 8, "intermediate_size": 4, "patch_size": 2}
@@ -139,7 +139,7 @@ def phi3(maker: Maker) -> None:
 
 def phi3_within(root: Path) -> None:
     """A sequence that stays within the original context, for which transformers takes the short factors."""
-    tokens = experts.TOKENS[:64]
+    tokens = TOKENS[:64]
     case = {"logprobs": reference.logprobs(reference.load(root / "phi3"), tokens), "tokens": tokens}
     (root.parent / "phi3-within.jsonl").write_text(json.dumps(case, separators=(",", ":")) + "\n")
 

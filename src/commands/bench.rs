@@ -70,15 +70,14 @@ enum Kind {
     /// Reading one prompt beside a running stream, and that stream's longest gap
     Stall,
     /// Steps that check a token and 7 drafts, and what they cost against plain ones
-    Segment,
+    Window,
 }
 
 impl Args {
     fn kinds(&self, on_cpu: bool) -> impl Iterator<Item = Kind> {
         Kind::value_variants().iter().copied().filter(move |kind| match self.cases.as_slice() {
             [] => {
-                !matches!(kind, Kind::Stall | Kind::Segment)
-                    && (*kind != Kind::Depth || !on_cpu || self.depth.is_some())
+                !matches!(kind, Kind::Stall | Kind::Window) && (*kind != Kind::Depth || !on_cpu || self.depth.is_some())
             }
             cases => cases.contains(kind),
         })
@@ -92,7 +91,7 @@ impl Args {
             Kind::Prefill => (self.prefill, by_device(512, 4096)),
             Kind::Stall => (self.prefill, 3000),
             Kind::Decode => (None, 1),
-            Kind::Segment => (self.depth, 1),
+            Kind::Window => (self.depth, 1),
             Kind::Depth => (self.depth, by_device(2048, 8192)),
             Kind::Streams => (self.stream_prompt, STREAM_PROMPT.min(context / 4)),
         };
@@ -139,7 +138,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         super::job::progress(results.len() as u64, total);
         let (mut stalled, mut pairs, repeats) = (Vec::new(), Vec::new(), args.repeats.get());
         let (rates, offloaded, uses) = bench.counting_offload(case.streams, |bench| match kind {
-            Kind::Segment => {
+            Kind::Window => {
                 pairs = windows(bench, case, repeats)?;
                 Ok(pairs.iter().map(|[_, wide]| *wide).collect())
             }
@@ -154,7 +153,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         rates.sort_by(f64::total_cmp);
         let gap = stalled.iter().map(|stall| stall.longest_gap.as_secs_f64()).reduce(f64::max);
         let slowdown = stalled.iter().map(|stall| stall.beside.div_duration_f64(stall.alone)).reduce(f64::max);
-        let cost = (kind == Kind::Segment).then(|| middle(pairs.iter().map(|[plain, wide]| plain / wide).collect()));
+        let cost = (kind == Kind::Window).then(|| middle(pairs.iter().map(|[plain, wide]| plain / wide).collect()));
         let median = middle(rates.clone());
         super::job::log(format_args!("{label}: {median:.1} tokens a second"));
         let bandwidth = (case.generated > 0).then(|| median * case.bytes_per_token(&plan) / 1e9);

@@ -66,6 +66,14 @@ fn bench_reports_each_case_with_its_median_and_the_bandwidth_that_it_implies() {
 }
 
 #[test]
+fn the_cases_that_run_only_if_asked_for_have_the_names_of_the_manual() {
+    let report = report("bench --shape tiny-llama --cases stall,window --prefill 70 --generate 4 --repeats 1");
+    let [stall, window] = [0, 1].map(|index| &report["cases"][index]);
+    assert_eq!([&stall["case"], &window["case"]], ["stall", "window"]);
+    assert!(stall["longest_gap_seconds"].is_f64() && window["window_cost"].is_f64());
+}
+
+#[test]
 fn what_cannot_be_run_is_refused_with_the_reason() {
     let home = TempDir::new().unwrap();
     for (line, reason) in [
