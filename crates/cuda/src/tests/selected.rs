@@ -16,7 +16,7 @@ pub fn all() -> Vec<(String, Plan)> {
     });
     let plans = [
         ("Qwen3.8-Flash-Next", changed("tiny-qwen4-exp", json!({ "indexer_budget": 132 }), "q4_k_m")),
-        ("selected blocks with real heads", changed("tiny-qwen4-exp", real, "q8_0")),
+        ("selected blocks with real heads", changed("tiny-qwen4-exp", real, "q4_0")),
         ("selected blocks with odd sizes", changed("tiny-qwen4-exp", odd, "f16")),
         ("Qwen3.8-Flash-Next in bf16", changed("tiny-qwen4-exp", json!({ "indexer_budget": 132 }), "bf16")),
     ];
