@@ -275,10 +275,13 @@ impl Weights {
     /// The values of one row, as an embedding needs them.
     pub fn row(&self, id: MatrixId, row: usize) -> Vec<f32> {
         let matrix = self.matrix(id);
-        let (mut panel, (_, pitch, _)) = (Vec::with_capacity(matrix.panel_bytes), matrix.spacing());
-        for unit in self.memory[matrix.panel_of(row)].chunks(pitch) {
-            panel.extend_from_slice(&unit[..matrix.unit_bytes]);
+        let ((_, pitch, _), lane) = (matrix.spacing(), row % LANES);
+        let units = self.memory[matrix.panel_of(row)].chunks(pitch);
+        if let Encoding::Float(float) = matrix.encoding {
+            return units.map(|column| float.read(&column[lane * float.size()..])).collect();
         }
-        repack::unpack(&panel, &matrix.encoding, matrix.columns, row % LANES).values(&matrix.encoding)
+        let mut panel = Vec::with_capacity(matrix.panel_bytes);
+        units.for_each(|unit| panel.extend_from_slice(&unit[..matrix.unit_bytes]));
+        repack::unpack(&panel, &matrix.encoding, matrix.columns, lane).values(&matrix.encoding)
     }
 }

@@ -161,10 +161,7 @@ pub fn unpack(panel: &[u8], encoding: &Encoding, columns: usize, lane: usize) ->
             let scales = units.map(|unit| Float::F32.read(&unit[lane * size_of::<f32>()..]));
             return Rows { data: data.collect(), scales: scales.collect(), ..Rows::default() };
         }
-        Encoding::Float(float) => {
-            let items = panel.chunks_exact(float.size()).skip(lane).step_by(LANES);
-            return Rows { data: items.flatten().copied().collect(), ..Rows::default() };
-        }
+        Encoding::Float(_) => unreachable!("floats are read where they lie"),
     };
     let layout = Layout::new(scheme);
     let (low, high) = planes(scheme.bits.into());
