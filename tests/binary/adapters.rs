@@ -130,7 +130,7 @@ fn an_adapter_that_cannot_be_added_is_refused_with_the_cause() {
 }
 
 #[test]
-fn the_guard_counts_an_adapter_until_it_is_removed() {
+fn the_ledger_counts_an_adapter_until_it_is_removed() {
     let home = home();
     write(&home.path().join("large"), "noise", HIDDEN, 256, 0);
     let server = Server::start_in(home, |command| command.arg("noise"));
